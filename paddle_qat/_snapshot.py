@@ -1,0 +1,84 @@
+"""Undo what a call did to a model: the basis of "a failure leaves the model as it was"."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+
+def set_class(layer: nn.Layer, cls: type) -> None:
+    # Plain assignment would reach the read-only ``__class__`` of a wrapped subclass.
+    object.__dict__["__class__"].__set__(layer, cls)
+
+
+class Snapshot:
+    """The classes, attributes, hooks and modes of a model's layers, and the given tensors' data."""
+
+    def __init__(self, model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) -> None:
+        self._layers = [
+            (layer, type(layer), dict(vars(layer))) for layer in model.sublayers(include_self=True)
+        ]
+        # Containers are refilled in place, because hook handles refer to them.
+        self._containers: list[tuple[Any, Any]] = [
+            (value, copy.copy(value))
+            for _, _, attributes in self._layers
+            for value in attributes.values()
+            if isinstance(value, dict | list | set)
+        ]
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def restore(self) -> None:
+        for layer, cls, attributes in self._layers:
+            set_class(layer, cls)
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        for container, content in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for tensor, data in self._tensors:
+            # An untouched tensor keeps its version, so a pending backward pass stays valid.
+            if tensor.shape != data.shape or not bool((tensor == data).all()):
+                with paddle.no_grad():
+                    paddle.assign(data, tensor)
+
+
+def statistics(model: nn.Layer) -> list[paddle.Tensor]:
+    """The tensors that a forward pass may update: buffers and untrained parameters."""
+    tensors = [*model.buffers(), *(p for p in model.parameters() if p.stop_gradient)]
+    return [tensor for tensor in tensors if tensor.is_leaf and tensor._is_initialized()]
+
+
+@contextmanager
+def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) -> Iterator[None]:
+    snapshot = Snapshot(model, tensors)
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+@contextmanager
+def borrowed(model: nn.Layer) -> Iterator[None]:
+    """Lend out ``model`` in eval mode, then put back its layers, statistics and random state."""
+    snapshot = Snapshot(model, statistics(model))
+    states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
+    # ``Layer.eval`` also flips a process-wide flag that some functional ops read.
+    tracer = paddle.base.framework._dygraph_tracer()
+    tracer_was_training = tracer._train_mode
+    try:
+        model.eval()
+        yield
+    finally:
+        snapshot.restore()
+        tracer._train_mode = tracer_was_training
+        paddle.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
