@@ -1,0 +1,1 @@
+"""Export of models to ONNX and to Paddle inference models."""

@@ -1,0 +1,375 @@
+"""Trace a model into a PIR program, leaving the model as it was."""
+
+from __future__ import annotations
+
+import bisect
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.autograd import PyLayer, PyLayerContext
+from paddle.autograd.backward_utils import ValueDict, ValueSet
+from paddle.jit.dy2static.parameter_recorder import _global_inplace_map, _global_parameter_recorder
+from paddle.jit.dy2static.program_translator import (
+    ProgramTranslator,
+    StaticFunction,
+    unwrap_decorators,
+)
+from paddle.jit.dy2static.py_layer import StaticPyLayer
+from paddle.pir import Operation, Value
+from paddle.pir.core import _convert_into_value
+from paddle.static import InputSpec
+from paddle.vision.models import shufflenetv2
+
+from paddle_qat._snapshot import borrowed
+
+MARKER_ATTRIBUTE = "paddle_qat_marker"
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_OPERATORS = (
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem")),
+    "clone",
+    "contiguous",
+    "detach",
+)
+
+
+class CaptureError(RuntimeError):
+    """The model cannot be traced into a static program."""
+
+
+class Marker:
+    """An identity that can be found again in the captured program by its ``key``."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.key = f"marker_{next(self._numbers)}"
+
+    @paddle.jit.not_to_static
+    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+        if paddle.in_dynamic_mode():
+            return x
+        # Unlike a product with a named parameter, a labelled copy suits every dtype and shape.
+        marked = paddle.assign(_convert_into_value(x))
+        marked.get_defining_op().set_str_attr(MARKER_ATTRIBUTE, self.key)
+        return marked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captured:
+    """A traced model. Inputs and outputs are flat, in ``paddle.utils.flatten`` order."""
+
+    program: paddle.static.Program
+    inputs: list[Value]
+    input_names: list[str]
+    outputs: list[Value]
+    parameters: dict[str, np.ndarray]
+    layers: dict[int, str]
+
+    def layer_of(self, op: Operation) -> str:
+        """The dotted name of the innermost layer that created ``op``; the root's is empty."""
+        return self.layers[op.id()]
+
+
+def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
+    """Trace ``model(*input_spec)`` in eval mode, with its hooks."""
+    if not paddle.in_dynamic_mode():
+        raise CaptureError("Export needs dynamic mode: call paddle.disable_static() first.")
+    arguments = [input_spec] if isinstance(input_spec, InputSpec) else input_spec
+    if not isinstance(arguments, list | tuple):
+        raise TypeError(
+            f"input_spec must be a list with one entry for each argument of forward, such as "
+            f"[InputSpec([None, 3, 224, 224])], not {type(input_spec).__name__}."
+        )
+    with borrowed(model), _static_functions_inlined(model):
+        specs = _named_specs(model, arguments)
+        log = _LayerLog(model)
+        try:
+            with _tracer_repaired():
+                traced = _trace(model, arguments, specs)
+        except Exception as error:
+            raise CaptureError(_explain(error, log.failed_layer)) from error
+        parameters = _parameter_values(*traced.parameters)
+    outputs = paddle.utils.flatten(traced.outputs)
+    strays = sorted({type(output).__name__ for output in outputs if not isinstance(output, Value)})
+    if strays or not outputs:
+        raise CaptureError(
+            f"An exported model must return only tensors, but forward returned "
+            f"{', '.join(strays) or 'nothing'}. Wrap it in a layer that picks the tensors."
+        )
+    return Captured(
+        program=traced.main_program,
+        inputs=paddle.utils.flatten(traced.inputs),
+        input_names=[spec.name for spec in specs],
+        outputs=outputs,
+        parameters=parameters,
+        layers={op.id(): log.layer_of(op) for op in traced.main_program.global_block().ops},
+    )
+
+
+def _trace(model: nn.Layer, arguments: Sequence[Any], specs: list[InputSpec]) -> Any:
+    @paddle.jit.not_to_static
+    def call_model(inputs: list[Value]) -> Any:
+        remaining = iter(inputs)
+        leaves = [
+            next(remaining) if isinstance(leaf, InputSpec) else _convert_into_value(leaf)
+            for leaf in paddle.utils.flatten(arguments)
+        ]
+        program = paddle.static.default_main_program()
+        try:
+            # Calling the layer, where to_static(model) calls its forward, runs the root's hooks.
+            outputs = paddle.jit.dy2static.Call(model)(
+                *paddle.utils.pack_sequence_as(arguments, leaves)
+            )
+        except BaseException:
+            # Paddle keeps these by the program's address, where a later program could find them.
+            _global_parameter_recorder.pop(program)
+            _global_inplace_map.pop(program)
+            raise
+        return paddle.utils.map_structure(_convert_into_value, outputs)
+
+    return paddle.jit.to_static(
+        call_model, input_spec=[specs], full_graph=True, backend=None
+    ).concrete_program
+
+
+def _explain(error: Exception, layer: str) -> str:
+    place = f" in layer {layer!r}" if layer else ""
+    return (
+        f"Tracing the model failed{place}: {type(error).__name__}: {str(error).strip()}\n"
+        "Hint: check that input_spec matches the arguments, shapes and dtypes of forward, and "
+        "that forward computes with Paddle ops only: tensors hold no data while it is traced, "
+        "so .numpy() and the like cannot work."
+    )
+
+
+@contextmanager
+def _static_functions_inlined(model: nn.Layer) -> Iterator[None]:
+    """Make ``to_static`` functions run as plain ones: they refuse to be called inside a trace."""
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer.forward, StaticFunction):
+            vars(layer)["forward"] = unwrap_decorators(layer.forward)[1]
+    translator = ProgramTranslator()
+    was_enabled = translator.enable_to_static
+    translator.enable(False)
+    try:
+        yield
+    finally:
+        translator.enable(was_enabled)
+
+
+@contextmanager
+def _tracer_repaired() -> Iterator[None]:
+    """Mend the faults of Paddle's tracing, for the length of one trace."""
+    replacements = [
+        *(
+            (cls, name, _taking_eager_tensors(name, vars(cls)[name]))
+            for cls in (paddle.Tensor, Value)
+            for name in _OPERATORS
+            if name in vars(cls)
+        ),
+        (_global_parameter_recorder, "get", _with_distinct_names(_global_parameter_recorder.get)),
+        (PyLayer, "apply", classmethod(_apply_inline)),
+        (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
+        # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
+        (shufflenetv2, "channel_shuffle", nn.functional.channel_shuffle),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in replacements:
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
+        yield
+
+
+def _taking_eager_tensors(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Paddle turns eager tensors into constants only in the code that it rewrites.
+
+    In hooks, lambdas and ``not_to_static`` functions, ``tensor * value`` is a segmentation fault.
+    """
+
+    def lift(item: Any) -> Any:
+        return tuple(map(lift, item)) if isinstance(item, tuple) else _convert_into_value(item)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if paddle.in_dynamic_mode():
+            return operator(self, *args, **kwargs)
+        if isinstance(self, Value):
+            return operator(self, *lift(args), **kwargs)
+        return getattr(lift(self), name)(*args, **kwargs)
+
+    return method
+
+
+def _with_distinct_names(record: Callable[..., Value]) -> Callable[..., Value]:
+    """Programs know tensors by name, and those of an unpickled model can clash with new ones."""
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+
+    def record_renamed(program: paddle.static.Program, tensor: paddle.Tensor) -> Value:
+        own_name = tensor.name
+        if id(tensor) not in names:
+            names[id(tensor)] = claim_name(own_name or "constant", taken)
+        tensor.name = names[id(tensor)]
+        try:
+            return record(program, tensor)
+        finally:
+            tensor.name = own_name
+
+    return record_renamed
+
+
+@paddle.jit.not_to_static
+def _apply_inline(py_layer: type[PyLayer], *args: Any, **kwargs: Any) -> Any:
+    """A ``PyLayer`` as the ops of its forward: Paddle would hide them in an op with a backward."""
+    if paddle.in_dynamic_mode():
+        return super(PyLayer, py_layer).apply(*args, **kwargs)
+    return paddle.jit.dy2static.Call(py_layer.forward)(PyLayerContext(), *args, **kwargs)
+
+
+def _named_specs(model: nn.Layer, arguments: Sequence[Any]) -> list[InputSpec]:
+    """Flat copies of the specs, each with a name of its own."""
+    names = [
+        parameter.name
+        for parameter in inspect.signature(model.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    names += [f"input_{index}" for index in range(len(names), len(arguments))]
+    found = [
+        pair
+        for name, argument in zip(names, arguments, strict=False)
+        for pair in _specs_by_path(argument, name)
+    ]
+    if not found:
+        raise ValueError("input_spec holds no InputSpec: give one for each tensor input.")
+    given = [spec.name for _, spec in found if spec.name]
+    taken = set(given)
+    if len(taken) < len(given):
+        raise ValueError(f"The names in input_spec must differ, but they are {given}.")
+    return [
+        InputSpec(spec.shape, spec.dtype, spec.name or claim_name(path, taken), stop_gradient=True)
+        for path, spec in found
+    ]
+
+
+def _specs_by_path(structure: Any, path: str) -> Iterator[tuple[str, InputSpec]]:
+    if isinstance(structure, InputSpec):
+        yield path, structure
+    elif isinstance(structure, dict):
+        for key in sorted(structure):  # The order of ``flatten``.
+            yield from _specs_by_path(structure[key], f"{path}_{key}")
+    elif isinstance(structure, list | tuple):
+        for index, item in enumerate(structure):
+            yield from _specs_by_path(item, f"{path}_{index}")
+
+
+def claim_name(name: str, taken: set[str]) -> str:
+    """Add ``name`` to ``taken``, numbered if it is there already, and return it."""
+    candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+    free = next(candidate for candidate in candidates if candidate not in taken)
+    taken.add(free)
+    return free
+
+
+def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict[str, np.ndarray]:
+    arrays = {}
+    for tensor, value in zip(tensors, values, strict=True):
+        value.persistable = True
+        # Recurrent layers hold a dropout state that has no data outside training.
+        arrays[value.name] = tensor.numpy() if tensor._is_initialized() else np.zeros((), np.uint8)
+    return arrays
+
+
+class _LayerLog:
+    """Which layer was running when each op was made. Use it inside ``borrowed``."""
+
+    def __init__(self, model: nn.Layer) -> None:
+        self.failed_layer = ""
+        self._running = [""]
+        # Op ids only grow, so each entry covers the ops up to the next one.
+        self._first_ids = [0]
+        self._names = [""]
+        for name, layer in model.named_sublayers():
+            # This method runs the hooks as well as forward.
+            vars(layer)["_dygraph_call_func"] = self._logged(name, layer._dygraph_call_func)
+
+    def layer_of(self, op: Operation) -> str:
+        return self._names[bisect.bisect_right(self._first_ids, op.id()) - 1]
+
+    def _logged(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def logged_call(*args: Any, **kwargs: Any) -> Any:
+            self._running.append(name)
+            self._note_switch()
+            try:
+                return call(*args, **kwargs)
+            except Exception:
+                self.failed_layer = self.failed_layer or name
+                raise
+            finally:
+                self._running.pop()
+                self._note_switch()
+
+        return logged_call
+
+    def _note_switch(self) -> None:
+        last_op = paddle.static.default_main_program().global_block().back()
+        self._first_ids.append(last_op.id() + 1)
+        self._names.append(self._running[-1])
+
+
+def overwritten_value(op: Operation) -> Value | None:
+    """The operand that an in-place op writes to."""
+    if op.name() == "pd_op.assign_out_":
+        return op.operand_source(1)
+    # Batch norms end in an underscore because they update running statistics in training.
+    if op.name().endswith("_") and not op.name().endswith("batch_norm_") and op.num_operands():
+        return op.operand_source(0)
+    return None
+
+
+def operands(op: Operation) -> list[Value]:
+    """All that ``op`` reads, in the branches and bodies of control flow too."""
+    values = [value for value in op.operands_source() if value.initialized()]
+    return values + [value for inner in _inner_ops(op) for value in operands(inner)]
+
+
+def _inner_ops(op: Operation) -> list[Operation]:
+    return [inner for block in op.blocks() for inner in block.ops]
+
+
+def _written_values(op: Operation) -> list[Value]:
+    target = overwritten_value(op)
+    values = [] if target is None else [target]
+    return values + [value for inner in _inner_ops(op) for value in _written_values(inner)]
+
+
+def live_ops(program: paddle.static.Program, outputs: Iterable[Value]) -> list[Operation]:
+    """The ops that ``outputs`` depend on, in program order."""
+    ops = program.global_block().ops
+    # The result of an in-place op is another name for the memory that it wrote.
+    memory = ValueDict()
+
+    def memory_of(value: Value) -> Value:
+        return memory[value] if value in memory else value  # noqa: SIM401 (ValueDict has no get)
+
+    for op in ops:
+        if (target := overwritten_value(op)) is not None:
+            memory[op.result(0)] = memory_of(target)
+    needed = ValueSet(memory_of(value) for value in outputs)
+    live = []
+    for op in reversed(ops):
+        if any(memory_of(value) in needed for value in [*op.results(), *_written_values(op)]):
+            live.append(op)
+            for value in operands(op):
+                needed.add(memory_of(value))
+    return live[::-1]
