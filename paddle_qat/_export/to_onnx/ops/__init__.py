@@ -1,0 +1,16 @@
+"""The op table, one module for each family. Importing a module registers its converters."""
+
+from paddle_qat._export.to_onnx.ops import (  # noqa: F401
+    activation,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    recurrent,
+    reduction,
+    resampling,
+    shape,
+)
