@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,15 +18,13 @@ def set_class(layer: nn.Layer, cls: type) -> None:
 
 
 class Snapshot:
-    """The classes, attributes, hooks and modes of a model's layers, and the given tensors' data."""
+    """The classes, attributes, hooks and modes of some layers, and some tensors' data."""
 
-    def __init__(self, model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) -> None:
-        self._layers = [
-            (layer, type(layer), dict(vars(layer))) for layer in model.sublayers(include_self=True)
-        ]
+    def __init__(self, layers: Iterable[nn.Layer], tensors: Iterable[paddle.Tensor] = ()) -> None:
+        self._layers = [(layer, type(layer), dict(vars(layer))) for layer in layers]
         # Containers are refilled in place, because hook handles refer to them.
         self._containers: list[tuple[Any, Any]] = [
-            (value, copy.copy(value))
+            (value, tuple(value.items() if isinstance(value, dict) else value))
             for _, _, attributes in self._layers
             for value in attributes.values()
             if isinstance(value, dict | list | set)
@@ -44,20 +41,23 @@ class Snapshot:
             (container.extend if isinstance(container, list) else container.update)(content)
         for tensor, data in self._tensors:
             # An untouched tensor keeps its version, so a pending backward pass stays valid.
-            if tensor.shape != data.shape or not bool((tensor == data).all()):
+            if tensor.numpy().tobytes() != data.numpy().tobytes():
                 with paddle.no_grad():
                     paddle.assign(data, tensor)
 
 
-def statistics(model: nn.Layer) -> list[paddle.Tensor]:
+def statistics(layers: Iterable[nn.Layer]) -> list[paddle.Tensor]:
     """The tensors that a forward pass may update: buffers and untrained parameters."""
-    tensors = [*model.buffers(), *(p for p in model.parameters() if p.stop_gradient)]
-    return [tensor for tensor in tensors if tensor.is_leaf and tensor._is_initialized()]
+    tensors = (
+        t for layer in layers for t in (*layer._buffers.values(), *layer._parameters.values())
+    )
+    return [t for t in tensors if t is not None and t.stop_gradient and t._is_initialized()]
 
 
 @contextmanager
 def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) -> Iterator[None]:
-    snapshot = Snapshot(model, tensors)
+    layers = model.sublayers(include_self=True)
+    snapshot = Snapshot(layers, [*statistics(layers), *tensors])
     try:
         yield
     except BaseException:
@@ -66,9 +66,14 @@ def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) ->
 
 
 @contextmanager
-def borrowed(model: nn.Layer) -> Iterator[None]:
-    """Lend out ``model`` in eval mode, then put back its layers, statistics and random state."""
-    snapshot = Snapshot(model, statistics(model))
+def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None]:
+    """Lend out ``model`` in eval mode, then put back its layers, statistics and random state.
+
+    The layers in ``keeping`` get back only their mode.
+    """
+    modes = {layer: layer.training for layer in keeping}
+    layers = [layer for layer in model.sublayers(include_self=True) if layer not in modes]
+    snapshot = Snapshot(layers, statistics(layers))
     states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
     # ``Layer.eval`` also flips a process-wide flag that some functional ops read.
     tracer = paddle.base.framework._dygraph_tracer()
@@ -78,7 +83,20 @@ def borrowed(model: nn.Layer) -> Iterator[None]:
         yield
     finally:
         snapshot.restore()
+        for layer, training in modes.items():
+            layer.training = training
         tracer._train_mode = tracer_was_training
         paddle.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run functions that are decorated with ``to_static`` as they are written."""
+    was_enabled = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(False)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(was_enabled)

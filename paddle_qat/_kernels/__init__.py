@@ -1,0 +1,69 @@
+"""The arithmetic, twice: ``fused`` (numba, CPU) and ``plain`` (Paddle ops, everywhere).
+
+Both modules have the same functions. Range arithmetic is written once against them and runs on
+NumPy arrays with the first and on tensors with the second.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from types import ModuleType
+
+import paddle
+from paddle.jit.sot.psdb import in_sot
+
+from .._checks import check_choice
+from . import host, plain
+from .spec import Array, Lattice, Learning, Rounding
+
+__all__ = [
+    "Array",
+    "Backend",
+    "Lattice",
+    "Learning",
+    "Rounding",
+    "backend_for",
+    "host",
+    "is_tracing",
+    "kernel_name",
+    "plain",
+]
+
+Backend = ModuleType
+
+_KERNEL_VARIABLE = "PADDLE_QAT_KERNEL"
+
+
+def is_tracing() -> bool:
+    return not paddle.in_dynamic_mode() or in_sot()
+
+
+@functools.cache
+def _cpu_backend() -> Backend:
+    choice = os.environ.get(_KERNEL_VARIABLE) or "auto"
+    check_choice(_KERNEL_VARIABLE, choice, ("auto", "plain"))
+    if choice == "plain" or importlib.util.find_spec("numba") is None:
+        return plain
+    try:
+        return importlib.import_module(".fused", __name__)
+    except ImportError as error:
+        warnings.warn(
+            f"numba does not load ({error}), so paddle_qat uses slower plain Paddle ops. "
+            "Reinstall it with: pip install --upgrade numba",
+            stacklevel=2,
+        )
+        return plain
+
+
+def backend_for(x: paddle.Tensor) -> Backend:
+    if is_tracing() or not x.place.is_cpu_place():
+        return plain
+    return _cpu_backend()
+
+
+def kernel_name(x: paddle.Tensor) -> str:
+    return str(backend_for(x).NAME)

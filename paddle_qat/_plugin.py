@@ -1,0 +1,84 @@
+"""What the package's own plug-ins share, and what any plug-in is told about its site."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import paddle
+from paddle import Tensor, nn
+
+from ._checks import shown
+
+Role = Literal["weight", "input", "output"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteInfo:
+    """The argument of a plug-in's optional ``bind_site`` method."""
+
+    layer: str
+    role: Role
+    bits: int
+    weight_shape: tuple[int, ...] | None = None
+    channel_axis: int | None = None
+    channels: int | None = None
+    preprocessed: bool = False
+
+    def __str__(self) -> str:
+        return f"the {self.role} of {shown(self.layer)}"
+
+
+class ExactState(nn.Layer):
+    """A layer whose state keeps its dtype when the model is cast: half precision ruins a scale."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cast_to_low_precision = False
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
+        super()._apply(func, device, None, *args, **kwargs)
+
+    def new_parameter(self, shape: list[int], value: float, **attributes: Any) -> Tensor:
+        attr = paddle.ParamAttr(initializer=nn.initializer.Constant(value), **attributes)
+        return self.create_parameter(shape, attr=attr, dtype="float32")
+
+
+class Plugin(ExactState):
+    """One of the package's own plug-ins. It computes in float32 and returns the input's dtype."""
+
+    frozen = False
+    site: SiteInfo | None = None
+
+    def bind_site(self, site: SiteInfo) -> None:
+        self.site = site
+
+    def freeze(self) -> None:
+        self.frozen = True
+        for parameter in self.parameters():
+            # Without this, momentum and weight decay would keep moving it.
+            parameter.stop_gradient = True
+
+    @paddle.jit.not_to_static
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == paddle.float32:
+            return x if 0 in x.shape else self.transform(x)
+        if not paddle.is_floating_point(x):
+            raise TypeError(
+                f"{type(self).__name__} needs a floating-point tensor, got {x.dtype}"
+                f"{f' at {self.site}' if self.site else ''}. Cast it with .astype('float32')."
+            )
+        return x if 0 in x.shape else self.transform(x.astype("float32")).astype(x.dtype)
+
+    def transform(self, x: Tensor) -> Tensor:
+        """The plug-in's function, on a float32 tensor that is not empty."""
+        raise NotImplementedError
+
+
+def is_set(owner: nn.Layer, name: str, flag: Tensor, row: int = 0) -> bool:
+    """Whether a row of ``flag`` has become positive. Off the CPU it is read only until it has."""
+    if flag.place.is_cpu_place():
+        return bool(flag.numpy()[row].max() > 0)
+    if not vars(owner).get(name):
+        vars(owner)[name] = bool(flag[row].max() > 0)
+    return bool(vars(owner)[name])

@@ -1,0 +1,83 @@
+"""PACT: a clip whose bound is trained."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+from paddle.regularizer import L2Decay, WeightDecayRegularizer
+
+from .._checks import check_flag, check_number
+from .._kernels import Array, Backend, backend_for
+from .._plugin import Plugin
+
+_SMALLEST_ALPHA = 1e-4
+
+
+class PACT(Plugin):
+    """``clip(x, -alpha, alpha)``, or ``clip(x, 0, alpha)``, with ``alpha`` a parameter.
+
+    ``x`` gets the gradient inside the clip. ``alpha`` gets it, times ``sign(x)``, where
+    ``|x| >= alpha``. An optimizer step that takes alpha below 1e-4 is undone to that value.
+
+    Args:
+        alpha: The initial bound, or ``None`` for the largest magnitude of the first training or
+            calibration batch. Until that batch nothing is clipped.
+        two_sided: ``False`` clips at 0 from below, like a ReLU.
+        learning_rate: A multiplier on the optimizer's learning rate.
+        regularizer: A Paddle regularizer for alpha, or a number for ``L2Decay`` of that strength.
+
+    Example:
+        >>> PACT(alpha=2.0)(paddle.to_tensor([-3.0, 1.0, 5.0])).tolist()
+        [-2.0, 1.0, 2.0]
+    """
+
+    def __init__(
+        self,
+        alpha: float | None = 20.0,
+        *,
+        two_sided: bool = True,
+        learning_rate: float = 1.0,
+        regularizer: WeightDecayRegularizer | float | None = None,
+    ) -> None:
+        super().__init__()
+        if alpha is not None:
+            check_number("alpha", alpha, f"None or at least {_SMALLEST_ALPHA}", _SMALLEST_ALPHA)
+        if not isinstance(regularizer, WeightDecayRegularizer | None):
+            valid = "None, a paddle.regularizer or a number >= 0"
+            regularizer = L2Decay(check_number("regularizer", regularizer, valid, 0))
+        self.two_sided = check_flag("two_sided", two_sided)
+        self.alpha = self.new_parameter(
+            [1],
+            20.0 if alpha is None else float(alpha),
+            learning_rate=check_number("learning_rate", learning_rate, "a number >= 0", 0),
+            regularizer=regularizer,
+        )
+        self.starts_from_data = alpha is None
+        if self.starts_from_data:
+            self.register_buffer("started", paddle.zeros([1], "float32"))
+
+    def bound(self, ops: Backend) -> Array:
+        alpha = ops.at_least(ops.read(self.alpha), _SMALLEST_ALPHA)
+        if self.starts_from_data:
+            return ops.where(ops.read(self.started) > 0, alpha, float("inf"))
+        return alpha
+
+    def transform(self, x: Tensor) -> Tensor:
+        ops = backend_for(x)
+        if self.training and not self.frozen:
+            self._update_alpha(ops, x)
+        return ops.clip(x, self.bound(ops), self.alpha, self.two_sided)
+
+    def _update_alpha(self, ops: Backend, x: Tensor) -> None:
+        alpha = ops.read(self.alpha)
+        if self.starts_from_data:
+            low, high = ops.extremes(x, None)
+            largest = ops.maximum(high, -low) if self.two_sided else high
+            started = ops.read(self.started)
+            begin = (started == 0) & (largest > 0)
+            alpha = ops.where(begin, largest, alpha)
+            ops.write(self.started, [ops.where(begin, 1.0, started)])
+        ops.write(self.alpha, [ops.at_least(alpha, _SMALLEST_ALPHA)])
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha.item():.4g}, two_sided={self.two_sided}"

@@ -1,0 +1,80 @@
+"""Grids: which numbers exist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._checks import check_bits, check_choice, check_flag
+from .._kernels import Array, Backend, Lattice
+
+_SMALLEST_SCALE = 1e-37
+
+
+@dataclass(frozen=True)
+class IntGrid:
+    """``2**bits`` evenly spaced values: ``y = scale * clip(round(x / scale), low, high)``.
+
+    Args:
+        symmetric: The zero point is 0, and the limits are those of a signed integer. Otherwise
+            the range is nudged by at most half a step, so that zero is one of the values.
+        narrow: Leave out the lowest value: -127..127 for a symmetric 8-bit grid.
+        rounding: Ties go to the even level (``"half_even"``, as in integer runtimes) or towards
+            +infinity (``"half_up"``, as in TensorFlow).
+
+    One bit has no value to spare, so it ignores ``narrow``. Symmetric, it gives -B and +B.
+    """
+
+    bits: int
+    symmetric: bool = True
+    narrow: bool = False
+    rounding: str = "half_even"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", check_bits("bits", self.bits))
+        check_flag("symmetric", self.symmetric)
+        check_flag("narrow", self.narrow)
+        check_choice("rounding", self.rounding, ("half_even", "half_up"))
+
+    @property
+    def steps(self) -> int:
+        return max(2**self.bits - 1 - self.narrow, 1)
+
+    @property
+    def half_steps(self) -> bool:
+        return self.symmetric and self.bits == 1
+
+    @property
+    def signed_limits(self) -> tuple[float, float]:
+        high = 0.5 if self.bits == 1 else 2 ** (self.bits - 1) - 1
+        return high - self.steps, high
+
+    def cover(self, ops: Backend, low: Array, high: Array) -> tuple[Array, Array]:
+        """The smallest range of this grid's shape around the given one."""
+        if not self.symmetric:
+            return low, high
+        first, last = self.signed_limits
+        return ops.minimum(low, high * (first / last)), ops.maximum(high, low * (last / first))
+
+    def fit(self, ops: Backend, low: Array, high: Array) -> Lattice:
+        if self.symmetric:
+            first, last = self.signed_limits
+            scale = ops.maximum(ops.divide(low, first), ops.divide(high, last))
+            return Lattice(scale, ops.full_like(scale, first), ops.full_like(scale, last))
+        scale = ops.divide(high - low, self.steps)
+        zero_point = self._round_zero_point(ops, -low / ops.at_least(scale, _SMALLEST_SCALE))
+        zero_point = ops.minimum(ops.at_least(zero_point, 0), ops.full_like(scale, self.steps))
+        return Lattice(scale, -zero_point, self.steps - zero_point)
+
+    def _round_zero_point(self, ops: Backend, zero_point: Array) -> Array:
+        return ops.floor(zero_point + 0.5)
+
+
+class SignOrStepGrid(IntGrid):
+    """One asymmetric bit that gives -B and +B where the data has both signs, else 0 and B."""
+
+    @property
+    def half_steps(self) -> bool:
+        return True
+
+    def _round_zero_point(self, ops: Backend, zero_point: Array) -> Array:
+        return ops.floor(zero_point * 2 + 0.5) * 0.5
