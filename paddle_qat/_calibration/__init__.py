@@ -1,0 +1,1 @@
+"""Setting ranges from data."""

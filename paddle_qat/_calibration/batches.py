@@ -1,0 +1,71 @@
+"""Turning what users call batches into calls of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from .._checks import add_context
+from .._structure import as_arguments, as_tensors, forward_signature, shapes_of
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
+    if isinstance(batches, paddle.Tensor | np.ndarray | Mapping):
+        batches = [batches]  # One batch: iterating over it would take its first axis or its keys.
+    if isinstance(batches, str | bytes | paddle.io.Dataset) and not isinstance(
+        batches, paddle.io.IterableDataset
+    ):
+        raise TypeError(
+            f"batches must yield batches, but a {type(batches).__name__} does not. "
+            "Wrap a Dataset in paddle.io.DataLoader."
+        )
+    if not isinstance(batches, Iterable):
+        raise TypeError(
+            "batches must be a list, generator or DataLoader of input batches, "
+            f"got {type(batches).__name__}."
+        )
+    is_empty = True
+    for batch in batches:
+        is_empty = False
+        yield _without_labels(model, as_tensors(batch))
+    if is_empty:
+        raise ValueError(
+            "batches is empty. A generator is spent after one use: pass a list or a DataLoader, "
+            "or make a new generator."
+        )
+
+
+def _without_labels(model: nn.Layer, batch: Any) -> Arguments:
+    """Drop what ``forward`` has no place for."""
+    parameters = forward_signature(model).parameters
+    if isinstance(batch, dict) and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        named = {key: value for key, value in batch.items() if key in parameters}
+        args, kwargs = as_arguments(model, named)
+        return (args, kwargs) if kwargs else ((batch,), {})
+    if isinstance(batch, tuple | list):
+        kinds = [p for p in parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        if not any(p.kind is p.VAR_POSITIONAL for p in kinds):
+            # A label must not land in an optional switch such as ``return_features=False``.
+            takes = sum(p.default is p.empty or p.default is None for p in kinds)
+            return tuple(batch[: max(takes, 1)]), {}
+    return as_arguments(model, batch)
+
+
+def run_batch(model: nn.Layer, index: int, call: Arguments) -> Any:
+    args, kwargs = call
+    try:
+        return model(*args, **kwargs)
+    except Exception as error:
+        add_context(
+            error,
+            f"This came from running {type(model).__name__} on batch {index}, as inputs of shapes "
+            f"{shapes_of(args, kwargs)}. A batch is a tensor or array with its batch axis, or a "
+            "tuple or dict of forward's arguments. The model is unchanged.",
+        )
+        raise

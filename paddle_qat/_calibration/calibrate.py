@@ -1,0 +1,145 @@
+"""``calibrate``: ranges from unlabelled data."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._checks import check_choice, check_number
+from .._modes import require_quantized, sites_of
+from .._plugin import Plugin
+from .._snapshot import borrowed, eager, rollback_on_error
+from ..quantizers import Learned, Quantizer
+from ..quantizers._histogram import Histogram, by_channel, least_error_range
+from ..quantizers._ranges import StoredRange
+from .batches import Arguments, calls_from, run_batch
+
+
+def calibrate(
+    model: nn.Layer,
+    batches: Iterable[Any],
+    *,
+    method: str = "mse",
+    percentile: float = 99.99,
+) -> nn.Layer:
+    """Set the model's ranges from ``batches``, without labels or gradients, and return it.
+
+    The model runs once over the batches, in float and in eval mode. Its weights, BatchNorm
+    statistics and mode stay as they are; if the call fails, so do its ranges.
+
+    Args:
+        batches: Each is a tensor, an array, or a tuple or dict of inputs. What ``forward`` has
+            no parameter for is dropped, so a ``DataLoader`` of ``(input, label)`` works.
+        method: ``"mse"`` takes the range with the least squared error, ``"minmax"`` the extremes
+            and ``"percentile"`` leaves out the rarest values at each end.
+        percentile: The share of non-zero values, in percent, that each end keeps.
+
+    Example:
+        >>> model = paddle_qat.quantize(paddle.vision.models.LeNet())
+        >>> model = calibrate(model, [paddle.rand([8, 1, 28, 28])])
+    """
+    require_quantized(model, "calibrate")
+    check_choice("method", method, ("mse", "minmax", "percentile"))
+    check_number("percentile", percentile, "a number from 50 to 100", 50, 100)
+    total = len(batches) if isinstance(batches, list | tuple) else None
+    with rollback_on_error(model, _plugin_tensors(model)):
+        calls = tqdm(calls_from(model, batches), "calibrate", total, leave=False, delay=5)
+        observers = _observe(model, calls)
+        for observer in observers:
+            observer.set_range(method, percentile)
+    _warn_of_missing_ranges(observers)
+    return model
+
+
+def _plugin_tensors(model: nn.Layer) -> list[Tensor]:
+    return [tensor for layer in _plugins(model) for tensor in layer.state_dict().values()]
+
+
+def _plugins(model: nn.Layer) -> list[nn.Layer]:
+    """The plug-ins of each site, and any of ours that the user put in the model directly."""
+    in_sites = [plugin for site in sites_of(model) for plugin in site.sublayers()]
+    ours = [layer for layer in model.sublayers(include_self=True) if isinstance(layer, Plugin)]
+    return list(dict.fromkeys(in_sites + ours))
+
+
+class _Observer:
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+        self.histogram: Histogram | None = None
+        self.weight: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> None:
+        source = self.quantizer.range
+        if not isinstance(source, StoredRange):
+            return
+        if source.of_weight:
+            self.weight = x
+            return
+        self.histogram = self.histogram or Histogram(source.channels)
+        self.histogram.add(by_channel(x, source.axis))
+
+    def set_range(self, method: str, percentile: float) -> None:
+        source, grid, histogram = self.quantizer.range, self.quantizer.grid, self.histogram
+        if self.weight is not None:
+            rows = by_channel(self.weight, source.axis)
+            if method == "mse" and isinstance(source, Learned):
+                source.set_ends(self.weight, *least_error_range(grid, rows), 1)
+                return
+            # A weight range that follows the extremes in training does so here too.
+            histogram, method = Histogram(len(rows)), "minmax"
+            histogram.add(rows)
+        if histogram is None:
+            return
+        if method == "mse":
+            low, high = histogram.least_error(grid)
+        elif method == "percentile":
+            low, high = histogram.percentile(percentile)
+        else:
+            low, high = histogram.low, histogram.high
+        source.set_ends(self.weight, low, high, histogram.batches)
+
+
+@contextmanager
+def _observing(model: nn.Layer) -> Iterator[list[_Observer]]:
+    """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
+    plugins = _plugins(model)
+    observers = [_Observer(layer) for layer in plugins if isinstance(layer, Quantizer)]
+    with borrowed(model, keeping=plugins), eager(), paddle.no_grad():
+        for plugin in plugins:
+            plugin.training = True
+        for observer in observers:
+            observer.quantizer.collector = observer
+        try:
+            yield observers
+        finally:
+            for observer in observers:
+                del observer.quantizer.collector
+
+
+def _observe(model: nn.Layer, calls: Iterable[Arguments]) -> list[_Observer]:
+    with _observing(model) as observers:
+        for index, call in enumerate(calls):
+            run_batch(model, index, call)
+    return observers
+
+
+def _warn_of_missing_ranges(observers: list[_Observer]) -> None:
+    missing = [
+        str(observer.quantizer.site or "a quantizer")
+        for observer in observers
+        if not observer.quantizer.range.is_known()
+    ]
+    if missing:
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        warnings.warn(
+            f"calibrate found no range for {', '.join(missing[:5])}{more}: the batches did not "
+            "reach them in eval mode, or brought them only zeros, NaN or infinity. They pass "
+            "values on in float until they see other data.",
+            stacklevel=3,
+        )

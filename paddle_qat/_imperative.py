@@ -1,0 +1,98 @@
+"""Paddle's own quantization API, on this package's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ._checks import check_flag, suggestion
+from ._planning.planner import STOCK_LAYERS, Request
+from ._quantize import Model, run
+from ._recipes import paddle_recipe
+from ._rules import Rule, check_rules
+from ._settings import LayerSpec, Settings
+
+# These are accepted because Paddle's default list has them. They are reported as left float.
+_PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear")
+
+
+class ImperativeQuantAware:
+    """``paddle.quantization.ImperativeQuantAware``: the same arguments and the same numbers.
+
+    Args:
+        quantizable_layer_type: The layers to quantize, as names or classes.
+        weight_quantize_type: ``abs_max``, ``channel_wise_abs_max``, ``lsq_weight`` or
+            ``channel_wise_lsq_weight``.
+        activation_quantize_type: ``moving_average_abs_max``, ``abs_max`` or ``lsq_act``.
+        moving_rate: How much of its past ``moving_average_abs_max`` keeps at each step.
+        fuse_conv_bn: Fold BatchNorms even without example inputs. With them, they always are.
+        onnx_format: ``save_quantized_model`` also writes an ONNX file.
+        rules: Other settings for part of the model.
+
+    The bits and the four layer settings are those of ``paddle_qat.quantize``.
+
+    Example:
+        >>> qat = ImperativeQuantAware(weight_quantize_type="channel_wise_abs_max")
+        >>> model = qat.quantize(paddle.vision.models.LeNet())
+    """
+
+    def __init__(
+        self,
+        quantizable_layer_type: Iterable[str | type] = (
+            "Conv2D",
+            "Linear",
+            "Conv2DTranspose",
+            *_PARALLEL_LAYERS,
+        ),
+        weight_quantize_type: str = "abs_max",
+        activation_quantize_type: str = "moving_average_abs_max",
+        weight_bits: int | None = 8,
+        activation_bits: int | None = 8,
+        moving_rate: float = 0.9,
+        fuse_conv_bn: bool = False,
+        weight_preprocess_layer: LayerSpec = None,
+        act_preprocess_layer: LayerSpec = None,
+        weight_quantize_layer: LayerSpec = None,
+        act_quantize_layer: LayerSpec = None,
+        onnx_format: bool = False,
+        *,
+        rules: Iterable[Rule] = (),
+    ) -> None:
+        self._onnx_format = check_flag("onnx_format", onnx_format)
+        self._request = Request(
+            recipe=paddle_recipe(weight_quantize_type, activation_quantize_type, moving_rate),
+            settings=Settings(
+                weight_bits=weight_bits,
+                activation_bits=activation_bits,
+                weight_preprocess_layer=weight_preprocess_layer,
+                act_preprocess_layer=act_preprocess_layer,
+                weight_quantize_layer=weight_quantize_layer,
+                act_quantize_layer=act_quantize_layer,
+            ),
+            rules=check_rules(rules),
+            layer_types=_layer_types(quantizable_layer_type),
+            folds_without_examples=check_flag("fuse_conv_bn", fuse_conv_bn),
+        )
+
+    def quantize(self, model: Model, example_inputs: Any = None) -> Model:
+        """Quantize ``model`` in place and return it. Make the optimizer afterwards."""
+        return run(model, self._request, example_inputs)
+
+
+def _layer_types(requested: Any) -> tuple[type, ...]:
+    by_name = {cls.__name__: cls for cls in STOCK_LAYERS}
+    valid = ", ".join(map(repr, (*by_name, *_PARALLEL_LAYERS)))
+    if isinstance(requested, str | type) or not isinstance(requested, Iterable):
+        raise TypeError(f"quantizable_layer_type must be a list of {valid}, got {requested!r}.")
+    classes = []
+    for entry in requested:
+        if getattr(entry, "__name__", entry) in _PARALLEL_LAYERS:
+            continue
+        cls = by_name.get(entry) if isinstance(entry, str) else entry
+        if not (isinstance(cls, type) and issubclass(cls, STOCK_LAYERS)):
+            raise ValueError(
+                f"quantizable_layer_type may list {valid} or their classes, got {entry!r}."
+                + suggestion(str(entry), by_name)
+            )
+        classes.append(cls)
+    return tuple(classes)

@@ -1,0 +1,59 @@
+"""Switches on a quantized model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paddle import nn
+
+from ._checks import check_model
+from ._plugin import Plugin
+from .wrappers._batch_norm import freeze_statistics, is_batch_norm
+from .wrappers._site import Site
+
+
+def sites_of(model: nn.Layer) -> list[Site]:
+    return [layer for layer in model.sublayers() if isinstance(layer, Site)]
+
+
+def require_quantized(model: nn.Layer, action: str) -> None:
+    check_model(model)
+    if not any(isinstance(layer, Site | Plugin) for layer in model.sublayers(include_self=True)):
+        raise ValueError(
+            f"There is nothing to {action}: this {type(model).__name__} has no quantizers. "
+            "Call paddle_qat.quantize(model) first."
+        )
+
+
+def freeze(model: nn.Layer) -> nn.Layer:
+    """Stop the ranges and the BatchNorm statistics from changing, and return the model.
+
+    Weights go on training. Like train and eval mode, this is not saved in a checkpoint. A custom
+    plug-in is frozen if it has a ``freeze()`` method, and otherwise runs in eval mode from now on.
+    """
+    require_quantized(model, "freeze")
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, Plugin | Site):
+            layer.freeze()
+        elif is_batch_norm(layer):
+            freeze_statistics(layer)
+    return model
+
+
+@contextmanager
+def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
+    """A context in which the model computes in float, and no range or step count changes."""
+    check_model(model)
+    switches: list[Any] = sites_of(model)
+    for layer in model.sublayers(include_self=True):
+        switches += vars(layer).get("_forward_passes", ())
+    before = [switch.enabled for switch in switches]
+    for switch in switches:
+        vars(switch)["enabled"] = False
+    try:
+        yield model
+    finally:
+        for switch, enabled in zip(switches, before, strict=True):
+            vars(switch)["enabled"] = enabled

@@ -1,0 +1,145 @@
+"""Carrying out a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from paddle import Tensor, nn
+
+from .._plugin import SiteInfo
+from .._settings import Settings
+from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
+from ..wrappers._passes import ForwardPass, StepCounter
+from ..wrappers._ports import Ports
+from ..wrappers._site import Site, SiteBuilder, move_like
+from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from .folding import LateFolds, link_fold
+from .plan import ALREADY_QUANTIZED, Plan, PlannedSite
+from .planner import Request, fold_candidates
+from .scope import Scope, children, walk
+
+
+class Applier:
+    def __init__(self, plan: Plan, scope: Scope, request: Request) -> None:
+        self._plan, self._scope, self._request = plan, scope, request
+        self._layers = scope.layers
+        self._builder = SiteBuilder(request.recipe.weight, request.recipe.activation)
+        self._has_delay = request.quant_delay > 0 or request.freeze_bn_delay is not None
+        self._folds_late = request.folds_without_examples and not plan.calls
+        # A model that needs no hooks of its own gets none.
+        needs_pass = plan.calls or self._has_delay or self._folds_late
+        self._pass = ForwardPass() if needs_pass else None
+
+    def apply(self) -> None:
+        plan, model = self._plan, self._layers[""]
+        skipped = [skip for skip in plan.skipped if skip.reason != ALREADY_QUANTIZED]
+        if plan.sites or "_left_float" not in vars(model):
+            vars(model)["_left_float"] = [*vars(model).get("_left_float", ()), *skipped]
+        if not plan.sites:
+            return
+        for name in plan.weighted:
+            self._wrap(name)
+        sites = [self._add_site(planned, index) for index, planned in enumerate(plan.sites)]
+        for (name, call), index in plan.sources.items():
+            planned, wrapper_call = plan.sites[index], self._layers[name]._ports.calls[call]
+            wrapper_call.source = sites[index]
+            wrapper_call.source_is_model_input = not planned.ports[0].layer
+        for name, norm_name in plan.folds.items():
+            link_fold(self._layers[name], self._layers[norm_name], norm_name)
+        if self._pass is None:
+            return
+        self._pass.attach(model)
+        if self._has_delay:
+            self._add_counter(self._pass)
+        if self._folds_late:
+            LateFolds(*fold_candidates(plan, self._scope), self._pass).attach(model)
+
+    def _new_ports(self, name: str) -> Ports:
+        return Ports(self._layers[name], name, self._plan.calls.get(name, 1), self._pass)
+
+    def _wrap(self, name: str) -> None:
+        layer = self._layers[name]
+        wrapper = wrapper_for(layer)
+        assert wrapper is not None
+        wrapper._adopt(layer, type(layer))
+        hosts_nothing = self._scope.settings(name).activation_bits is None
+        ports = Ports(layer, name) if hosts_nothing else self._new_ports(name)
+        vars(layer).update(_ports=ports, weight_site=None, _rounds_bias=name in self._plan.calls)
+
+    def _add_site(self, planned: PlannedSite, index: int) -> Site:
+        owner = planned.ports[0]
+        host, (depth, keeper) = self._layers[owner.layer], self._keeper(owner.layer)
+        settings, info = planned.settings, self._site_info(planned)
+        if planned.recipe_decides:
+            settings = Settings(act_quantize_layer=self._request.recipe.functional_result)
+        site = self._builder.build(info, settings, self._like(keeper), host.training)
+        site.key, site.forward_pass, site.delay = str(index), self._pass, self._request.quant_delay
+        site.is_shared = len(planned.ports) > 1
+        site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
+
+        key = f"{planned.role}_site"
+        if owner.path not in ((), (0,)):
+            key += "".join(f"_{part}" for part in owner.path).replace(".", "_")
+        key = f"parent{depth}_{key}" if depth else key
+        self._store(keeper, f"{key}_call{owner.call}" if owner.call else key, site)
+        if planned.role != "weight":
+            for port in planned.ports:
+                layer = self._layers[port.layer]
+                if "_ports" not in vars(layer):
+                    self._new_ports(port.layer).attach_as_hooks(layer)
+                call = layer._ports.calls[port.call]
+                (call.inputs if planned.role == "input" else call.outputs)[port.path] = site
+        return site
+
+    def _site_info(self, planned: PlannedSite) -> SiteInfo:
+        name = planned.ports[0].layer
+        layer = self._layers[name]
+        if isinstance(layer, WeightedWrapper):
+            return layer._site_info(layer, name, planned.role, planned.bits)
+        info = SiteInfo(layer=name, role=planned.role, bits=planned.bits)
+        if planned.shape is None or len(planned.shape) < 2:
+            return info
+        axis = -1 if len(planned.shape) < 4 or self._is_channel_last() else 1
+        return dataclasses.replace(info, channel_axis=axis, channels=planned.shape[axis])
+
+    def _is_channel_last(self) -> bool:
+        convolutions = (self._layers[name] for name in self._plan.weighted)
+        first = next((layer for layer in convolutions if not isinstance(layer, nn.Linear)), None)
+        return first is not None and first._channel_dim != 1
+
+    def _keeper(self, name: str) -> tuple[int, nn.Layer]:
+        """The layer that stores a host's state, and how far below the host it is.
+
+        A layer with sublayers may run all of them in turn, as Sequential does, so it gets no more.
+        """
+        host, leaf = self._layers[name], None
+        for inner_name, layer in walk(host):
+            depth = inner_name.count(".") + bool(inner_name)
+            if isinstance(layer, WeightedWrapper):
+                return depth, layer
+            is_container = isinstance(layer, nn.Sequential | nn.LayerList | nn.LayerDict)
+            if leaf is None and not is_container and not children(layer):
+                leaf = depth, layer
+        return leaf or (0, host)
+
+    def _like(self, keeper: nn.Layer) -> Tensor | None:
+        """The weight whose device and dtype new state takes."""
+        if isinstance(keeper, WeightedWrapper):
+            return keeper.weight
+        return self._layers[self._plan.weighted[0]].weight if self._plan.weighted else None
+
+    def _store(self, keeper: nn.Layer, key: str, layer: nn.Layer) -> None:
+        while key in keeper._sub_layers:
+            key += "_"
+        setattr(keeper, key, layer)
+
+    def _add_counter(self, forward_pass: ForwardPass) -> None:
+        counter = forward_pass.counter = StepCounter()
+        keeper = self._keeper("")[1]
+        if (like := self._like(keeper)) is not None:
+            move_like(counter, like)
+        self._store(keeper, "step_counter", counter)
+        delay = self._request.freeze_bn_delay
+        for name, layer in self._layers.items():
+            if delay is not None and is_batch_norm(layer) and not self._scope.skip_reason(name):
+                QuantizedBatchNorm._wrap(layer)._freeze_at = counter, delay

@@ -1,0 +1,82 @@
+"""The layers of a model by name, and what the settings and rules say about each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from paddle import nn
+
+from .._checks import suggestion
+from .._rules import Rule
+from .._settings import Settings
+from ..wrappers._passes import StepCounter
+from ..wrappers._site import Site
+
+
+def walk(layer: nn.Layer, name: str = "") -> Iterator[tuple[str, nn.Layer]]:
+    """Each of the user's layers under each of its names, parents first."""
+    yield name, layer
+    for key, child in children(layer):
+        yield from walk(child, f"{name}.{key}" if name else key)
+
+
+def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
+    return [
+        (key, child)
+        for key, child in layer._sub_layers.items()
+        if child is not None and not isinstance(child, Site | StepCounter)
+    ]
+
+
+def named_layers(model: nn.Layer) -> dict[str, nn.Layer]:
+    """Each of the user's layers under its first name."""
+    first: dict[int, tuple[str, nn.Layer]] = {}
+    for name, layer in walk(model):
+        first.setdefault(id(layer), (name, layer))
+    return dict(first.values())
+
+
+class Scope:
+    def __init__(self, model: nn.Layer, settings: Settings, rules: Sequence[Rule]) -> None:
+        self.layers = named_layers(model)
+        self.rules = rules
+        self._base = settings
+        self._matches: dict[int, set[int]] = {id(layer): set() for layer in self.layers.values()}
+        inherited: dict[str, set[int]] = {}
+        for name, layer in walk(model):
+            own = {index for index, rule in enumerate(rules) if rule._selects(name, layer)}
+            outer = inherited.get(name.rpartition(".")[0], set())
+            inherited[name] = outer | {index for index in own if not rules[index]._arguments}
+            self._matches[id(layer)] |= own | outer
+        for rule in self.rules_that_miss(self.layers):
+            hint = suggestion(rule._match, inherited) if isinstance(rule._match, str) else ""
+            names = [name for name in inherited if name]
+            listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+            raise ValueError(f"{rule} matches no layer.{hint} The model's layers are: {listed}.")
+
+    def _matching(self, names: Iterable[str]) -> list[Rule]:
+        indices = set().union(*(self._matches[id(self.layers[name])] for name in names))
+        return [self.rules[index] for index in sorted(indices)]
+
+    def rules_that_miss(self, names: Iterable[str]) -> list[Rule]:
+        matching = self._matching(names)
+        return [rule for rule in self.rules if rule not in matching]
+
+    def settings(self, *names: str) -> Settings:
+        """The settings after every rule that matches any of the layers."""
+        changes = {k: v for rule in self._matching(names) for k, v in rule._settings.items()}
+        return dataclasses.replace(self._base, **changes) if changes else self._base
+
+    def deciding_rule(self, role: str, *names: str) -> str | None:
+        """The last rule that has a say in a site of these layers."""
+        for rule in reversed(self._matching(names)):
+            if any(key.startswith("weight") == (role == "weight") for key in rule._settings):
+                return repr(rule)
+        return None
+
+    def skip_reason(self, name: str) -> str | None:
+        if getattr(self.layers[name], "skip_quant", False) is True:
+            return "skip_quant is True"
+        last = next((r for r in reversed(self._matching([name])) if r._skip is not None), None)
+        return f"skipped by {last}" if last is not None and last._skip else None

@@ -1,0 +1,237 @@
+"""The dataflow of one eager pass, read from the autograd graph.
+
+Hooks swap each tensor that enters or leaves a layer for a copy with a grad node of its own. So
+every place where a quantizer could be attached is a node, and whatever lies between two of them
+is found by walking ``next_functions``. Consumers that carry no gradient (``detach``, comparisons)
+are not seen; nothing that is planned from the trace gives wrong numbers because of one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._checks import add_context
+from .._modes import disabled
+from .._snapshot import borrowed, eager
+from .._structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
+from ..wrappers._batch_norm import is_batch_norm
+from ..wrappers._functional import functional_op
+from ..wrappers._passes import add_hook
+from ..wrappers._weighted import wrapper_for
+from .plan import Port
+
+_OPS_BY_KIND = {
+    # What comes out lies on the grid of what went in.
+    "keep": "Assign Dropout Expand Flatten Flip MaxPool2dWithIndex MaxPool3dWithIndex "
+    "NearestInterp PixelShuffle PixelUnshuffle ChannelShuffle Reshape Slice Squeeze StridedSlice "
+    "Tile Transpose Unsqueeze ViewShape",
+    "split": "Split SplitWithNum Unbind Unstack",
+    # An integer kernel does these by saturating.
+    "relu": "Relu Relu6 Clip Hardtanh",
+    "activation": "Celu Elu Gelu Hardsigmoid Hardswish LeakyRelu Mish Prelu Scale Selu Sigmoid "
+    "Silu Softplus Swish Tanh",
+    "add": "Add AddN Subtract",
+    "multiply": "Multiply",
+    "concat": "Concat",
+    "pool": "Pool2d Pool3d Mean",
+    "matmul": "Matmul Bmm",
+}
+_KINDS = {op: kind for kind, ops in _OPS_BY_KIND.items() for op in ops.split()}
+_ALL_CONTAINERS = (tuple, list, dict)
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor, and what made it."""
+
+    kind: str
+    layer: str
+    """The layer whose call it is or, for a functional op, in whose ``forward`` it ran."""
+    inputs: list[Node | None] = field(default_factory=list)
+    """``None`` stands for a constant."""
+    consumers: list[Node] = field(default_factory=list)
+    call: int = 0
+    path: Path = ()
+    shape: tuple[int, ...] = ()
+    is_layer: bool = False
+
+    @property
+    def port(self) -> Port:
+        return Port(self.layer, self.call, self.path)
+
+
+@dataclass
+class Trace:
+    nodes: list[Node]
+    """Producers come before their consumers."""
+    calls: dict[str, int]
+
+
+def _opaque_kind(layer: nn.Layer) -> str | None:
+    """The kind of a layer that is one node. Any other layer is looked into."""
+    if wrapper_for(layer):
+        return "weighted"
+    if is_batch_norm(layer):
+        return "batch_norm"
+    if getattr(layer, "mode", None) == "downscale_in_infer":
+        return "activation"
+    return functional_op(layer)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.calls: Counter[str] = Counter()
+        self.max_pools: set[int] = set()
+        self.alive: list[Any] = []
+        """What an address below stands for must outlive it, or the address is used again."""
+        self._by_address: dict[int, Node | None] = {}
+        self._open: list[tuple[str, int, list[Node]]] = []
+
+    def _add(self, node: Node) -> Node:
+        for producer in node.inputs:
+            if producer is not None:
+                producer.consumers.append(node)
+        self.nodes.append(node)
+        return node
+
+    def _producer(self, x: Tensor) -> Node:
+        inside = self._open[-1][0] if self._open else ""
+        node = None if x.grad_fn is None else self._walk(x.grad_fn, inside)
+        if node is None:
+            self.alive.append(x)
+            node = self._by_address.get(id(x))
+            if node is None:
+                node = self._add(Node("other" if self._open else "input", inside))
+                self._by_address[id(x)] = node
+        return node
+
+    def _walk(self, start: Any, inside: str) -> Node | None:
+        known, pending = self._by_address, [start]
+        while pending:
+            step = pending[-1]
+            if step.node_ptr() in known:
+                pending.pop()
+                continue
+            earlier = [] if step.name() == "GradNodeAccumulation" else step.next_functions
+            unknown = [f for f in earlier if f is not None and f.node_ptr() not in known]
+            if unknown:
+                pending += unknown
+                continue
+            inputs = [None if f is None else known[f.node_ptr()] for f in earlier]
+            kind = _KINDS.get(step.name().partition("GradNode")[0], "other")
+            kind = "keep" if step.node_ptr() in self.max_pools else kind
+            known[step.node_ptr()] = self._add(Node(kind, inside, inputs)) if any(inputs) else None
+            self.alive.append(step)
+        return known[start.node_ptr()]
+
+    def _mark(self, x: Tensor, node: Node) -> Tensor:
+        with paddle.enable_grad():
+            leaf = x.detach()
+            leaf.stop_gradient = False
+            copy = leaf.clone()
+        self.alive.append(copy.grad_fn)
+        self._by_address[copy.grad_fn.node_ptr()] = self._add(node)
+        return copy
+
+    def _containers(self, layer: nn.Layer) -> tuple[type, ...]:
+        # A layer may be meant to change its caller's list or dict, so those are not copied.
+        return _ALL_CONTAINERS if not self._open or functional_op(layer) else (tuple,)
+
+    def enter(self, name: str, layer: nn.Layer, args: Any, kwargs: Any) -> Any:
+        call, inlets = self.calls[name], []
+        self.calls[name] += 1
+
+        def mark(path: Path, x: Any) -> Any:
+            if not is_float_tensor(x):
+                return x
+            inlet = Node("inlet", name, [self._producer(x)], [], call, path, tuple(x.shape))
+            inlets.append(inlet)
+            return self._mark(x, inlet)
+
+        containers = self._containers(layer)
+        args = map_leaves(args, mark, containers)
+        positions = {"x": 0, "input": 0} if kwargs and not args and wrapper_for(layer) else {}
+        if kwargs:
+            positions |= {key: index for index, key in enumerate(positional_names(layer))}
+        kwargs = {
+            key: map_leaves(value, mark, containers, (positions.get(key, key),))
+            for key, value in kwargs.items()
+        }
+        self._open.append((name, call, inlets))
+        return args, kwargs
+
+    def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
+        name, call, inlets = self._open[-1]
+        whole = None
+        if kind := _opaque_kind(layer):
+            inputs: list[Node | None] = list(inlets)
+            if kind == "weighted":  # A subclass may take more, which stays float.
+                inputs = [inlet for inlet in inlets if inlet.path == (0,)]
+                self._add(Node("other", name, [inlet for inlet in inlets if inlet.path != (0,)]))
+            whole = self._add(Node(kind, name, inputs, call=call, is_layer=True))
+
+        def mark(path: Path, y: Any) -> Any:
+            if not is_float_tensor(y):
+                return y
+            outlet = Node("outlet", name, [whole or self._producer(y)], [], call, path, (*y.shape,))
+            y = self._mark(y, outlet)
+            if is_model:
+                self._add(Node("output", name, [outlet]))
+            return y
+
+        is_model = len(self._open) == 1
+        output = map_leaves(output, mark, _ALL_CONTAINERS if is_model else (tuple,))
+        self._open.pop()
+        return output
+
+
+@contextmanager
+def _noting_max_pools(recorder: _Recorder) -> Iterator[None]:
+    """Maximum and average pooling have the same grad node, so their calls are watched."""
+
+    def pool(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        y = original(*args, **kwargs)
+        if y.grad_fn is not None and any(isinstance(a, str) and a == "max" for a in args):
+            recorder.alive.append(y.grad_fn)
+            recorder.max_pools.add(y.grad_fn.node_ptr())
+        return y
+
+    originals = {name: getattr(paddle._C_ops, name) for name in ("pool2d", "pool3d")}
+    try:
+        for name, original in originals.items():
+            setattr(paddle._C_ops, name, functools.partial(pool, original))
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(paddle._C_ops, name, original)
+
+
+def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
+    """Run the model, ``layers[""]``, once in float and in eval mode, and leave it as it was."""
+    model, recorder = layers[""], _Recorder()
+    with borrowed(model), disabled(model), eager(), paddle.enable_grad():
+        for name, layer in layers.items():
+            add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
+            add_hook(layer, recorder.leave, pre=False, first=True)
+        try:
+            with _noting_max_pools(recorder):
+                model(*args, **kwargs)
+        except Exception as error:
+            add_context(
+                error,
+                f"This came from running {type(model).__name__} in eval mode on example_inputs "
+                f"of shapes {shapes_of(args, kwargs)}. Pass what its forward takes: a tensor, "
+                "a tuple of arguments or a dict of keyword arguments. "
+                "The model is unchanged.",
+            )
+            raise
+    return Trace(recorder.nodes, dict(recorder.calls))

@@ -1,0 +1,115 @@
+"""The one-line entry point, and the engine behind every entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import paddle
+from paddle import nn
+
+from ._checks import check_choice, check_integer, check_keywords, check_model, shown
+from ._planning.apply import Applier
+from ._planning.planner import Request, make_plan
+from ._planning.scope import Scope
+from ._recipes import RECIPES
+from ._rules import Rule, check_rules
+from ._settings import SETTING_NAMES, LayerSpec, Settings
+from ._snapshot import rollback_on_error
+
+Model = TypeVar("Model", bound=nn.Layer)
+
+_OPTIONS = ("recipe", "rules", "quant_delay", "freeze_bn_delay", *SETTING_NAMES)
+
+
+def quantize(
+    model: Model,
+    example_inputs: Any = None,
+    *,
+    recipe: str = "default",
+    rules: Iterable[Rule] = (),
+    quant_delay: int = 0,
+    freeze_bn_delay: int | None = None,
+    weight_bits: int | None = 8,
+    activation_bits: int | None = 8,
+    weight_preprocess_layer: LayerSpec = None,
+    act_preprocess_layer: LayerSpec = None,
+    weight_quantize_layer: LayerSpec = None,
+    act_quantize_layer: LayerSpec = None,
+    **unknown: Any,
+) -> Model:
+    """Prepare ``model`` in place for quantization-aware training, and return it.
+
+    Make the optimizer afterwards: quantizers and plug-ins may add parameters.
+
+    Args:
+        example_inputs: A tensor or array, a tuple of arguments or a dict of keyword arguments.
+            With them, quantizers go where an integer runtime has integers and BatchNorms are
+            folded. Without them, each layer quantizes its own input.
+        recipe: ``"default"``, ``"paddle"`` or ``"tensorflow"``.
+        rules: Other settings for part of the model.
+        quant_delay: The training pass, counted from 1, from which on tensors are quantized.
+        freeze_bn_delay: The training pass from which on BatchNorm statistics are frozen.
+        weight_bits, activation_bits: 1 to 16, or ``None`` for float.
+        weight_preprocess_layer, act_preprocess_layer: Runs in front of each quantizer.
+        weight_quantize_layer, act_quantize_layer: Replaces the recipe's quantizer. Each of the
+            four takes a Layer class, a callable without arguments, or an instance to copy.
+
+    Example:
+        >>> model = paddle.vision.models.LeNet()
+        >>> model = quantize(model, paddle.zeros([1, 1, 28, 28]), weight_bits=4)
+    """
+    check_keywords("quantize", unknown, _OPTIONS)
+    steps = "a number of steps from 0 up"
+    if freeze_bn_delay is not None:
+        freeze_bn_delay = check_integer("freeze_bn_delay", freeze_bn_delay, f"None or {steps}", 0)
+    request = Request(
+        recipe=RECIPES[check_choice("recipe", recipe, RECIPES)],
+        settings=Settings(
+            weight_bits=weight_bits,
+            activation_bits=activation_bits,
+            weight_preprocess_layer=weight_preprocess_layer,
+            act_preprocess_layer=act_preprocess_layer,
+            weight_quantize_layer=weight_quantize_layer,
+            act_quantize_layer=act_quantize_layer,
+        ),
+        rules=check_rules(rules),
+        quant_delay=check_integer("quant_delay", quant_delay, steps, 0),
+        freeze_bn_delay=freeze_bn_delay,
+    )
+    return run(model, request, example_inputs)
+
+
+class Quantizable:
+    """A mixin for a user's model class, so that ``model.quantize(...)`` works.
+
+    Example:
+        >>> class Net(Quantizable, paddle.vision.models.LeNet): ...
+        >>> model = Net().quantize(weight_bits=4)
+    """
+
+    def quantize(self: Model, example_inputs: Any = None, **options: Any) -> Model:
+        """``paddle_qat.quantize(self, example_inputs, **options)``."""
+        return quantize(self, example_inputs, **options)
+
+
+def run(model: Model, request: Request, example_inputs: Any) -> Model:
+    check_model(model)
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError("quantize needs dynamic mode. Call paddle.disable_static() first.")
+    scope = Scope(model, request.settings, request.rules)
+    _check_not_compiled(scope)
+    plan = make_plan(scope, request, example_inputs)
+    with rollback_on_error(model):
+        Applier(plan, scope, request).apply()
+    return model
+
+
+def _check_not_compiled(scope: Scope) -> None:
+    for name, layer in scope.layers.items():
+        traced_count = getattr(layer.forward, "get_traced_count", None)
+        if traced_count is not None and traced_count() > 0:
+            raise ValueError(
+                f"to_static has already compiled {shown(name)}, and that float program would go "
+                "on running. Quantize first, and call paddle.jit.to_static afterwards."
+            )

@@ -1,0 +1,140 @@
+"""BatchNorm folding during training.
+
+The layer in front returns what it would without the fold, but from the weights that the folded
+model has; the BatchNorm then runs as usual. So a pass that uses either without the other is
+still right, and the model's parameters and statistics keep their meaning.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from ._base import Wrapper, has_own_forward
+from ._passes import StepCounter, add_hook
+
+STOCK_BATCH_NORMS = (nn.SyncBatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.BatchNorm)
+
+
+def is_batch_norm(layer: nn.Layer) -> bool:
+    return isinstance(layer, STOCK_BATCH_NORMS)
+
+
+def is_stock_batch_norm(layer: nn.Layer) -> bool:
+    stock = next((cls for cls in STOCK_BATCH_NORMS if isinstance(layer, cls)), None)
+    return stock is not None and not has_own_forward(layer, stock)
+
+
+def is_channel_last(norm: nn.Layer) -> bool:
+    layout = norm._data_layout if isinstance(norm, nn.BatchNorm) else norm._data_format
+    return len(layout) > 2 and layout.endswith("C")
+
+
+def ignores_statistics(norm: nn.Layer) -> bool:
+    """Whether it normalises by the batch in evaluation too."""
+    if isinstance(norm, nn.BatchNorm):
+        return bool(norm._trainable_statistics)
+    return norm._use_global_stats is False
+
+
+def activation_of(norm: nn.Layer, y: Tensor) -> Tensor:
+    """Only the old ``nn.BatchNorm`` can have an activation inside."""
+    name = getattr(norm, "_act", None)
+    return y if name is None else getattr(functional, name)(y)
+
+
+def _held_settings(norm: nn.Layer) -> dict[str, Any]:
+    if isinstance(norm, nn.SyncBatchNorm):  # It has no other switch.
+        return {"training": False}
+    return {"_use_global_stats": True, "_trainable_statistics": False}
+
+
+def _hold(norm: nn.Layer, args: Any, kwargs: Any = None) -> None:
+    vars(norm).update(_held_settings(norm))
+
+
+def freeze_statistics(norm: nn.Layer) -> None:
+    """Use and keep the moving statistics from now on, whatever ``model.train()`` says."""
+    _hold(norm, ())
+    if isinstance(norm, nn.SyncBatchNorm):
+        add_hook(norm, _hold, pre=True, first=True)
+
+
+class Fold:
+    """The link between a weighted layer and the BatchNorm that alone consumes its output."""
+
+    def __init__(self, norm: QuantizedBatchNorm, norm_name: str, commutes: bool) -> None:
+        self.norm, self.norm_name = norm, norm_name
+        self.commutes = commutes
+        """Whether the weight can be quantized first and multiplied by the factor afterwards."""
+        self.handed_over: tuple[Tensor, Tensor] | None = None
+        """The layer's last output, and that of its float weights."""
+
+    def factor(self) -> Tensor:
+        norm = self.norm
+        deviation = (norm._variance.detach().astype("float32") + norm._epsilon).sqrt()
+        return 1 / deviation if norm.weight is None else norm.weight.astype("float32") / deviation
+
+    def bias(self, layer_bias: Tensor | None, factor: Tensor) -> Tensor:
+        mean = self.norm._mean.astype("float32")
+        shifted = (-mean if layer_bias is None else layer_bias.astype("float32") - mean) * factor
+        return shifted if self.norm.bias is None else shifted + self.norm.bias.astype("float32")
+
+
+class QuantizedBatchNorm(Wrapper):
+    """A BatchNorm that is folded, or whose statistics freeze after a number of steps."""
+
+    _fold: Fold | None = None
+    _freeze_at: tuple[StepCounter, int] | None = None
+
+    @classmethod
+    def _wrap(cls, norm: nn.Layer) -> QuantizedBatchNorm:
+        if not isinstance(norm, cls):
+            cls._adopt(norm, type(norm))
+        return norm
+
+    def _is_frozen(self) -> bool | Tensor:
+        if not self.training or self._use_global_stats:
+            return True
+        return self._freeze_at is not None and self._freeze_at[0].has_reached(self._freeze_at[1])
+
+    def _takes_float_statistics(self) -> bool:
+        # SyncBatchNorm gathers its statistics across ranks itself.
+        return self._is_frozen() is not True and not isinstance(self, nn.SyncBatchNorm)
+
+    @paddle.jit.not_to_static
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        x = sample = args[0] if args else next(iter(kwargs.values()))
+        fold = self._fold
+        if fold is not None and fold.handed_over is not None:
+            output, float_output = fold.handed_over
+            fold.handed_over = None
+            sample = float_output if output is x else x
+        frozen = self._is_frozen()
+        if frozen is True:
+            return self._float_forward(_held_settings(self) if self.training else {}, args, kwargs)
+        if frozen is False and sample is x:
+            return self._float_forward({}, args, kwargs)
+        return self._normalise(x, sample, frozen)
+
+    def _normalise(self, x: Tensor, sample: Tensor, frozen: bool | Tensor) -> Tensor:
+        """Normalise ``x`` by the batch statistics of ``sample``."""
+        channel_axis = x.ndim - 1 if is_channel_last(self) else 1
+        axes = [axis for axis in range(x.ndim) if axis != channel_axis]
+        shape = [-1 if axis == channel_axis else 1 for axis in range(x.ndim)]
+        sample = sample.astype(self._mean.dtype)
+        mean = sample.mean(axes)
+        variance = (sample - mean.reshape(shape)).square().mean(axes)
+        if frozen is not False:
+            mean = paddle.where(frozen, self._mean, mean)
+            variance = paddle.where(frozen, self._variance, variance)
+        for moving, batch in ((self._mean, mean), (self._variance, variance)):
+            paddle.assign((moving + (batch - moving) * (1 - self._momentum)).detach(), moving)
+        gain = (variance + self._epsilon).rsqrt()
+        gain = gain if self.weight is None else gain * self.weight
+        shift = -mean * gain if self.bias is None else self.bias - mean * gain
+        y = x.astype(gain.dtype) * gain.reshape(shape) + shift.reshape(shape)
+        return activation_of(self, y.astype(x.dtype))

@@ -1,0 +1,104 @@
+"""What the sites of one model share during a forward pass: its boundaries and the step counter."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._kernels import is_tracing
+from .._plugin import ExactState
+
+
+def add_hook(
+    layer: nn.Layer, hook: Callable[..., Any], *, pre: bool, first: bool, always: bool = False
+) -> None:
+    """Register under a string: Paddle's ids restart in each process, and collide after pickling.
+
+    A pre-hook gets the keyword arguments too.
+    """
+    hooks = layer._forward_pre_hooks if pre else layer._forward_post_hooks
+    key = f"paddle_qat.{len(hooks)}"
+    while key in hooks:
+        key += "'"
+    hooks[key] = hook
+    hooks.move_to_end(key, last=not first)
+    if pre:
+        layer._forward_pre_hooks_with_kwargs_flag[key] = True
+    elif always:
+        layer._forward_post_hooks_always_called[key] = True
+
+
+class StepCounter(ExactState):
+    """The number of training passes so far, the one under way included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("steps", paddle.zeros([1], "int64"))
+
+    def tick(self) -> None:
+        paddle.assign(self.steps + 1, self.steps)
+
+    def has_reached(self, step: int) -> bool | Tensor:
+        """A traced program outlives the step that it was traced in, so it gets a tensor."""
+        return (self.steps >= step).reshape([]) if is_tracing() else self.steps.item() >= step
+
+
+class ForwardPass:
+    """Hooks on the quantized model. Parts of the model can still be called on their own."""
+
+    def __init__(self) -> None:
+        self.counter: StepCounter | None = None
+        self.enabled = True
+        self.is_open = False
+        self.repeated: list[Any] = []
+        """The ports of layers that have a range for each call."""
+        self.ran: dict[str, bool] = {}
+        self.shared_results: dict[str, tuple[Tensor, Tensor]] = {}
+        self.needs_whole_call: str | None = None
+        """A warning for a part that is called before the whole model ever was."""
+        self._warned: dict[str, bool] = {}
+        self._ran_in_step: dict[str, bool] = {}
+
+    def attach(self, model: nn.Layer) -> None:
+        vars(model)["_forward_passes"] = [*vars(model).get("_forward_passes", ()), self]
+        add_hook(model, self.begin, pre=True, first=True)
+        add_hook(model, self.end, pre=False, first=False, always=True)
+
+    @paddle.jit.not_to_static
+    def begin(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
+        self.is_open = self.enabled
+        self.ran = {}
+        for ports in self.repeated:
+            ports.calls_made = 0
+        if self.counter is not None and model.training and self.enabled:
+            self.counter.tick()
+
+    @paddle.jit.not_to_static
+    def end(self, model: nn.Layer, args: Any, output: Any) -> None:
+        succeeded = self.is_open and output is not None
+        self.is_open = False
+        self.shared_results = {}
+        unfinished = [(ports, ports.calls_made) for ports in self.repeated]
+        for ports in self.repeated:
+            ports.calls_made = 0
+        for ports, calls_made in unfinished:
+            if succeeded and calls_made not in (0, len(ports.calls)):
+                raise ports.call_count_error(calls_made)
+
+    def note_training_call(self, site: str) -> None:
+        """Count steps when the model's hooks do not run: a step ends where a site comes again."""
+        if self.is_open or self.counter is None or is_tracing():
+            return
+        if site in self._ran_in_step or not self._ran_in_step:
+            self._ran_in_step = {}
+            self.counter.tick()
+        self._ran_in_step[site] = True
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned[message] = True
+            warnings.warn(message, stacklevel=2)

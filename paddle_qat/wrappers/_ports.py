@@ -1,0 +1,126 @@
+"""Ports: the sites on a layer's inputs and outputs, for each time that a pass calls it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._checks import shown
+from .._structure import Path, positional_names, replace_at
+from ._passes import ForwardPass, add_hook
+from ._site import Site
+
+# Paddle's layers take their input under either keyword.
+_INPUT_KEYWORDS = ("x", "input")
+
+
+@dataclass
+class Call:
+    inputs: dict[Path, Site] = field(default_factory=dict)
+    outputs: dict[Path, Site] = field(default_factory=dict)
+    source: Site | None = None
+    """The site, here or upstream, on whose grid the input of a weighted layer lies."""
+    source_is_model_input: bool = False
+
+
+class Ports:
+    def __init__(
+        self, layer: nn.Layer, name: str, calls: int = 1, forward_pass: ForwardPass | None = None
+    ) -> None:
+        self.name = name
+        self.calls = [Call() for _ in range(calls)]
+        self.current = self.calls[0]
+        self.calls_made = 0
+        self._argument_names = positional_names(layer)
+        self._forward_pass = forward_pass
+        if calls > 1 and forward_pass is not None:
+            forward_pass.repeated.append(self)
+
+    def attach_as_hooks(self, layer: nn.Layer) -> None:
+        vars(layer)["_ports"] = self
+        add_hook(layer, self.enter, pre=True, first=False)
+        add_hook(layer, self.leave, pre=False, first=True)
+
+    def sites(self) -> list[Site]:
+        return [site for c in self.calls for site in (*c.inputs.values(), *c.outputs.values())]
+
+    @paddle.jit.not_to_static
+    def enter(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        call = self._next_call()
+        inputs = call.inputs if self._forward_pass is None else self._inputs_to_quantize(call)
+        for path, site in inputs.items():
+            apply = functools.partial(self._apply, site)
+            keyword = self._keyword(path[0], args, kwargs or {})
+            if keyword is None:
+                args = replace_at(args, path, apply)
+            else:
+                kwargs = replace_at(kwargs, (keyword, *path[1:]), apply)
+        # ``jit.save`` calls the model's own pre-hooks without keyword arguments.
+        return args if kwargs is None else (args, kwargs)
+
+    @paddle.jit.not_to_static
+    def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
+        for path, site in self.current.outputs.items():
+            output = replace_at(output, path, functools.partial(self._apply, site))
+        return output
+
+    def _keyword(self, key: int | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if isinstance(key, str):
+            return key
+        if key < len(args):
+            return None
+        names = (*self._argument_names[key : key + 1], *(_INPUT_KEYWORDS if key == 0 else ()))
+        return next((name for name in names if name in kwargs), None)
+
+    def _next_call(self) -> Call:
+        if len(self.calls) > 1:
+            if self.calls_made == len(self.calls):
+                if self._forward_pass is not None and self._forward_pass.is_open:
+                    raise self.call_count_error(self.calls_made + 1)
+                self.calls_made = 0
+            self.current = self.calls[self.calls_made]
+            self.calls_made += 1
+        return self.current
+
+    def call_count_error(self, calls_made: int) -> RuntimeError:
+        return RuntimeError(
+            f"Layer {shown(self.name)} has a range for each of the {len(self.calls)} calls that "
+            f"the example inputs made, but this pass made {calls_made}, so the ranges cannot be "
+            "matched to the calls. Give each use its own layer, or first quantize the part whose "
+            "calls vary on its own, without example inputs, so that its calls share one range."
+        )
+
+    def _inputs_to_quantize(self, call: Call) -> dict[Path, Site]:
+        forward_pass, source = self._forward_pass, call.source
+        assert forward_pass is not None
+        if not forward_pass.enabled:
+            return {}
+        if forward_pass.needs_whole_call and not forward_pass.is_open:
+            forward_pass.warn_once(forward_pass.needs_whole_call)
+        if source is None or call.inputs:
+            return call.inputs
+        if not forward_pass.is_open:  # The model's own hooks did not quantize its input.
+            return {(0,): source} if call.source_is_model_input else {}
+        if source.key not in forward_pass.ran:
+            forward_pass.warn_once(
+                f"This pass took another branch than the example inputs: {shown(self.name)} ran "
+                f"without {source.info} before it, so its input may be float. Quantize without "
+                "example inputs to give every layer its own input quantizer."
+            )
+        return {}
+
+    def _apply(self, site: Site, x: Tensor) -> Tensor:
+        forward_pass = self._forward_pass
+        if forward_pass is None or not forward_pass.is_open:
+            return site(x)
+        forward_pass.ran[site.key] = True
+        if not site.is_shared:
+            return site(x)
+        earlier = forward_pass.shared_results.get(site.key)
+        if earlier is None or earlier[0] is not x:
+            earlier = forward_pass.shared_results[site.key] = (x, site(x))
+        return earlier[1]

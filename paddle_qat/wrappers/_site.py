@@ -1,0 +1,178 @@
+"""A site: the preprocess and the quantizer of one tensor."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._checks import add_context
+from .._kernels import is_tracing
+from .._plugin import Plugin, SiteInfo
+from .._settings import LayerSpec, Settings
+from ..quantizers import Quantizer
+from ..quantizers._quantizer import Notice
+from ._passes import ForwardPass, add_hook
+
+
+def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Our own code is traced as it stands; a user's may need its control flow converted."""
+    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(x.detach().astype("float32").isfinite().all())
+
+
+def _evaluate(plugin: nn.Layer, args: Any, kwargs: Any = None) -> None:
+    for layer in plugin.sublayers(include_self=True):
+        vars(layer)["training"] = False
+
+
+class Site(nn.Layer):
+    def __init__(self, info: SiteInfo, preprocess: nn.Layer | None, quantizer: nn.Layer) -> None:
+        super().__init__()
+        self.info = info
+        self.preprocess = preprocess
+        self.quantizer = quantizer
+        self.enabled = True
+        self.key = ""
+        """Tells the site from the others of its ``forward_pass``."""
+        self.forward_pass: ForwardPass | None = None
+        self.delay = 0
+        self.is_shared = False
+        """Whether several layers apply it to one tensor."""
+        self.notes: dict[str, Any] = {}
+        """What the plan said of it, for reports."""
+        self._tried: dict[str, bool] = {}
+
+    def freeze(self) -> None:
+        for plugin in self.children():
+            if hasattr(plugin, "freeze"):
+                plugin.freeze()
+            else:
+                add_hook(plugin, _evaluate, pre=True, first=True)
+
+    @paddle.jit.not_to_static
+    def forward(self, x: Tensor) -> Tensor:
+        return self.prepare_and_quantize(x)[1] if self.enabled else x
+
+    def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
+        """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""
+        active = self._is_active()
+        prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
+        if active is False:
+            self._observe(prepared if factor is None else prepared * factor)
+            return x, x if factor is None else x * factor
+        y = self._run(
+            "quantizer", self.quantizer, prepared if factor is None else prepared * factor
+        )
+        if active is True:
+            return prepared, y
+        unchanged = x if factor is None else x * factor
+        return paddle.where(active, prepared, x), paddle.where(active, y, unchanged)
+
+    def _is_active(self) -> bool | Tensor:
+        forward_pass = self.forward_pass
+        if not self.training or forward_pass is None or forward_pass.counter is None:
+            return True
+        forward_pass.note_training_call(self.key)
+        return forward_pass.counter.has_reached(self.delay) if self.delay else True
+
+    def _observe(self, x: Tensor) -> None:
+        if isinstance(self.quantizer, Quantizer):
+            self.quantizer.observe(x)
+        else:
+            self._run("quantizer", self.quantizer, x.detach())
+
+    def _run(self, slot: str, plugin: nn.Layer, x: Tensor) -> Tensor:
+        if isinstance(plugin, Plugin):
+            return plugin(x)
+        y = traceable(plugin)(x)
+        if is_tracing():
+            return y
+        if not isinstance(y, Tensor):
+            raise TypeError(
+                f"{self._describe(slot)} returned {type(y).__name__}. It must return one tensor."
+            )
+        if y.shape != x.shape:
+            raise ValueError(
+                f"{self._describe(slot)} turned shape {list(x.shape)} into {list(y.shape)}. "
+                "A plug-in must return the shape that it is given."
+            )
+        if slot not in self._tried and _is_finite(x):
+            self._tried[slot] = True
+            if not _is_finite(y):
+                warnings.warn(
+                    f"{self._describe(slot)} turned finite input into NaN or infinity on its "
+                    "first call. Look for a division by zero, such as a range whose upper and "
+                    "lower ends start equal.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return y
+
+    def _describe(self, slot: str) -> str:
+        return f"The {slot} {type(getattr(self, slot)).__name__} on {self.info}"
+
+
+class SiteBuilder:
+    """Builds the sites of one model, each with its own plug-in instances."""
+
+    def __init__(
+        self, weight: Callable[[int], nn.Layer], activation: Callable[[int], nn.Layer]
+    ) -> None:
+        self._weight, self._activation = weight, activation
+        self._notice = Notice()
+        self._used: dict[int, nn.Layer] = {}
+
+    def build(
+        self, info: SiteInfo, settings: Settings, like: Tensor | None, training: bool
+    ) -> Site:
+        """A site with its state on the device of ``like``, and its plug-ins in that dtype."""
+        prefix = "weight" if info.role == "weight" else "act"
+        preprocess = self._instance(settings, f"{prefix}_preprocess_layer", info)
+        quantizer = self._instance(settings, f"{prefix}_quantize_layer", info)
+        if quantizer is None:
+            quantizer = (self._weight if info.role == "weight" else self._activation)(info.bits)
+        info = dataclasses.replace(info, preprocessed=preprocess is not None)
+        site = Site(info, preprocess, quantizer)
+        for plugin in site.sublayers():
+            if hasattr(plugin, "bind_site"):
+                plugin.bind_site(info)
+            if isinstance(plugin, Quantizer):
+                plugin.notice = self._notice
+        for layer in site.sublayers(include_self=True):
+            layer.training = training
+        if like is not None:
+            move_like(site, like)
+        return site
+
+    def _instance(self, settings: Settings, name: str, info: SiteInfo) -> nn.Layer | None:
+        spec: LayerSpec = getattr(settings, name)
+        if spec is None:
+            return None
+        try:
+            layer = copy.deepcopy(spec) if isinstance(spec, nn.Layer) else spec()
+        except Exception as error:
+            add_context(error, f"This came from building {name} for {info}.")
+            raise
+        if not isinstance(layer, nn.Layer):
+            raise TypeError(f"{name} must return a paddle.nn.Layer, but returned {layer!r}.")
+        if id(layer) in self._used:
+            layer = copy.deepcopy(layer)
+        self._used[id(layer)] = layer
+        return layer
+
+
+def move_like(layer: nn.Layer, like: Tensor) -> None:
+    tensors = [*layer.parameters(), *layer.buffers()]
+    if any(not tensor.place._equals(like.place) for tensor in tensors):
+        layer.to(device=like.place)
+    if like.dtype != paddle.float32:
+        layer._to_impl(dtype=like.dtype, floating_only=True)
