@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ._checks import shown
+from ._compiling import entry_point
 
 Role = Literal["weight", "input", "output"]
 
@@ -59,7 +60,7 @@ class Plugin(ExactState):
             # Without this, momentum and weight decay would keep moving it.
             parameter.stop_gradient = True
 
-    @paddle.jit.not_to_static
+    @entry_point
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype == paddle.float32:
             return x if 0 in x.shape else self.transform(x)

@@ -10,6 +10,7 @@ import paddle
 from paddle import nn
 
 from .._checks import add_context
+from .._plugin import Plugin
 from .._structure import as_arguments, as_tensors, forward_signature, shapes_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,6 +51,8 @@ def _without_labels(model: nn.Layer, batch: Any) -> Arguments:
         return (args, kwargs) if kwargs else ((batch,), {})
     if isinstance(batch, tuple | list):
         kinds = [p for p in parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        if isinstance(model, Plugin):
+            return (batch[0],), {}
         if not any(p.kind is p.VAR_POSITIONAL for p in kinds):
             # A label must not land in an optional switch such as ``return_features=False``.
             takes = sum(p.default is p.empty or p.default is None for p in kinds)

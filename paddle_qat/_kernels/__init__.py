@@ -14,9 +14,9 @@ import warnings
 from types import ModuleType
 
 import paddle
-from paddle.jit.sot.psdb import in_sot
 
 from .._checks import check_choice
+from .._compiling import is_tracing
 from . import host, plain
 from .spec import Array, Lattice, Learning, Rounding
 
@@ -28,7 +28,6 @@ __all__ = [
     "Rounding",
     "backend_for",
     "host",
-    "is_tracing",
     "kernel_name",
     "plain",
 ]
@@ -36,10 +35,6 @@ __all__ = [
 Backend = ModuleType
 
 _KERNEL_VARIABLE = "PADDLE_QAT_KERNEL"
-
-
-def is_tracing() -> bool:
-    return not paddle.in_dynamic_mode() or in_sot()
 
 
 @functools.cache

@@ -45,6 +45,10 @@ def _blank(x: Tensor) -> Tensor:
     return paddle._C_ops.empty_like(x, x.dtype, x.place)
 
 
+def as_tensor(values: ndarray) -> Tensor:
+    return paddle.to_tensor(values, place=paddle.CPUPlace())
+
+
 def read(state: Tensor) -> ndarray:
     return state.numpy()
 

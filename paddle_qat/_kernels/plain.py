@@ -99,7 +99,7 @@ def quantize(
     if rounding.half_steps:
         level = level + (low - low.floor())
     y = paddle.where(unranged.expand_as(value), value, level * scale)
-    if x.stop_gradient and learning is None:
+    if (x.stop_gradient and learning is None) or not paddle.is_grad_enabled():
         return y
 
     # Infinity is kept out of the gradient's carrier, where it would become NaN.
@@ -120,10 +120,11 @@ def quantize(
     low_move, high_move = along(moves[0], x, axis), along(moves[-1], x, axis)
     low_share = -low / (high - low)
     error = where(outside | ~value.isfinite(), 0.0, y - value)
+    clipped = where(unranged.expand_as(y), 0.0, y)
     return (
         result
-        + (where(below, y, 0.0) + error * low_share) * low_move
-        + (where(above, y, 0.0) + error * (1 - low_share)) * high_move
+        + (where(below, clipped, 0.0) + error * low_share) * low_move
+        + (where(above, clipped, 0.0) + error * (1 - low_share)) * high_move
     )
 
 
@@ -132,3 +133,7 @@ def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor
     top = (bound + _zero_with_gradient(parameter)).reshape([]).expand_as(x)
     y = paddle.where(x >= top, top, x)
     return paddle.where(x <= -top, -top, y) if two_sided else where(x < 0, 0.0, y)
+
+
+def as_tensor(values: Tensor) -> Tensor:
+    return values

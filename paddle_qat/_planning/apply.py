@@ -88,7 +88,7 @@ class Applier:
                 if "_ports" not in vars(layer):
                     self._new_ports(port.layer).attach_as_hooks(layer)
                 call = layer._ports.calls[port.call]
-                (call.inputs if planned.role == "input" else call.outputs)[port.path] = site
+                (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))
         return site
 
     def _site_info(self, planned: PlannedSite) -> SiteInfo:

@@ -6,10 +6,9 @@ from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
-import paddle
 from paddle import nn
 
-from .._kernels import is_tracing
+from .._compiling import entry_point, is_tracing
 from ..wrappers._base import has_own_forward
 from ..wrappers._batch_norm import (
     Fold,
@@ -23,6 +22,11 @@ from ..wrappers._weighted import WeightedWrapper, wrapper_for
 from .plan import Skip
 from .scope import named_layers
 from .trace import Node, Trace, trace
+
+_NOT_YET_FOLDED = (
+    "fuse_conv_bn finds its pairs in the first eager call of the whole model, and there was none "
+    "yet, so nothing is folded. Call model(x) once, or pass example_inputs to quantize."
+)
 
 
 def find_folds(
@@ -95,20 +99,17 @@ class LateFolds:
 
     def attach(self, model: nn.Layer) -> None:
         if self._weights and self._norms:
+            # On the model, so that it is undone with the folds when a call is rolled back.
+            vars(model)["_folds_wait"] = True
             add_hook(model, self._fold, pre=True, first=True)
-            self._pass.needs_whole_call = (
-                "fuse_conv_bn finds its pairs in the first eager call of the whole model, and "
-                "there was none yet, so nothing is folded. Call model(x) once, or pass "
-                "example_inputs to quantize."
-            )
+            self._pass.needs_whole_call = _NOT_YET_FOLDED
 
-    @paddle.jit.not_to_static
+    @entry_point
     def _fold(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
-        waiting = self._pass.needs_whole_call
-        if waiting is None or not self._pass.enabled:
+        if not model._folds_wait or not self._pass.enabled:
             return
         if is_tracing():
-            self._pass.warn_once(waiting)
+            self._pass.warn_once(_NOT_YET_FOLDED)
             return
         layers, hooks = named_layers(model), model._forward_pre_hooks
         # Paddle is iterating over these hooks, so the trace must add its own to a copy.
@@ -121,4 +122,4 @@ class LateFolds:
         for name, norm_name in folds.items():
             link_fold(layers[name], layers[norm_name], norm_name)
         vars(model)["_left_float"] = [*model._left_float, *unfolded]
-        self._pass.needs_whole_call = None
+        model._folds_wait, self._pass.needs_whole_call = False, None

@@ -9,7 +9,8 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor
 
-from .._kernels import Array, Backend, Lattice, Learning, host, is_tracing, plain
+from .._compiling import is_tracing
+from .._kernels import Array, Backend, Lattice, Learning, host, plain
 from .._plugin import is_set
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
-from .._kernels import Backend, Lattice, Rounding, backend_for, is_tracing
+from .._compiling import is_tracing
+from .._kernels import Backend, Lattice, Rounding, backend_for
 from .._plugin import Plugin, SiteInfo
 from ._grids import IntGrid
 from ._ranges import Fixed, Range, StoredRange

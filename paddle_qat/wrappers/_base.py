@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from paddle import nn
 
+from .._compiling import traceable
 from .._snapshot import set_class
-from ._site import traceable
 
 _ABSENT = object()
 _GENERATED: dict[tuple[type, type], type] = {}

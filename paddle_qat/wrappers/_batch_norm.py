@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from .._compiling import entry_point
 from ._base import Wrapper, has_own_forward
 from ._passes import StepCounter, add_hook
 
@@ -78,8 +79,8 @@ class Fold:
         deviation = (norm._variance.detach().astype("float32") + norm._epsilon).sqrt()
         return 1 / deviation if norm.weight is None else norm.weight.astype("float32") / deviation
 
-    def bias(self, layer_bias: Tensor | None, factor: Tensor) -> Tensor:
-        mean = self.norm._mean.astype("float32")
+    def bias(self, layer_bias: Tensor | None) -> Tensor:
+        mean, factor = self.norm._mean.astype("float32"), self.factor()
         shifted = (-mean if layer_bias is None else layer_bias.astype("float32") - mean) * factor
         return shifted if self.norm.bias is None else shifted + self.norm.bias.astype("float32")
 
@@ -105,7 +106,7 @@ class QuantizedBatchNorm(Wrapper):
         # SyncBatchNorm gathers its statistics across ranks itself.
         return self._is_frozen() is not True and not isinstance(self, nn.SyncBatchNorm)
 
-    @paddle.jit.not_to_static
+    @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x = sample = args[0] if args else next(iter(kwargs.values()))
         fold = self._fold

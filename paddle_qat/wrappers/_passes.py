@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .._kernels import is_tracing
+from .._compiling import entry_point, is_tracing
 from .._plugin import ExactState
 
 
@@ -68,7 +68,7 @@ class ForwardPass:
         add_hook(model, self.begin, pre=True, first=True)
         add_hook(model, self.end, pre=False, first=False, always=True)
 
-    @paddle.jit.not_to_static
+    @entry_point
     def begin(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
         self.is_open = self.enabled
         self.ran = {}
@@ -77,7 +77,7 @@ class ForwardPass:
         if self.counter is not None and model.training and self.enabled:
             self.counter.tick()
 
-    @paddle.jit.not_to_static
+    @entry_point
     def end(self, model: nn.Layer, args: Any, output: Any) -> None:
         succeeded = self.is_open and output is not None
         self.is_open = False

@@ -6,10 +6,10 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
 
 from .._checks import shown
+from .._compiling import entry_point
 from .._structure import Path, positional_names, replace_at
 from ._passes import ForwardPass, add_hook
 from ._site import Site
@@ -20,8 +20,8 @@ _INPUT_KEYWORDS = ("x", "input")
 
 @dataclass
 class Call:
-    inputs: dict[Path, Site] = field(default_factory=dict)
-    outputs: dict[Path, Site] = field(default_factory=dict)
+    inputs: list[tuple[Path, Site]] = field(default_factory=list)
+    outputs: list[tuple[Path, Site]] = field(default_factory=list)
     source: Site | None = None
     """The site, here or upstream, on whose grid the input of a weighted layer lies."""
     source_is_model_input: bool = False
@@ -46,13 +46,13 @@ class Ports:
         add_hook(layer, self.leave, pre=False, first=True)
 
     def sites(self) -> list[Site]:
-        return [site for c in self.calls for site in (*c.inputs.values(), *c.outputs.values())]
+        return [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
 
-    @paddle.jit.not_to_static
+    @entry_point
     def enter(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         call = self._next_call()
         inputs = call.inputs if self._forward_pass is None else self._inputs_to_quantize(call)
-        for path, site in inputs.items():
+        for path, site in inputs:
             apply = functools.partial(self._apply, site)
             keyword = self._keyword(path[0], args, kwargs or {})
             if keyword is None:
@@ -62,9 +62,9 @@ class Ports:
         # ``jit.save`` calls the model's own pre-hooks without keyword arguments.
         return args if kwargs is None else (args, kwargs)
 
-    @paddle.jit.not_to_static
+    @entry_point
     def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
-        for path, site in self.current.outputs.items():
+        for path, site in self.current.outputs:
             output = replace_at(output, path, functools.partial(self._apply, site))
         return output
 
@@ -94,24 +94,24 @@ class Ports:
             "calls vary on its own, without example inputs, so that its calls share one range."
         )
 
-    def _inputs_to_quantize(self, call: Call) -> dict[Path, Site]:
+    def _inputs_to_quantize(self, call: Call) -> list[tuple[Path, Site]]:
         forward_pass, source = self._forward_pass, call.source
         assert forward_pass is not None
         if not forward_pass.enabled:
-            return {}
+            return []
         if forward_pass.needs_whole_call and not forward_pass.is_open:
             forward_pass.warn_once(forward_pass.needs_whole_call)
         if source is None or call.inputs:
             return call.inputs
         if not forward_pass.is_open:  # The model's own hooks did not quantize its input.
-            return {(0,): source} if call.source_is_model_input else {}
+            return [((0,), source)] if call.source_is_model_input else []
         if source.key not in forward_pass.ran:
             forward_pass.warn_once(
                 f"This pass took another branch than the example inputs: {shown(self.name)} ran "
                 f"without {source.info} before it, so its input may be float. Quantize without "
                 "example inputs to give every layer its own input quantizer."
             )
-        return {}
+        return []
 
     def _apply(self, site: Site, x: Tensor) -> Tensor:
         forward_pass = self._forward_pass

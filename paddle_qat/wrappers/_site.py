@@ -12,17 +12,12 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .._kernels import is_tracing
+from .._compiling import entry_point, is_tracing, traceable
 from .._plugin import Plugin, SiteInfo
 from .._settings import LayerSpec, Settings
 from ..quantizers import Quantizer
 from ..quantizers._quantizer import Notice
 from ._passes import ForwardPass, add_hook
-
-
-def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Our own code is traced as it stands; a user's may need its control flow converted."""
-    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
 
 
 def _is_finite(x: Tensor) -> bool:
@@ -58,7 +53,7 @@ class Site(nn.Layer):
             else:
                 add_hook(plugin, _evaluate, pre=True, first=True)
 
-    @paddle.jit.not_to_static
+    @entry_point
     def forward(self, x: Tensor) -> Tensor:
         return self.prepare_and_quantize(x)[1] if self.enabled else x
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_keywords
-from .._kernels import backend_for, plain
+from .._compiling import entry_point
+from .._kernels import Array, Backend, backend_for, plain
 from .._plugin import Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._settings import SETTING_NAMES, LayerSpec, Settings
@@ -23,8 +24,20 @@ from ._site import Site, SiteBuilder
 _LARGEST_ROUNDED_BIAS = 2.0**23
 
 
-def is_integer(quantizer: nn.Layer) -> bool:
+def _is_integer(quantizer: nn.Layer) -> bool:
     return isinstance(quantizer, Quantizer) and not quantizer.grid.half_steps
+
+
+class Weights(NamedTuple):
+    prepared: Tensor
+    """After the preprocess."""
+    quantized: Tensor
+    factor: Tensor | None
+    """The fold's, if the weight was multiplied by it between the two."""
+
+    @property
+    def unrounded(self) -> Tensor:
+        return self.prepared if self.factor is None else self.prepared * self.factor
 
 
 class WeightedWrapper(Wrapper):
@@ -88,7 +101,8 @@ class WeightedWrapper(Wrapper):
         if chosen.activation_bits is not None:
             info = cls._site_info(layer, name, "input", chosen.activation_bits)
             self.input_site = builder.build(info, chosen, layer.weight, layer.training)
-            self._ports.current.inputs[0,] = self._ports.current.source = self.input_site
+            self._ports.current.inputs.append(((0,), self.input_site))
+            self._ports.current.source = self.input_site
 
     @classmethod
     def _site_info(cls, layer: nn.Layer, name: str, role: Role, bits: int) -> SiteInfo:
@@ -122,7 +136,7 @@ class WeightedWrapper(Wrapper):
         is_mirrored = quantizer.grid.symmetric and first == -last
         return is_mirrored and quantizer.range.axis == self._weight_axis
 
-    @paddle.jit.not_to_static
+    @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ports = self._ports
         args, kwargs = ports.enter(self, args, kwargs)
@@ -132,66 +146,72 @@ class WeightedWrapper(Wrapper):
         site, fold = self.weight_site, self._fold
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
-        if fold is None or fold.commutes:
-            seen, weight = site.prepare_and_quantize(self.weight)
-            return self._float_forward({"weight": weight} | self._bias(seen), args, kwargs)
-
-        factor = self._spread(fold.factor()).astype(self.weight.dtype)
-        prepared, folded = site.prepare_and_quantize(self.weight, factor)
-        # Where gamma is 0 the output is beta whatever the weight, but gamma needs its gradient.
-        is_zero = factor == 0
-        weight = folded / plain.where(is_zero, 1.0, factor) + prepared * is_zero.astype(
-            factor.dtype
-        )
-        y = self._float_forward({"weight": weight} | self._bias(prepared * factor), args, kwargs)
-        if fold.norm._takes_float_statistics():
-            fold.handed_over = y, self._float_forward({"weight": prepared}, args, kwargs)
+        weights = self._weights(site)
+        y = self._float_forward(self._operands(weights), args, kwargs)
+        if fold is not None and not fold.commutes and fold.norm._takes_float_statistics():
+            fold.handed_over = y, self._float_forward({"weight": weights.prepared}, args, kwargs)
         return y
+
+    def _weights(self, site: Site) -> Weights:
+        fold, factor = self._fold, None
+        if fold is not None and not fold.commutes:
+            factor = self._spread(fold.factor()).astype(self.weight.dtype)
+        return Weights(*site.prepare_and_quantize(self.weight, factor), factor)
+
+    def _operands(self, weights: Weights) -> dict[str, Tensor]:
+        """What the float ``forward`` reads in place of the layer's own weight and bias."""
+        prepared, weight, factor = weights
+        if factor is not None:
+            # Where gamma is 0 the output is beta whatever the weight, but gamma needs a gradient.
+            is_zero = factor == 0
+            weight = weight / plain.where(is_zero, 1.0, factor)
+            weight = weight + prepared * is_zero.astype(factor.dtype)
+        rounded = None if self.training else self._rounded_bias(weights)
+        if rounded is None:
+            return {"weight": weight}
+        change = rounded - self._folded_bias()
+        if self._fold is not None:
+            factor = self._fold.factor()
+            change = plain.where(factor == 0, 0.0, change / factor)
+        change = change.detach().astype(weight.dtype)
+        return {"weight": weight, "bias": change if self.bias is None else self.bias + change}
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
         return plain.along(per_channel, self.weight, self._weight_axis)
 
-    def _bias_source(self) -> Site | None:
-        """The site that sets the input's scale, if the bias is to be an int32 multiple of it."""
-        source, site = self._ports.current.source, self.weight_site
-        if not (self._rounds_bias and self._is_stock()) or source is None or site is None:
-            return None
-        quantizer = source.quantizer
-        if not (is_integer(quantizer) and is_integer(site.quantizer)) or quantizer.collector:
-            return None
-        if quantizer.per_channel or quantizer.range.dynamic:
-            return None
-        return source if site.quantizer.range.axis in (None, self._weight_axis) else None
+    def _folded_bias(self) -> Tensor | None:
+        if self._fold is not None:
+            return self._fold.bias(self.bias)
+        return None if self.bias is None else self.bias.astype("float32")
 
-    def _bias(self, seen: Tensor) -> dict[str, Tensor]:
-        """In evaluation, a bias that gives what the shipped int32 one does.
+    def _input_scale(self, ops: Backend) -> Array | None:
+        """The step of the input, if it is one constant."""
+        source = self._ports.current.source
+        quantizer = None if source is None else source.quantizer
+        if quantizer is None or not _is_integer(quantizer) or quantizer.collector:
+            return None
+        is_constant = not (quantizer.per_channel or quantizer.range.dynamic)
+        return quantizer.lattice(ops).scale if is_constant else None
 
-        ``seen`` is the weight as its quantizer got it.
-        """
-        fold, bias = self._fold, self.bias
-        if self.training or (bias is None and fold is None):
-            return {}
-        source = self._bias_source()
-        if source is None or self.weight_site is None:
-            return {}
-        ops = backend_for(seen)
-        step = self.weight_site.quantizer.lattice(ops, seen).scale
-        step = paddle.assign(step * source.quantizer.lattice(ops).scale)
+    def _rounded_bias(self, weights: Weights) -> Tensor | None:
+        """The folded bias as an integer kernel has it: a multiple of the two scales' product."""
+        if not (self._rounds_bias and self._is_stock() and self.weight_site):
+            return None
+        quantizer, fold = self.weight_site.quantizer, self._fold
+        if not _is_integer(quantizer) or quantizer.range.axis not in (None, self._weight_axis):
+            return None
+        ops = backend_for(weights.prepared)
+        exact, input_scale = self._folded_bias(), self._input_scale(ops)
+        if exact is None or input_scale is None:
+            return None
+        step = ops.as_tensor(quantizer.lattice(ops, weights.unrounded).scale * input_scale)
         if self._stock is nn.Conv2DTranspose and step.shape[0] > 1:
             step = step.tile([self._groups])
-        if fold is None:
-            factor, exact = None, bias.astype("float32")
-        else:
-            factor = fold.factor()
-            exact = fold.bias(bias, factor)
-            step = step * factor.abs() if fold.commutes else step
+        if fold is not None and fold.commutes:
+            step = step * fold.factor().abs()
         steps = exact / step
-        change = plain.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step - exact, 0.0)
-        if factor is not None:
-            change = plain.where(factor == 0, 0.0, change / factor)
-        change = change.detach().astype(self.weight.dtype)
-        return {"bias": change if bias is None else bias + change}
+        return paddle.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step, exact)
 
 
 class QuantizedLinear(WeightedWrapper, nn.Linear):
