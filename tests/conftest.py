@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import settings
+
+from paddle_qat import _kernels
+from paddle_qat._kernels import fused, plain
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    paddle.seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(params=["fused", "plain"])
+def kernel(request, monkeypatch):
+    backend = {"fused": fused, "plain": plain}[request.param]
+    monkeypatch.setattr(_kernels, "_cpu_backend", lambda: backend)
+    return backend
+
+
+@pytest.fixture
+def data_folder():
+    def find(name):
+        root = os.environ.get("PADDLE_QAT_DATA", Path(__file__).parents[2] / "shared" / "data")
+        if not (Path(root) / name).is_dir():
+            pytest.skip(f"set PADDLE_QAT_DATA to a folder that holds {name}/")
+        return Path(root) / name
+
+    return find
