@@ -7,10 +7,14 @@ MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges.
 from __future__ import annotations
 
 import argparse
+import copy
 import gzip
 import math
 import sys
+import tempfile
+import timeit
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,9 +47,16 @@ class AbsMaxQuantizer(nn.Layer):
         self.other_axes = [axis for axis in range(len(shape)) if axis != site.channel_axis]
         self.log_gain = self.create_parameter(shape, is_bias=True)  # A bias starts at zero.
 
-    def forward(self, weight: paddle.Tensor) -> paddle.Tensor:
+    def scale(self, weight: paddle.Tensor) -> paddle.Tensor:
         bound = weight.detach().abs().max(self.other_axes, keepdim=True).clip(min=1e-8)
-        scale = bound * self.log_gain.exp() / self.top
+        return bound * self.log_gain.exp() / self.top
+
+    def integer_grid(self, weight: paddle.Tensor) -> tuple:
+        """Optional. With the scale, zero point and limits, export stores integers."""
+        return self.scale(weight), 0, -self.top, self.top
+
+    def forward(self, weight: paddle.Tensor) -> paddle.Tensor:
+        scale = self.scale(weight)
         steps = (weight / scale).clip(-self.top, self.top)
         # Rounding has no useful gradient, so the backward pass skips it.
         return (steps + (steps.round() - steps).detach()) * scale
@@ -145,6 +156,33 @@ def accuracy(model: nn.Layer, digits: Digits) -> float:
     return 100 * float(np.mean(logits.argmax(axis=1) == digits.labels))
 
 
+def ship(model: nn.Layer, float_model: nn.Layer, digits: Digits, path: Path, scratch: Path) -> None:
+    """Export both models, and compare them in ONNX Runtime on one thread."""
+    import onnxruntime
+
+    spec = [paddle.static.InputSpec([None, 1, 28, 28], "float32", "images")]
+    result = paddle_qat.export(model, path, spec, inputs=digits.images[:64])
+    print(result)
+    float_result = paddle_qat.export(float_model, scratch / "float.onnx", spec)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    sessions = [
+        onnxruntime.InferenceSession(str(each.files[0]), options, ["CPUExecutionProvider"])
+        for each in (result, float_result)
+    ]
+    logits = sessions[0].run(None, {"images": digits.images})[0]
+    print(f"exported accuracy: {100 * np.mean(logits.argmax(axis=1) == digits.labels):.2f}%")
+    print(f"exported size: {result.size:,} bytes, {result.size / float_result.size:.2f} of float")
+
+    feed = {"images": digits.images[:BATCH_SIZE]}
+    seconds = [
+        [timeit.timeit(partial(session.run, None, feed), number=1) for session in sessions]
+        for _ in range(50)
+    ]
+    speed_up = np.median([float_time / time for time, float_time in seconds])
+    print(f"exported speed-up: {speed_up:.2f} times float (batch {BATCH_SIZE}, one thread)")
+
+
 def count(text: str) -> int:
     if int(text) < 0:
         raise argparse.ArgumentTypeError(f"must be 0 or more, got {text}")
@@ -164,7 +202,10 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--seed", type=count, default=0)
     add("--pact", action="store_true", help="put PACT in front of each activation quantizer")
     add("--custom-quantizer", action="store_true", help="use AbsMaxQuantizer for the weights")
+    add("--output", type=Path, help="keep the exported model in this .onnx file")
     options = parser.parse_args(argv)
+    if options.output and options.output.suffix != ".onnx":
+        parser.error("--output must end in .onnx")
     if options.epochs is None:
         options.epochs = 5 if options.data_dir else 15
     if options.qat_epochs is None:
@@ -185,6 +226,7 @@ def main(argv: list[str] | None = None) -> None:
     train(model, training, options.epochs, 3e-3, options.seed, "float")
     print(f"float accuracy: {accuracy(model, held_out):.2f}%")
 
+    float_model = copy.deepcopy(model)
     sample = np.random.default_rng(options.seed).permutation(len(training.labels))[:512]
     paddle_qat.quantize(
         model,
@@ -198,6 +240,10 @@ def main(argv: list[str] | None = None) -> None:
     print(f"kernel: {paddle_qat.summary(model).to_dict()['kernel']}")
     train(model, training, options.qat_epochs, 5e-4, options.seed + 1, "quantized")
     print(f"quantized accuracy: {accuracy(model, held_out):.2f}%")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = options.output or Path(scratch) / "lenet.onnx"
+        ship(model, float_model, held_out, path, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from . import preprocess, quantizers, wrappers
 from ._calibration.calibrate import calibrate
+from ._export.api import export
 from ._imperative import ImperativeQuantAware
 from ._modes import disabled, freeze
 from ._quantize import Quantizable, quantize
@@ -14,6 +15,7 @@ __all__ = [
     "Rule",
     "calibrate",
     "disabled",
+    "export",
     "freeze",
     "preprocess",
     "quantize",

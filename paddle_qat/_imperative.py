@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
+from paddle import nn
+
 from ._checks import check_flag, suggestion
+from ._export.api import ExportResult
+from ._export.saving import save_models
 from ._planning.planner import STOCK_LAYERS, Request
 from ._quantize import Model, run
 from ._recipes import paddle_recipe
@@ -77,6 +82,16 @@ class ImperativeQuantAware:
     def quantize(self, model: Model, example_inputs: Any = None) -> Model:
         """Quantize ``model`` in place and return it. Make the optimizer afterwards."""
         return run(model, self._request, example_inputs)
+
+    def save_quantized_model(
+        self, layer: nn.Layer, path: str | os.PathLike[str], input_spec: Any = None, **config: Any
+    ) -> ExportResult:
+        """Write a Paddle inference model with integer weights, as ``paddle_qat.export`` does.
+
+        With ``onnx_format=True`` it also writes ``path + ".onnx"``, and the result describes that
+        file. ``config`` takes ``inputs`` for the check, and the options of ``paddle.jit.save``.
+        """
+        return save_models(layer, path, input_spec, self._onnx_format, config)
 
 
 def _layer_types(requested: Any) -> tuple[type, ...]:

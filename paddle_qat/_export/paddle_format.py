@@ -36,10 +36,14 @@ def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path
     return [program_path, parameters_path]
 
 
-def run_paddle(prefix: str | os.PathLike[str], feeds: list[np.ndarray]) -> list[np.ndarray]:
+def run_paddle(
+    prefix: str | os.PathLike[str], feeds: list[np.ndarray], onednn: bool = True
+) -> list[np.ndarray]:
     """Run a saved model with ``paddle.inference`` on the CPU."""
     config = inference.Config(*map(str, _paths(prefix)))
     config.disable_glog_info()
+    if not onednn:
+        config.disable_onednn()
     predictor = inference.create_predictor(config)
     names = predictor.get_input_names()
     if len(feeds) != len(names):

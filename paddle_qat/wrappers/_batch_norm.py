@@ -7,7 +7,7 @@ still right, and the model's parameters and statistics keep their meaning.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
@@ -64,6 +64,14 @@ def freeze_statistics(norm: nn.Layer) -> None:
         add_hook(norm, _hold, pre=True, first=True)
 
 
+class Handover(NamedTuple):
+    output: Tensor
+    other_output: Tensor | None
+    """In training, that of the float weights, for the statistics. In export, the folded one."""
+    bias_change: Tensor | None = None
+    """In evaluation, what rounding adds to the folded bias."""
+
+
 class Fold:
     """The link between a weighted layer and the BatchNorm that alone consumes its output."""
 
@@ -71,8 +79,12 @@ class Fold:
         self.norm, self.norm_name = norm, norm_name
         self.commutes = commutes
         """Whether the weight can be quantized first and multiplied by the factor afterwards."""
-        self.handed_over: tuple[Tensor, Tensor] | None = None
-        """The layer's last output, and that of its float weights."""
+        self.handover: Handover | None = None
+
+    def take(self, x: Tensor) -> Handover | None:
+        """What the layer left for the BatchNorm, if ``x`` is the output that it goes with."""
+        handover, self.handover = self.handover, None
+        return handover if handover is not None and handover.output is x else None
 
     def factor(self) -> Tensor:
         norm = self.norm
@@ -108,18 +120,18 @@ class QuantizedBatchNorm(Wrapper):
 
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        x = sample = args[0] if args else next(iter(kwargs.values()))
-        fold = self._fold
-        if fold is not None and fold.handed_over is not None:
-            output, float_output = fold.handed_over
-            fold.handed_over = None
-            sample = float_output if output is x else x
+        x = args[0] if args else next(iter(kwargs.values()))
+        _, float_x, bias_change = (self._fold and self._fold.take(x)) or (x, None, None)
         frozen = self._is_frozen()
         if frozen is True:
-            return self._float_forward(_held_settings(self) if self.training else {}, args, kwargs)
-        if frozen is False and sample is x:
+            shadows = _held_settings(self) if self.training else {}
+            if bias_change is not None:
+                change = bias_change.astype(self._mean.dtype)
+                shadows["bias"] = change if self.bias is None else self.bias + change
+            return self._float_forward(shadows, args, kwargs)
+        if frozen is False and float_x is None:
             return self._float_forward({}, args, kwargs)
-        return self._normalise(x, sample, frozen)
+        return self._normalise(x, x if float_x is None else float_x, frozen)
 
     def _normalise(self, x: Tensor, sample: Tensor, frozen: bool | Tensor) -> Tensor:
         """Normalise ``x`` by the batch statistics of ``sample``."""

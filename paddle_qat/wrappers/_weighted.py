@@ -16,7 +16,7 @@ from .._recipes import paddle_recipe
 from .._settings import SETTING_NAMES, LayerSpec, Settings
 from ..quantizers import Quantizer
 from ._base import Wrapper, has_own_forward
-from ._batch_norm import Fold
+from ._batch_norm import Fold, Handover
 from ._ports import Ports
 from ._site import Site, SiteBuilder
 
@@ -38,6 +38,16 @@ class Weights(NamedTuple):
     @property
     def unrounded(self) -> Tensor:
         return self.prepared if self.factor is None else self.prepared * self.factor
+
+    @property
+    def unfolded(self) -> Tensor:
+        """What the layer computes with, so that its BatchNorm completes the fold."""
+        if self.factor is None:
+            return self.quantized
+        # Where gamma is 0 the output is beta whatever the weight, but gamma needs a gradient.
+        is_zero = self.factor == 0
+        divided = self.quantized / plain.where(is_zero, 1.0, self.factor)
+        return divided + self.prepared * is_zero.astype(self.factor.dtype)
 
 
 class WeightedWrapper(Wrapper):
@@ -147,9 +157,18 @@ class WeightedWrapper(Wrapper):
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
         weights = self._weights(site)
-        y = self._float_forward(self._operands(weights), args, kwargs)
-        if fold is not None and not fold.commutes and fold.norm._takes_float_statistics():
-            fold.handed_over = y, self._float_forward({"weight": weights.prepared}, args, kwargs)
+        operands = {"weight": weights.unfolded}
+        rounded = None if self.training else self._rounded_bias(weights)
+        change = None if rounded is None else (rounded - self._folded_bias()).detach()
+        if fold is None:
+            if change is not None:
+                operands["bias"] = self.bias + change.astype(self.bias.dtype)
+            return self._float_forward(operands, args, kwargs)
+        y, float_y = self._float_forward(operands, args, kwargs), None
+        if not fold.commutes and fold.norm._takes_float_statistics():
+            float_y = self._float_forward({"weight": weights.prepared}, args, kwargs)
+        if float_y is not None or change is not None:
+            fold.handover = Handover(y, float_y, change)
         return y
 
     def _weights(self, site: Site) -> Weights:
@@ -157,24 +176,6 @@ class WeightedWrapper(Wrapper):
         if fold is not None and not fold.commutes:
             factor = self._spread(fold.factor()).astype(self.weight.dtype)
         return Weights(*site.prepare_and_quantize(self.weight, factor), factor)
-
-    def _operands(self, weights: Weights) -> dict[str, Tensor]:
-        """What the float ``forward`` reads in place of the layer's own weight and bias."""
-        prepared, weight, factor = weights
-        if factor is not None:
-            # Where gamma is 0 the output is beta whatever the weight, but gamma needs a gradient.
-            is_zero = factor == 0
-            weight = weight / plain.where(is_zero, 1.0, factor)
-            weight = weight + prepared * is_zero.astype(factor.dtype)
-        rounded = None if self.training else self._rounded_bias(weights)
-        if rounded is None:
-            return {"weight": weight}
-        change = rounded - self._folded_bias()
-        if self._fold is not None:
-            factor = self._fold.factor()
-            change = plain.where(factor == 0, 0.0, change / factor)
-        change = change.detach().astype(weight.dtype)
-        return {"weight": weight, "bias": change if self.bias is None else self.bias + change}
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -235,6 +236,8 @@ class QuantizedConv2DTranspose(WeightedWrapper, nn.Conv2DTranspose):
     _weight_axis = 1
 
     def _spread(self, per_channel: Tensor) -> Tensor:
+        if self._groups == 1:
+            return super()._spread(per_channel)
         # The weight is [in_channels, out_channels / groups, ...], its rows ordered by group.
         rows = per_channel.reshape([self._groups, 1, -1])
         rows = rows.tile([1, self._in_channels // self._groups, 1])

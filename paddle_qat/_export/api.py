@@ -1,0 +1,202 @@
+"""``export``: write a model, check the file, and say what was written."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import paddle
+from numpy import ndarray
+from paddle import nn
+
+from .._checks import check_flag, check_model
+from .._files import publish, staging_folder
+from .._planning.scope import named_layers
+from .._snapshot import borrowed, eager
+from ..quantizers import Quantizer
+from ..quantizers._ranges import StoredRange
+from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from . import samples
+from .capture import capture
+from .check import check
+from .formats import Format, PaddleFormat, onnx_format
+from .lowering import lower, use_plain_batch_norm
+
+# What an earlier Paddle export may have left, which the loaders would pick up.
+_PADDLE_SUFFIXES = (".pdiparams", ".pdiparams.info")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult:
+    """What ``export`` wrote, and how it compared with the model."""
+
+    files: list[Path]
+    size: int
+    """Bytes of the files."""
+    float_size: int
+    """Bytes of the model's own parameters in float32."""
+    difference: float
+    """The largest difference between an output of the file and that of the model."""
+    relative_difference: float
+    """The same, over the largest value of that output."""
+    integer_layers: list[str]
+    """The layers that ONNX Runtime, on this machine, runs as integer kernels."""
+    float_layers: list[str]
+    """The other convolutions and Linear layers."""
+    float_sites: dict[str, str]
+    """Each site that does not ship as integers, and why."""
+    advice: str | None
+    """What would make the file faster, if something plainly would."""
+
+    def __str__(self) -> str:
+        layers = len(self.integer_layers) + len(self.float_layers)
+        ratio = f", {self.size / self.float_size:.3f} of float" if self.float_size else ""
+        lines = [
+            f"wrote {', '.join(map(str, self.files))}: {self.size:,} bytes{ratio}",
+            f"largest difference from the model: {self.difference:.3g} "
+            f"({self.relative_difference:.2%} of the largest output)",
+            f"integer kernels: {len(self.integer_layers)} of {layers} layers",
+        ]
+        if self.integer_layers and self.float_layers:
+            lines.append(f"float kernels: {', '.join(self.float_layers)}")
+        lines += [self.advice] if self.advice else []
+        lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()]
+        return "\n".join(lines)
+
+
+def export(
+    model: nn.Layer,
+    path: str | os.PathLike[str],
+    input_spec: Any,
+    *,
+    inputs: Any = None,
+    signed_weights: bool = False,
+) -> ExportResult:
+    """Write ``model`` for inference, run the file beside it, and return what was found.
+
+    The model stays as it is. Nothing is written unless the file matches it.
+
+    Args:
+        path: An ONNX file if it ends in ``.onnx``. Otherwise the prefix of a Paddle inference
+            model, which is as small but no faster than float.
+        input_spec: An ``InputSpec`` or an example tensor for each argument of ``forward``.
+            A size of ``None`` is dynamic; an example tensor fixes every size.
+        inputs: Real inputs for the check. By default the example tensors, or random ones.
+        signed_weights: Store 8-bit weights as int8, not uint8. That is faster on x86 with VNNI
+            and on ARM, and TensorRT needs it, but it gives wrong sums on x86 without VNNI.
+
+    Example:
+        >>> result = export(model, "model.onnx", [paddle.static.InputSpec([None, 1, 28, 28])])
+    """
+    check_flag("signed_weights", signed_weights)
+    target = check_path(path)
+    is_onnx = target.suffix.lower() == ".onnx"
+    targets = {target.name: onnx_format(signed_weights) if is_onnx else PaddleFormat()}
+    return export_all(model, target.parent, targets, input_spec, inputs)[0]
+
+
+def check_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {path!r}.")
+    if os.path.basename(path) in ("", ".", ".."):
+        raise ValueError(f"path must name a file, such as 'out/model.onnx', got {str(path)!r}.")
+    return Path(path).expanduser()
+
+
+def export_all(
+    model: nn.Layer, folder: Path, targets: dict[str, Format], input_spec: Any, inputs: Any
+) -> list[ExportResult]:
+    """Write each file name of ``targets`` in its format: all of them, or none."""
+    check_model(model)
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
+    arguments, examples = samples.read_spec(input_spec)
+    given = examples if inputs is None else samples.read_inputs(inputs, arguments)
+    with staging_folder(folder) as staging, borrowed(model), paddle.no_grad():
+        use_plain_batch_norm(model)
+        with eager():
+            checks = samples.generate(model, arguments) if given is None else [given]
+            _run_with_known_ranges(model, arguments, checks[0])
+        results = [
+            _write(model, target, staging / name, arguments, checks)
+            for name, target in targets.items()
+        ]
+        stale = [
+            name + suffix
+            for name, target in targets.items()
+            for suffix in (_PADDLE_SUFFIXES if isinstance(target, PaddleFormat) else ())
+        ]
+        publish([file for result in results for file in result.files], folder, stale)
+    for result in results:
+        result.files[:] = [folder / file.name for file in result.files]
+    return results
+
+
+def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> None:
+    """One eager pass. A layer that inference never reaches needs no range."""
+    unseen: dict[str, None] = {}
+
+    def note(quantizer: Quantizer, x: paddle.Tensor) -> paddle.Tensor:
+        unseen[str(quantizer.site or "a quantizer")] = None
+        return x
+
+    for layer in model.sublayers(include_self=True):
+        source = layer.range if isinstance(layer, Quantizer) else None
+        if isinstance(source, StoredRange) and not source.is_known() and not source.has_seen_data():
+            vars(layer)["transform"] = functools.partial(note, layer)
+    samples.call(model, arguments, feeds)
+    if unseen:
+        more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
+        raise ValueError(
+            f"There is no range yet for {', '.join(list(unseen)[:3])}{more}. Call "
+            "paddle_qat.calibrate(model, batches), train the model, or load its checkpoint first."
+        )
+
+
+def _write(
+    model: nn.Layer, target: Format, path: Path, arguments: list[Any], checks: list[list[ndarray]]
+) -> ExportResult:
+    with borrowed(model):
+        lowered = lower(model, target.form)
+        captured = capture(model, arguments)
+    files = target.write(captured, path)
+    with eager():
+        gaps = [
+            check(
+                model,
+                functools.partial(samples.call, model, arguments, feeds),
+                target,
+                lowered.probes,
+                feeds,
+            )
+            for feeds in checks
+        ]
+    layers, integer = named_layers(model), target.integer_layers()
+    used = set(captured.layers.values())
+    weighted = [name for name, layer in layers.items() if wrapper_for(layer) and name in used]
+    own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
+    return ExportResult(
+        files=files,
+        size=sum(file.stat().st_size for file in files),
+        float_size=4 * sum(int(parameter.size) for parameter in own.values()),
+        difference=max(gap for gap, _ in gaps),
+        relative_difference=max(relative for _, relative in gaps),
+        integer_layers=[name for name in weighted if name in integer],
+        float_layers=[name for name in weighted if name not in integer],
+        float_sites=lowered.float_sites,
+        advice=_advice(target, [layers[name] for name in weighted if name not in integer]),
+    )
+
+
+def _advice(target: Format, float_layers: list[nn.Layer]) -> str | None:
+    wrapped = [layer for layer in float_layers if isinstance(layer, WeightedWrapper)]
+    if wrapped and isinstance(target, PaddleFormat):
+        return "This format is smaller than float, not faster. For speed, export to .onnx."
+    if any(isinstance(layer, nn.Conv2D) and not layer._rounds_bias for layer in wrapped):
+        return (
+            "Convolutions need quantized outputs to run on integers: give quantize example_inputs."
+        )
+    return None

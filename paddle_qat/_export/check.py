@@ -1,0 +1,138 @@
+"""Whether a written file computes what the model does.
+
+Two correct programs round a few borderline values differently, and in a deep network each such
+step sets off more. So where the outputs differ, the comparison is made again site by site, with
+the model continuing from the file's values. That tells rounding from a fault, and finds the layer.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor, nn
+
+from .._modes import disabled, sites_of
+from .._snapshot import borrowed
+from ..wrappers._site import Site
+from .formats import Format, Probes
+from .integers import as_array
+from .lowering import Probe
+
+# The share of a tensor's largest value that sums in another order may be off by.
+_TOLERANCE = 1e-3
+_HALF_PRECISION_TOLERANCE = 2e-2
+
+Run = Callable[[], list[ndarray]]
+
+
+class ExportMismatchError(RuntimeError):
+    """The written file does not compute the model's function."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"The exported file does not match the model: {detail}. Nothing was written. Look "
+            "there for Python code whose path depends on a tensor's values or sizes, an in-place "
+            "op whose result is not used, randomness, or a wrong integer_grid."
+        )
+
+
+def _largest(x: ndarray) -> float:
+    return float(np.abs(x[np.isfinite(x)].astype(np.float64)).max(initial=0))
+
+
+def difference(actual: list[ndarray], expected: list[ndarray]) -> tuple[float, float]:
+    """The largest difference, and the largest one relative to its output's largest value."""
+    shapes = [[y.shape for y in outputs] for outputs in (actual, expected)]
+    if shapes[0] != shapes[1]:
+        raise ExportMismatchError(f"its outputs have shapes {shapes[0]}, not {shapes[1]}")
+    gaps = []
+    for got, wanted in zip(actual, expected, strict=True):
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        # Integers have no NaN, so where the model has one there is nothing to compare.
+        differs = (got != wanted) & ~np.isnan(wanted)
+        gap = float(
+            np.nan_to_num(np.abs(got[differs] - wanted[differs]), nan=np.inf).max(initial=0)
+        )
+        gaps.append((gap, gap / max(_largest(wanted), 1e-30)))
+    return max(gap for gap, _ in gaps), max(relative for _, relative in gaps)
+
+
+def check(
+    model: nn.Layer, run_model: Run, written: Format, probes: Probes, feeds: list[ndarray]
+) -> tuple[float, float]:
+    """The differences between file and model. Raises unless rounding explains them."""
+    expected, actual = run_model(), written.run(feeds)
+    if all(y.size and np.isnan(y.astype(np.float64)).all() for y in expected):
+        raise ValueError(
+            "The model gives only NaN on the inputs of the check, so the export cannot be "
+            "checked. Look for NaN in its weights, or pass real inputs as inputs=."
+        )
+    is_half = any(y.dtype == np.float16 for y in (*feeds, *expected))
+    tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+    gaps = difference(actual, expected)
+    if gaps[1] <= tolerance:
+        return gaps
+
+    outputs, results = written.run_probed(feeds, probes) if probes else (actual, {})
+    with borrowed(model):
+        follower = _Follower(results, tolerance)
+        for site in sites_of(model):
+            site.register_forward_post_hook(follower.follow)
+        followed = run_model()
+    if not _agree(outputs, followed, tolerance):
+        gap, relative = difference(outputs, followed)
+        after = f" after {follower.last.info}" if follower.last else ""
+        raise ExportMismatchError(
+            f"its outputs are off by {gap:.3g} ({relative:.1%} of the largest){after}"
+        )
+    if not _agree(actual, outputs, tolerance):  # Extra outputs can change what a runtime fuses.
+        with disabled(model):
+            noise = difference(run_model(), expected)[1]
+        if gaps[1] > noise:
+            raise ExportMismatchError(f"its outputs are off by {gaps[1]:.1%} of the largest")
+    return gaps
+
+
+def _agree(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> bool:
+    difference(actual, expected)
+    # Indices, such as an argmax, may differ where two scores are all but equal.
+    return all(
+        difference([got], [wanted])[1] <= tolerance
+        if wanted.dtype.kind == "f"
+        else np.count_nonzero(got != wanted) <= 0.01 * wanted.size
+        for got, wanted in zip(actual, expected, strict=True)
+    )
+
+
+class _Follower:
+    def __init__(self, results: dict[Probe, ndarray], tolerance: float) -> None:
+        self._results, self._tolerance = results, tolerance
+        self._runs: Counter[Site] = Counter()
+        self.last: Site | None = None
+
+    def follow(self, site: Site, args: Any, y: Tensor) -> Tensor:
+        shipped = self._results.get((site, self._runs[site]))
+        self._runs[site] += 1
+        if shipped is None:
+            return y
+        if list(shipped.shape) != list(y.shape):
+            raise ExportMismatchError(f"{site.info} has shape {list(shipped.shape)}, not {y.shape}")
+        # The file's value must be one that the site gives for an input very near the model's.
+        x = args[0]
+        slack = self._tolerance * _largest(as_array(x))
+        near = np.stack(
+            [as_array(v) for v in (y, site.forward(x - slack), site.forward(x + slack))]
+        )
+        margin = self._tolerance * _largest(near)
+        wrong = (shipped < near.min(axis=0) - margin) | (shipped > near.max(axis=0) + margin)
+        if wrong.any():
+            raise ExportMismatchError(
+                f"they part at {site.info}, in {wrong.mean():.2%} of its values"
+            )
+        self.last = site
+        return paddle.to_tensor(shipped, place=y.place).astype(y.dtype)

@@ -1,0 +1,84 @@
+"""The two file formats, behind one interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any, Protocol
+
+from numpy import ndarray
+
+from .capture import Captured, live_ops
+from .forms import PlainForm
+from .lowering import Probe
+from .paddle_format import run_paddle, save_paddle
+
+Probes = dict[Probe, tuple[str, Any]]
+
+
+class Format(Protocol):
+    form: PlainForm
+
+    def write(self, captured: Captured, path: Path) -> list[Path]: ...
+
+    def run(self, feeds: list[ndarray]) -> list[ndarray]:
+        """The outputs of the written file."""
+
+    def run_probed(
+        self, feeds: list[ndarray], probes: Probes
+    ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
+        """The outputs of a copy that also gives the result of each site, and those results."""
+
+    def integer_layers(self) -> set[str]: ...
+
+
+class PaddleFormat:
+    def __init__(self) -> None:
+        self.form = PlainForm()
+
+    def write(self, captured: Captured, path: Path) -> list[Path]:
+        self._captured, self._prefix = captured, path
+        ops = live_ops(captured.program, captured.outputs)
+        self._onednn = not any(op.attrs().get("data_format") == "NHWC" for op in ops)
+        if not self._onednn:
+            warnings.warn(
+                "paddle.inference mixes up NHWC layers under oneDNN, its default on the CPU. "
+                "Run this model with config.disable_onednn(), or with paddle.jit.load.",
+                stacklevel=2,
+            )
+        return save_paddle(captured, path)
+
+    def run(self, feeds: list[ndarray]) -> list[ndarray]:
+        return run_paddle(self._prefix, feeds, self._onednn)
+
+    def run_probed(
+        self, feeds: list[ndarray], probes: Probes
+    ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
+        captured, prefix = self._captured, self._prefix.parent / "probed" / "model"
+        live = {op.id() for op in live_ops(captured.program, captured.outputs)}
+        values = {key: y for key, (_, y) in probes.items() if y.get_defining_op().id() in live}
+        save_paddle(
+            dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
+        )
+        results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
+        return results[:count], dict(zip(values, results[count:], strict=True))
+
+    def integer_layers(self) -> set[str]:
+        return set()
+
+
+def missing_onnx_packages() -> list[str]:
+    return [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]
+
+
+def onnx_format(signed_weights: bool) -> Format:
+    if missing := missing_onnx_packages():
+        raise ImportError(
+            f"ONNX export needs {' and '.join(missing)}, from the extra paddle-qat[onnx]. "
+            'Run: pip install onnx onnxruntime (or, in a checkout, pip install ".[onnx]").'
+        )
+    from .onnx_format import OnnxFormat
+
+    return OnnxFormat(signed_weights)

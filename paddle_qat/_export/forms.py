@@ -1,0 +1,99 @@
+"""How quantized tensors are written into a traced program, for each file format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor
+
+from .capture import Marker
+from .integers import Bias, IntegerWeight
+
+
+@dataclass(frozen=True)
+class Grid:
+    """An activation's values: ``scale`` times the integers from ``low`` to ``high``."""
+
+    scale: float
+    low: int
+    high: int
+    half_up: bool = False
+
+
+@dataclass(frozen=True)
+class WeightMark:
+    layer: str
+    weight: IntegerWeight
+
+
+@dataclass(frozen=True)
+class BiasMark:
+    bias: Bias
+    weight: IntegerWeight
+
+
+class PlainForm:
+    """Plain ops on integer parameters: the Paddle format.
+
+    The methods run before the trace. What they return runs inside it.
+    """
+
+    def activation(self, grid: Grid) -> Callable[[Tensor], Tensor]:
+        scale = paddle.to_tensor(grid.scale, "float32")
+
+        def quantize(x: Tensor) -> Tensor:
+            steps = paddle.clip(x / scale, grid.low, grid.high)
+            return (paddle.floor(steps + 0.5) if grid.half_up else paddle.round(steps)) * scale
+
+        return quantize
+
+    def floats(self, values: ndarray) -> Callable[[], Tensor]:
+        constant = paddle.to_tensor(values)
+        return lambda: constant.detach()
+
+    def weight(self, layer: str, weight: IntegerWeight) -> Callable[[], Tensor]:
+        levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
+        for dtype in (np.int8, np.int16, np.int32):
+            limits = np.iinfo(dtype)
+            if high - low <= limits.max - limits.min:
+                break
+        offset = max(high - limits.max, 0) + min(low - limits.min, 0)
+        stored = paddle.to_tensor((levels - offset).astype(dtype))
+        scale = paddle.to_tensor(weight.along(weight.scale))
+
+        def dequantize() -> Tensor:
+            values = paddle.cast(stored, "float32")
+            return (values + offset if offset else values) * scale
+
+        return dequantize
+
+    def bias(self, bias: Bias, weight: IntegerWeight) -> Callable[[], Tensor]:
+        return self.floats(bias.values)
+
+
+class MarkedForm(PlainForm):
+    """Markers, which become QuantizeLinear and DequantizeLinear nodes in ONNX."""
+
+    def __init__(self) -> None:
+        self.marks: dict[str, Grid | WeightMark | BiasMark] = {}
+
+    def _marker(self, mark: Grid | WeightMark | BiasMark) -> Marker:
+        marker = Marker()
+        self.marks[marker.key] = mark
+        return marker
+
+    def activation(self, grid: Grid) -> Callable[[Tensor], Tensor]:
+        return self._marker(grid)
+
+    def weight(self, layer: str, weight: IntegerWeight) -> Callable[[], Tensor]:
+        marker = self._marker(WeightMark(layer, weight))
+        stand_in = self.floats(np.zeros(weight.levels.shape, np.float32))
+        return lambda: marker(stand_in())
+
+    def bias(self, bias: Bias, weight: IntegerWeight) -> Callable[[], Tensor]:
+        marker, values = self._marker(BiasMark(bias, weight)), self.floats(bias.values)
+        return lambda: marker(values())

@@ -1,0 +1,212 @@
+"""Turning a borrowed model into the function that is shipped: constants in place of state."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn.utils.spectral_norm_hook import SpectralNorm
+from paddle.nn.utils.weight_norm_hook import WeightNorm
+
+from .._compiling import entry_point, is_tracing
+from .._kernels import backend_for, plain
+from .._modes import sites_of
+from .._planning.scope import named_layers
+from ..preprocess import PACT
+from ..quantizers import Quantizer
+from ..wrappers._batch_norm import Fold, Handover, activation_of, is_channel_last
+from ..wrappers._site import Site
+from ..wrappers._weighted import WeightedWrapper
+from .capture import Marker
+from .forms import Grid, PlainForm
+from .integers import IntegerWeight, as_array, ship
+
+Probe = tuple[Site, int]
+"""A site, and how often it had run before."""
+
+
+@dataclass
+class Lowered:
+    float_sites: dict[str, str] = field(default_factory=dict)
+    """Why each site that does not ship as integers does not."""
+    probes: dict[Probe, tuple[str, Any]] = field(default_factory=dict)
+    """The marker and the traced value of each result of an activation site."""
+
+
+class _Forward:
+    """Holds a function that takes the place of a layer's ``forward``."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @entry_point
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
+    vars(layer)["forward"] = _Forward(function).run
+
+
+def lower(model: nn.Layer, form: PlainForm) -> Lowered:
+    """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
+    lowered = Lowered()
+    for name, layer in named_layers(model).items():
+        if isinstance(layer, WeightedWrapper) and layer.weight_site and layer.weight_site.enabled:
+            _lower_weighted(name, layer, layer.weight_site, form, lowered)
+    of_weights = {
+        plugin
+        for site in sites_of(model)
+        if site.info.role == "weight"
+        for plugin in site.sublayers()
+    }
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, PACT) and layer not in of_weights:
+            vars(layer)["transform"] = _constant_clip(layer)
+        elif isinstance(layer, Quantizer) and layer not in of_weights:
+            _lower_quantizer(layer, form, lowered)
+        elif isinstance(layer, Site) and layer.info.role != "weight":
+            _lower_site(layer, form, lowered)
+    return lowered
+
+
+def use_plain_batch_norm(model: nn.Layer) -> None:
+    """SyncBatchNorm has no CPU kernel, and in evaluation nothing to synchronise."""
+    for norm in model.sublayers(include_self=True):
+        if isinstance(norm, nn.SyncBatchNorm):
+
+            def normalise(x: Tensor, norm: nn.Layer = norm) -> Tensor:
+                statistics = norm._mean, norm._variance, norm.weight, norm.bias
+                layout = "NHWC" if is_channel_last(norm) else "NCHW"
+                return nn.functional.batch_norm(
+                    x, *statistics, epsilon=norm._epsilon, data_format=layout
+                )
+
+            _replace_forward(norm, normalise)
+
+
+def _constant_clip(pact: PACT) -> Callable[[Tensor], Tensor]:
+    bound = pact.bound(plain).item()
+    if math.isinf(bound):
+        return lambda x: x if pact.two_sided else nn.functional.relu(x)
+    return lambda x: paddle.clip(x, -bound if pact.two_sided else 0.0, bound)
+
+
+def _lower_quantizer(quantizer: Quantizer, form: PlainForm, lowered: Lowered) -> None:
+    name = str(quantizer.site or "a quantizer")
+    if quantizer.range.dynamic or quantizer.per_channel:
+        kind = "dynamic" if quantizer.range.dynamic else "per channel"
+        lowered.float_sites[name] = f"its range is {kind}, so it ships as plain ops"
+        return
+    state = [*quantizer.buffers(), paddle.zeros([1])][0]
+    scale, low, high = (part.item() for part in quantizer.lattice(backend_for(state)))
+    if scale == 0:
+        lowered.float_sites[name] = "it has seen only zeros, so it passes values on unchanged"
+        vars(quantizer)["transform"] = lambda x: x
+    elif low % 1:  # Two levels, -B and +B.
+        signs = form.activation(Grid(scale / 2, -1, 1))
+        vars(quantizer)["transform"] = lambda x: signs(
+            (x >= 0).astype("float32") * scale - scale / 2
+        )
+    else:
+        half_up = quantizer.grid.rounding == "half_up"
+        vars(quantizer)["transform"] = form.activation(Grid(scale, int(low), int(high), half_up))
+
+
+def _lower_site(site: Site, form: PlainForm, lowered: Lowered) -> None:
+    quantizer = site.quantizer
+    if not isinstance(quantizer, Quantizer):
+        grid = _declared_grid(site)
+        if grid is None:
+            reason = f"{type(quantizer).__name__} gives no integer_grid, so it ships as its own ops"
+            lowered.float_sites[str(site.info)] = reason
+        else:
+            _replace_forward(quantizer, form.activation(grid))
+
+    runs: Counter[Site] = Counter()
+    markers: list[Marker] = []
+
+    def probe(site: Site, args: Any, y: Tensor) -> Tensor:
+        if is_tracing():
+            markers.append(Marker())
+            y = markers[-1](y)
+            lowered.probes[site, runs[site]] = markers[-1].key, y
+            runs[site] += 1
+        return y
+
+    site.register_forward_post_hook(probe)
+
+
+def _declared_grid(site: Site) -> Grid | None:
+    quantizer = site.quantizer
+    declared = quantizer.integer_grid(None) if hasattr(quantizer, "integer_grid") else None
+    if declared is None:
+        return None
+    try:
+        scale, zero_point, low, high = (np.array(part).item() for part in declared)
+        is_whole = all(part == int(part) for part in (zero_point, low, high))
+        is_valid = is_whole and 0 < scale < math.inf and low <= zero_point <= high < low + 2**16
+    except (TypeError, ValueError, OverflowError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError(
+            f"{type(quantizer).__name__}.integer_grid on {site.info} must return None or four "
+            "numbers (scale, zero_point, low, high): a positive scale, and integers with "
+            f"low <= zero_point <= high that span at most 16 bits. It returned {declared!r}."
+        )
+    return Grid(scale, int(low - zero_point), int(high - zero_point))
+
+
+def _lower_weighted(
+    name: str, layer: WeightedWrapper, site: Site, form: PlainForm, lowered: Lowered
+) -> None:
+    weights = layer._weights(site)
+    shipped, dtype, fold = ship(layer, weights), layer.weight.dtype, layer._fold
+    if isinstance(shipped.weight, IntegerWeight):
+        weight = form.weight(name, shipped.weight)
+        biases = [bias and form.bias(bias, shipped.weight) for bias in shipped.biases]
+    else:
+        reason = f"{type(site.quantizer).__name__} gives no integer_grid, so it ships as floats"
+        lowered.float_sites[str(site.info)] = reason
+        weight = form.floats(shipped.weight)
+        biases = [bias and form.floats(bias.values) for bias in shipped.biases]
+    if fold is not None:
+        unfolded = {"weight": form.floats(as_array(weights.unfolded))}
+        _lower_folded_norm(fold)
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if isinstance(hook, WeightNorm | SpectralNorm) and hook.name == "weight":
+            del layer._forward_pre_hooks[key]
+
+    def run(operands: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        values = {key: make().astype(dtype) for key, make in operands.items() if make}
+        return layer._float_forward(values, args, kwargs)
+
+    def compute(args: Any, kwargs: Any) -> Any:
+        ports = layer._ports
+        bias = next(b for b, call in zip(biases, ports.calls, strict=True) if call is ports.current)
+        y = run({"weight": weight, "bias": bias}, args, kwargs)
+        if fold is None:
+            return y
+        # The BatchNorm answers with the folded result. Unless something else reads the
+        # unfolded one, its ops are dead and are left out of the file.
+        fold.handover = Handover(run(unfolded, args, kwargs), y)
+        return fold.handover.output
+
+    vars(layer)["_compute"] = compute
+
+
+def _lower_folded_norm(fold: Fold) -> None:
+    norm, own_forward = fold.norm, fold.norm.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        if handover := fold.take(args[0] if args else next(iter(kwargs.values()))):
+            return activation_of(norm, handover.other_output)
+        return own_forward(*args, **kwargs)
+
+    _replace_forward(norm, forward)

@@ -1,0 +1,302 @@
+"""Markers become QuantizeLinear and DequantizeLinear, in the shapes that runtimes fuse.
+
+ONNX Runtime runs an op on integers when each input comes from a DequantizeLinear and its output
+goes to a QuantizeLinear. Training quantizes each tensor once, so pairs are moved and repeated
+here, only in ways that change no value.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from ..forms import BiasMark, Grid, WeightMark
+from ..integers import IntegerWeight
+from .editing import Editor
+from .graph import MARKER_OP
+
+# Quantizing before or after one of these gives the same values.
+_KEEP_GRID = {
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice"),
+    *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_INTEGER_OPS = {*_WEIGHTED, "Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}
+
+
+@dataclass
+class QuantizedGraph:
+    model: onnx.ModelProto
+    tensors: dict[str, str]
+    """The tensor of each marker that only labels one."""
+    weights: dict[str, str]
+    """The layer that each integer weight tensor belongs to."""
+
+
+def insert_qdq(
+    model: onnx.ModelProto, marks: dict[str, Grid | WeightMark | BiasMark], signed_weights: bool
+) -> QuantizedGraph:
+    return _Rewriter(model, marks, signed_weights).run()
+
+
+class _Rewriter:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        marks: dict[str, Grid | WeightMark | BiasMark],
+        signed_weights: bool,
+    ) -> None:
+        self._editor, self._marks, self._signed_weights = Editor(model), marks, signed_weights
+        self._weights: dict[str, str] = {}
+        self._weight_inputs: dict[int, list[str]] = {}
+        self._pair_inputs: dict[Grid, list[str]] = {}
+        self._grids: dict[str, Grid] = {}
+
+    def run(self) -> QuantizedGraph:
+        editor = self._editor
+        markers = [
+            (node, helper.get_attribute_value(node.attribute[0]).decode())
+            for node in editor.nodes
+            if node.op_type == MARKER_OP
+        ]
+        tensors = {key: editor.bypass(node) for node, key in markers if key not in self._marks}
+        for node, key in markers:
+            mark = self._marks.get(key)
+            if isinstance(mark, Grid):
+                self._quantize(node, mark)
+            elif isinstance(mark, WeightMark):
+                editor.replace(node, self._dequantized_weight(node, mark))
+        for name, grid in list(self._grids.items()):
+            self._carry_forward(name, grid)
+        for node, key in markers:
+            if isinstance(mark := self._marks.get(key), BiasMark):
+                self._place_bias(node, mark)
+        for node in list(editor.nodes):
+            if node.op_type in _WEIGHTED and node.input:
+                self._keep_float_operand(node)
+        return QuantizedGraph(
+            editor.finish({*tensors.values(), *self._weights}), tensors, self._weights
+        )
+
+    def _pair(
+        self, source: str, grid: Grid, like: NodeProto, clip: Grid | None = None
+    ) -> NodeProto:
+        """Q and DQ on unsigned integers; signed ones break ONNX Runtime's fusions on x86."""
+        editor = self._editor
+        dtype = np.uint8 if grid.high - grid.low <= 255 else np.uint16
+        if grid not in self._pair_inputs:
+            self._pair_inputs[grid] = [
+                editor.constant(f"{like.doc_string}.scale", np.array(grid.scale, np.float32)),
+                editor.constant(f"{like.doc_string}.zero_point", np.array(-grid.low, dtype)),
+            ]
+        parameters = self._pair_inputs[grid]
+        needs_clip = clip and (clip.low > grid.low or clip.high - grid.low < np.iinfo(dtype).max)
+        if clip and needs_clip and dtype is np.uint16:  # Clip has no 16-bit kernel.
+            ends = [np.array(end * grid.scale, np.float32) for end in (clip.low, clip.high)]
+            source = self._clip(source, ends, like)
+        integers = editor.add("QuantizeLinear", [source, *parameters], like).output[0]
+        if clip and needs_clip and dtype is np.uint8:
+            ends = [np.array(end - grid.low, dtype) for end in (clip.low, clip.high)]
+            integers = self._clip(integers, ends, like)
+        return editor.add("DequantizeLinear", [integers, *parameters], like)
+
+    def _clip(self, source: str, ends: list[np.ndarray], like: NodeProto) -> str:
+        names = [self._editor.constant(f"{like.doc_string}.limit", end) for end in ends]
+        return str(self._editor.add("Clip", [source, *names], like).output[0])
+
+    def _quantize(self, marker: NodeProto, grid: Grid) -> None:
+        """Put the pair right behind the op that computes the tensor, and absorb clips on the way."""
+        editor, clip, passed = self._editor, grid, []
+        name = marker.input[0]
+        while editor.is_private(name) and (node := editor.producers.get(name)) is not None:
+            if (bounds := self._bounds(node)) is None and not self._keeps_grid(node):
+                break
+            if len(node.output) > 1:
+                break
+            passed.append((node, bounds))
+            name = node.input[0]
+        source = editor.producers.get(name)
+        if source is None or source.op_type not in _INTEGER_OPS or not editor.is_private(name):
+            passed = passed[: next((i for i, (_, b) in enumerate(passed) if b is None), None)]
+        top = marker
+        for node, bounds in passed:
+            if bounds is None:
+                top = node
+                continue
+            low, high = (
+                int(np.clip(np.rint(end / np.float32(grid.scale)), clip.low, clip.high))
+                for end in bounds
+            )
+            clip = dataclasses.replace(grid, low=low, high=high)
+            editor.bypass(node)
+        pair = self._pair(top.input[0], grid, marker, clip)
+        if top is marker:
+            editor.replace(marker, pair)
+        else:
+            editor.set_inputs(top, [pair.output[0], *top.input[1:]])
+            editor.replace(marker, self._pair(marker.input[0], grid, marker))
+        self._grids[pair.output[0]] = self._grids[marker.output[0]] = grid
+
+    def _bounds(self, node: NodeProto) -> tuple[float, float] | None:
+        if node.op_type == "Relu":
+            return 0.0, np.inf
+        if node.op_type != "Clip":
+            return None
+        names = [*node.input[1:], "", ""][:2]
+        low, high = (
+            self._editor.value(name) if name else np.array(default)
+            for name, default in zip(names, (-np.inf, np.inf), strict=True)
+        )
+        if low is None or high is None or low.dtype.kind != "f":
+            return None
+        return low.item(), high.item()
+
+    def _keeps_grid(self, node: NodeProto) -> bool:
+        if node.op_type == "Resize":
+            modes = [attribute.s for attribute in node.attribute if attribute.name == "mode"]
+            return modes in ([], [b"nearest"])
+        return node.op_type in _KEEP_GRID
+
+    def _keepers(self, name: str) -> list[NodeProto]:
+        readers = self._editor.readers(name)
+        return [node for node in readers if self._keeps_grid(node) and node.input[0] == name]
+
+    def _leads_to_integers(self, name: str) -> bool:
+        users = (node.op_type for node in self._editor.readers(name))
+        return any(op in _INTEGER_OPS or op == "QuantizeLinear" for op in users) or any(
+            self._leads_to_integers(later) for node in self._keepers(name) for later in node.output
+        )
+
+    def _carry_forward(self, name: str, grid: Grid) -> None:
+        """Repeat the pair after each pooling or reshape, up to the ops that take integers."""
+        editor = self._editor
+        for node in self._keepers(name):
+            for result in node.output:
+                readers = editor.readers(result)
+                if any(reader.op_type == "QuantizeLinear" for reader in readers):
+                    continue
+                if self._leads_to_integers(result):
+                    repeated = self._pair(result, grid, node).output[0]
+                    editor.redirect(result, repeated, readers)
+                    self._carry_forward(repeated, grid)
+
+    def _dequantized_weight(self, marker: NodeProto, mark: WeightMark) -> NodeProto:
+        editor, weight = self._editor, mark.weight
+        if id(weight) not in self._weight_inputs:
+            stored, zero_point = _storage(weight, self._signed_weights)
+            name = editor.constant(f"{mark.layer}.weight", stored)
+            if stored.data_type == TensorProto.INT4:
+                # The runtime unpacks these when it loads; DQ on int4 has no integer kernels.
+                name = editor.add("Cast", [name], marker, to=TensorProto.INT8).output[0]
+            scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
+            self._weights[name] = mark.layer
+            self._weight_inputs[id(weight)] = [
+                name,
+                editor.constant(f"{mark.layer}.weight_scale", scale),
+                editor.constant(
+                    f"{mark.layer}.weight_zero_point", np.full(scale.shape, zero_point)
+                ),
+            ]
+        axis = {} if weight.axis is None else {"axis": weight.axis}
+        return editor.add("DequantizeLinear", self._weight_inputs[id(weight)], marker, **axis)
+
+    def _place_bias(self, marker: NodeProto, mark: BiasMark) -> None:
+        editor, bias, weight = self._editor, mark.bias, mark.weight
+        readers = editor.readers(marker.output[0])
+        op = readers[0] if len(readers) == 1 and readers[0].op_type in _WEIGHTED else None
+        grid = self._grids_into(op)
+        has_kernel = op is not None and op.op_type != "ConvTranspose" and weight.fits_a_byte
+        if has_kernel and bias.is_rounded and bias.input_scale:
+            scale = np.float32(bias.input_scale) * weight.scale
+            steps = np.rint(bias.values / scale.astype(np.float64)).astype(np.int32)
+            scale = scale.reshape(()) if weight.axis is None else scale
+            inputs = [
+                editor.constant(f"{marker.doc_string}.bias", steps),
+                editor.constant(f"{marker.doc_string}.bias_scale", scale),
+            ]
+            editor.replace(marker, editor.add("DequantizeLinear", inputs, marker, axis=0))
+            return
+        editor.bypass(marker)
+        # A runtime rounds a float bias of its own accord. Where training did not, that is
+        # harmless only on fine grids, and worth it only for a convolution.
+        is_fine = grid is not None and grid.high - grid.low >= 126 and weight.levels.max() >= 63
+        if op is not None and not (has_kernel and op.op_type == "Conv" and is_fine):
+            self._add_apart(op, bias.values, weight.levels.ndim)
+
+    def _keep_float_operand(self, op: NodeProto) -> None:
+        """Given one integer operand, ONNX Runtime would quantize the other of its own accord."""
+        editor = self._editor
+        x, weight = (editor.producers.get(name) for name in op.input[:2])
+        x_is_integer = x is not None and x.op_type == "DequantizeLinear"
+        if weight is None or weight.op_type != "DequantizeLinear":
+            if x_is_integer and op.op_type != "MatMul":
+                hidden = editor.add("Sum", [op.input[0]], op).output[0]
+                editor.set_inputs(op, [hidden, *op.input[1:]])
+        elif (
+            not x_is_integer
+            and op.op_type in ("Gemm", "MatMul")
+            and weight.input[0] in self._weights
+        ):
+            editor.set_inputs(op, [op.input[0], self._as_constant(weight), *op.input[2:]])
+
+    def _as_constant(self, dequantize: NodeProto) -> str:
+        """The same matrix by plain ops, which the runtime works out once, when it loads."""
+        editor, (stored, *parameters) = self._editor, dequantize.input
+        per_row = any(a.name == "axis" and a.i == 0 for a in dequantize.attribute)
+        scale, zero_point = (
+            editor.constant(
+                name, np.reshape(editor.value(name), (-1, 1) if per_row else -1).astype("f4")
+            )
+            for name in parameters
+        )
+        values = editor.add("Cast", [stored], dequantize, to=TensorProto.FLOAT).output[0]
+        values = editor.add("Sub", [values, zero_point], dequantize).output[0]
+        return str(editor.add("Mul", [values, scale], dequantize).output[0])
+
+    def _grids_into(self, op: NodeProto | None) -> Grid | None:
+        producer = None if op is None else self._editor.producers.get(op.input[0])
+        scale = producer.input[1] if producer and producer.op_type == "DequantizeLinear" else None
+        return next((grid for grid, names in self._pair_inputs.items() if names[0] == scale), None)
+
+    def _add_apart(self, op: NodeProto, values: np.ndarray, rank: int) -> None:
+        editor = self._editor
+        attributes = {a.name: helper.get_attribute_value(a) for a in op.attribute}
+        if op.op_type != "Gemm":
+            product = editor.add(op.op_type, list(op.input[:2]), op, **attributes)
+        elif attributes.get("transA") or attributes.get("transB"):
+            product = editor.add("Gemm", list(op.input[:2]), op, **attributes)
+        else:
+            product = editor.add("MatMul", list(op.input[:2]), op)
+        # A subtraction, because the runtime would merge an addition into the product again.
+        name = editor.constant(
+            f"{op.doc_string}.minus_bias", -values.reshape(-1, *[1] * (rank - 2))
+        )
+        editor.replace(op, editor.add("Sub", [product.output[0], name], op))
+
+
+def _storage(weight: IntegerWeight, signed: bool) -> tuple[TensorProto, np.integer]:
+    """The weight in the smallest type that holds it, and the zero point.
+
+    x86 without VNNI adds two uint8 * int8 products in 16 bits, which saturates unless the weights
+    stay within 7 bits. Its kernel for unsigned weights is slower, but right.
+    """
+    levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
+    byte = (np.int8, -128, 127) if signed else (np.uint8, 0, 255)
+    choices = [(np.int8, -8, 7), (np.int8, -64, 63), byte, (np.int16, -(2**15), 2**15 - 1)]
+    low, high = min(low, 0), max(high, 0)
+    dtype, first, last = next(
+        (choice for choice in choices if high - low <= choice[2] - choice[1]),
+        (np.int32, -(2**31), 2**31 - 1),
+    )
+    zero_point = int(np.clip((first + last + 1) // 2, first - low, last - high))
+    stored = (levels + zero_point).astype(dtype)
+    if last > 7:
+        return onnx.numpy_helper.from_array(stored), dtype(zero_point)
+    nibbles = np.append(stored.ravel(), [0] * (stored.size % 2)).astype(np.uint8) & 0xF
+    packed = (nibbles[::2] | nibbles[1::2] << 4).tobytes()
+    tensor = TensorProto(data_type=TensorProto.INT4, dims=stored.shape, raw_data=packed)
+    return tensor, dtype(zero_point)

@@ -1,0 +1,57 @@
+"""Writing files so that a failure leaves the earlier ones whole."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """A temporary folder on the same file system as ``folder``, which need not exist yet."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"Cannot write into {folder}: {nearest} is a file.")
+    with tempfile.TemporaryDirectory(prefix=".paddle_qat-", dir=nearest) as name:
+        yield Path(name)
+
+
+def publish(staged: list[Path], folder: Path, stale: Iterable[str] = ()) -> list[Path]:
+    """Move all of ``staged`` into ``folder`` and remove the ``stale`` names, or change nothing."""
+    targets = [folder / path.name for path in staged]
+    obsolete = [folder / name for name in stale if folder / name not in targets]
+    for target in targets:
+        if target.is_dir():
+            raise IsADirectoryError(f"Cannot write {target}: it is a folder. Name a file.")
+    folder.mkdir(parents=True, exist_ok=True)
+    backups: dict[Path, Path | None] = {}
+    try:
+        for index, target in enumerate([*targets, *obsolete]):
+            backups[target] = _back_up(target, staged[0].with_name(f".earlier-{index}"))
+            if index < len(staged):
+                os.replace(staged[index], target)
+            else:
+                target.unlink(missing_ok=True)
+    except BaseException:
+        for target, backup in backups.items():
+            if backup is None:
+                target.unlink(missing_ok=True)
+            else:
+                shutil.move(backup, target)
+        raise
+    return targets
+
+
+def _back_up(path: Path, backup: Path) -> Path | None:
+    """A second name for ``path``, which stays in place for anyone who is reading it."""
+    if not path.is_file():
+        return None
+    try:
+        os.link(path, backup)
+    except OSError:
+        shutil.copy2(path, backup)
+    return backup
