@@ -6,8 +6,9 @@ from ._export.api import export
 from ._imperative import ImperativeQuantAware
 from ._modes import disabled, freeze
 from ._quantize import Quantizable, quantize
+from ._report.search import search_bits
+from ._report.summary import summary
 from ._rules import Rule
-from ._summary import summary
 
 __all__ = [
     "ImperativeQuantAware",
@@ -20,6 +21,7 @@ __all__ = [
     "preprocess",
     "quantize",
     "quantizers",
+    "search_bits",
     "summary",
     "wrappers",
 ]

@@ -1,0 +1,211 @@
+"""AQT's cost model, on the multiplications that a forward pass really makes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from paddle import Tensor, nn
+
+from .._calibration.batches import Arguments
+from .._checks import shown
+from ..wrappers._functional import functional_op
+from ..wrappers._site import Site
+from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, weights_of
+from .probing import as_array, temporary_hooks, tensors_in
+
+_CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
+_TRANSPOSES = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_RECURRENT = (nn.layer.rnn.RNNBase, nn.RNNCellBase)
+_KINDS = ("compute", "linear_compute", "memory")
+
+
+class _Product(NamedTuple):
+    layer: str
+    part: str
+    input_bits: int
+    weight_bits: int
+    """Of the second operand, where both are activations."""
+
+
+class CostCounter:
+    def __init__(self, layers: dict[str, nn.Layer]) -> None:
+        self._layers = layers
+        self._weights = {name: weights_of(layer) for name, layer in layers.items()}
+        self._multiplications: Counter[_Product] = Counter()
+        self._called: set[str] = set()
+        self._examples = 0
+        self._on_grids: list[tuple[Site, Tensor]] = []
+
+    @contextmanager
+    def counting(self, call: Arguments) -> Iterator[None]:
+        """Count the pass that is made in this context."""
+        first = next((x for x in tensors_in(call).values() if x.ndim), None)
+        is_one_vector = first is None or (first.ndim == 1 and first.is_floating_point())
+        self._examples += 1 if first is None or is_one_vector else first.shape[0]
+        layers = self._layers
+        with temporary_hooks() as handles:
+            for name, layer in layers.items():
+                if isinstance(layer, nn.MultiHeadAttention):
+                    count = self._count_attention
+                elif functional_op(layer) == "matmul":
+                    count = self._count_matmul
+                elif self._weights[name]:
+                    count = self._count_weights
+                else:
+                    continue
+                hook = functools.partial(count, name)
+                handles.append(layer.register_forward_post_hook(hook, with_kwargs=True))
+            if any(functional_op(layer) == "matmul" for layer in layers.values()):
+                for site in {s for layer in layers.values() for s in activation_sites(layer)}:
+                    handles.append(site.register_forward_post_hook(self._keep_result))
+            yield
+        self._on_grids = []
+
+    def _keep_result(self, site: Site, args: Any, y: Tensor) -> None:
+        self._on_grids.append((site, y))
+
+    def _count_weights(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
+        if isinstance(layer, nn.layer.rnn.RNNBase) and self._cells_ran(name):
+            return
+        self._called.add(name)
+        x, y = (next(iter(tensors_in(s).values()), None) for s in ((args, kwargs), y))
+        if x is None or y is None:
+            return
+        for weight in self._weights[name]:
+            source = _input_site(layer, weight)
+            product = _Product(name, weight.name, bits_of(source), bits_of(weight.site))
+            self._multiplications[product] += _uses_of_each_weight(layer, x, y) * weight.size
+
+    def _cells_ran(self, name: str) -> bool:
+        """``nn.LSTM`` and its kin run their cells, or one fused op on the cells' weights."""
+        prefix = f"{name}." if name else ""
+        return any(other != name and other.startswith(prefix) for other in self._called)
+
+    def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
+        given = dict(zip(("x", "y", "transpose_x"), args, strict=False)) | kwargs
+        left, right = given["x"], given["y"]
+        contracted = left.shape[-2 if given.get("transpose_x") and left.ndim > 1 else -1]
+        product = _Product(name, "matmul", *(bits_of(self._grid_of(x)) for x in (left, right)))
+        self._multiplications[product] += math.prod(y.shape) * contracted
+
+    def _grid_of(self, operand: Tensor) -> Site | None:
+        """The operand's site can be upstream, behind reshapes, which keep its values."""
+        for site, y in self._on_grids:
+            if y is operand:
+                return site
+        values = np.unique(as_array(operand))
+        return next(
+            (
+                site
+                for site, y in reversed(self._on_grids)
+                if values.any() and np.isin(values, as_array(y)).all()
+            ),
+            None,
+        )
+
+    def _count_attention(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
+        given = dict(zip(("query", "key", "value", "attn_mask", "cache"), args, strict=False))
+        given |= kwargs
+        query, key, cache = given["query"], given.get("key"), given.get("cache")
+        keys = (key if isinstance(key, Tensor) else query).shape[1]
+        if isinstance(cache, layer.StaticCache):
+            keys = cache.k.shape[2]
+        elif isinstance(cache, layer.Cache):
+            keys += cache.k.shape[2]
+        count = query.shape[0] * query.shape[1] * keys * layer.embed_dim
+        for left, right in (("query", "key"), ("probability", "value")):
+            bits = (bits_of(_attention_site(layer, operand)) for operand in (left, right))
+            self._multiplications[_Product(name, f"{left} x {right}", *bits)] += count
+
+    def _stored_weights(self) -> dict[tuple[str, str], Weight]:
+        """Tied weights are stored once for each width at which a layer that ran reads them."""
+        held = [(name, w) for name, weights in self._weights.items() for w in weights]
+        held.sort(key=lambda pair: (pair[0] not in self._called, pair[1].site is None))
+        stored, widths = {}, dict[int, set[int]]()
+        for name, weight in held:
+            seen = widths.setdefault(weight.identity, set())
+            if not seen or (name in self._called and bits_of(weight.site) not in seen):
+                seen.add(bits_of(weight.site))
+                stored[name, weight.name] = weight
+        return stored
+
+    def result(self) -> dict[str, Any]:
+        stored, counts = self._stored_weights(), dict(self._multiplications)
+        counted = {product[:2] for product in counts}
+        for key, weight in stored.items():
+            if key not in counted:
+                counts[_Product(*key, FLOAT_BITS, bits_of(weight.site))] = 0
+        order = {name: index for index, name in enumerate(self._layers)}
+        rows = []
+        for product in sorted(counts, key=lambda product: order[product.layer]):
+            held = stored.pop(product[:2], None)
+            per_example = counts[product] / max(self._examples, 1)
+            rows.append(_row(product, per_example, 0 if held is None else held.size))
+        keys = ("multiplications", "weights", *_KINDS)
+        total: dict[str, Any] = {key: _tidy(sum(row[key] for row in rows)) for key in keys}
+        average = total["memory"] / total["weights"] if total["weights"] else None
+        return _with_ratios(total) | {"average_weight_bits": average, "layers": rows}
+
+
+def _uses_of_each_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
+    """Weights hold ``C_in / groups`` channels, so this counts groups correctly."""
+    if isinstance(layer, _TRANSPOSES):  # Each input position is spread over the kernel.
+        return math.prod(x.shape) // layer._in_channels
+    if isinstance(layer, _CONVOLUTIONS):
+        return math.prod(y.shape) // layer._out_channels
+    is_dense = isinstance(layer, (nn.Linear, *_RECURRENT)) or "ParallelLinear" in "".join(
+        cls.__name__ for cls in type(layer).__mro__
+    )
+    return math.prod(x.shape[:-1]) if is_dense else 0
+
+
+def _input_site(layer: nn.Layer, weight: Weight) -> Site | None:
+    if "_ports" not in vars(layer):
+        return None
+    call = layer._ports.current
+    first = next((site for path, site in call.inputs if path[0] == 0), call.source)
+    if isinstance(layer, _RECURRENT) and "_hh" in weight.name:  # It multiplies the state.
+        return next((site for path, site in call.inputs if path[0] != 0), None)
+    return first
+
+
+def _attention_site(attention: nn.Layer, operand: str) -> Site | None:
+    sublayer = attention._sub_layers.get(operand)
+    return None if sublayer is None else next(iter(activation_sites(sublayer)), None)
+
+
+def _row(product: _Product, multiplications: float, weights: int) -> dict[str, Any]:
+    widest = max(product.input_bits, product.weight_bits)
+    if widest > FLOAT_BITS:
+        raise ValueError(
+            f"A quantizer of {shown(product.layer)} has {widest} bits, but the cost model stops at "
+            f"{FLOAT_BITS}. Give it fewer, or leave that operand float."
+        )
+    lane = next(bits for bits in (4, 8, FLOAT_BITS) if widest <= bits)
+    costs = {
+        "multiplications": _tidy(multiplications),
+        "weights": weights,
+        "compute": _tidy(multiplications * product.input_bits * product.weight_bits),
+        "linear_compute": _tidy(multiplications * lane),
+        "memory": weights * product.weight_bits,
+    }
+    return product._asdict() | _with_ratios(costs)
+
+
+def _with_ratios(costs: dict[str, Any]) -> dict[str, Any]:
+    count, weights = costs["multiplications"], costs["weights"]
+    in_float = (count * FLOAT_BITS**2, count * FLOAT_BITS, weights * FLOAT_BITS)
+    return costs | {
+        f"{kind}_ratio": costs[kind] / whole if whole else 1.0
+        for kind, whole in zip(_KINDS, in_float, strict=True)
+    }
+
+
+def _tidy(number: float) -> float:
+    return int(number) if float(number).is_integer() else number

@@ -1,0 +1,104 @@
+"""What can be said of a model without data: its sites, its folds and what stays float."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from paddle import Tensor, nn
+
+from .._kernels import kernel_name, plain
+from .._planning.plan import NOT_REACHED
+from ..preprocess import PACT
+from ..quantizers import Quantizer
+from ..quantizers._ranges import StoredRange
+from ..wrappers._site import Site
+from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from .inventory import bits_of, granularity_of, has_lattice, weight_sites, weights_of
+
+
+def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
+    quantizer, preprocess = site.quantizer, site.preprocess
+    is_composed = isinstance(quantizer, Quantizer)
+    return {
+        "layer": name,
+        "role": site.info.role,
+        "weight": next((w.name for w in weights_of(layer) if w.site is site), None),
+        "bits": bits_of(site),
+        "preprocess": None if preprocess is None else type(preprocess).__name__,
+        "alpha": preprocess.alpha.item() if isinstance(preprocess, PACT) else None,
+        "quantizer": getattr(quantizer, "scheme", type(quantizer).__name__),
+        "grid": repr(quantizer.grid) if is_composed else None,
+        "granularity": granularity_of(quantizer),
+        "range": _range(layer, site),
+        "unseen": is_composed and not quantizer.range.is_known(),
+        "call": 0,
+        "reason": "built directly",
+        "rule": None,
+    } | site.notes
+
+
+def lattice_of(quantizer: Quantizer, x: Tensor | None) -> tuple[ndarray, ndarray, ndarray]:
+    """The scale, and the lowest and the highest level, of each channel."""
+    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, x))
+    return scale, low, high
+
+
+def _range(layer: nn.Layer, site: Site) -> list[float] | None:
+    """The ends of the grid, over all channels, if they are known without data."""
+    quantizer, weight = site.quantizer, None
+    if not has_lattice(quantizer) or not quantizer._prepared:
+        return None
+    if isinstance(quantizer.range, StoredRange) and not quantizer.range.has_seen_data():
+        return None
+    if site.info.role == "weight":
+        weight = _unrounded_weight(layer, site)
+    if weight is None and (quantizer.range.dynamic or site.info.role == "weight"):
+        return None
+    scale, low, high = lattice_of(quantizer, weight)
+    return [float(np.min(scale * low)), float(np.max(scale * high))] if scale.any() else None
+
+
+def _unrounded_weight(layer: nn.Layer, site: Site) -> Tensor | None:
+    if getattr(layer, "_fold", None) is not None:
+        return layer._weights(site).unrounded
+    weight = next(w.parameter for w in weights_of(layer) if w.site is site)
+    return weight if weight is None or site.preprocess is None else site.preprocess(weight)
+
+
+def folds(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
+    names = {id(layer): name for name, layer in layers.items()}
+    return [
+        {"layer": name, "batch_norm": names.get(id(layer._fold.norm), layer._fold.norm_name)}
+        for name, layer in layers.items()
+        if isinstance(layer, WeightedWrapper) and layer._fold is not None
+    ]
+
+
+def _is_wrapped(layer: nn.Layer | None) -> bool:
+    return isinstance(layer, WeightedWrapper) or bool(layer is not None and weight_sites(layer))
+
+
+def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
+    notes: dict[tuple[str, str], None] = {}
+    for prefix, layer in layers.items():
+        for skip in vars(layer).get("_left_float", ()):
+            name = ".".join(part for part in (prefix, skip.layer) if part)
+            # A later call of ``quantize`` may have taken a layer that an earlier one skipped.
+            if skip.reason == NOT_REACHED or not _is_wrapped(layers.get(name)):
+                notes[name, skip.reason] = None
+    explained = {name for name, _ in notes}
+    for name, layer in layers.items():
+        if name in explained:
+            continue
+        if wrapper_for(layer) and not _is_wrapped(layer):
+            notes[name, "quantize was not called on it"] = None
+        elif isinstance(layer, WeightedWrapper) and not weight_sites(layer):
+            notes[name, "its weight stays float: weight_bits is None"] = None
+    return [{"layer": name, "reason": reason} for name, reason in notes]
+
+
+def kernel(model: nn.Layer) -> str | None:
+    parameters = model.parameters()
+    return kernel_name(parameters[0]) if parameters else None

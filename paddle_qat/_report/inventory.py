@@ -1,0 +1,88 @@
+"""Finding a model's sites and weights, whatever kind of layer holds them."""
+
+from __future__ import annotations
+
+import glob
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paddle import Tensor, nn
+
+from .._rules import Rule
+from ..quantizers import IntGrid, Quantizer
+from ..wrappers._site import Site
+
+FLOAT_BITS = 16
+"""What the cost model charges for an operand that is not quantized."""
+
+
+class Weight(NamedTuple):
+    name: str
+    parameter: Tensor | None
+    """``None`` for a weight that is computed, as under ``weight_norm``."""
+    site: Site | None
+    size: int
+
+    @property
+    def identity(self) -> int:
+        """The same for tied weights."""
+        return id(self.site if self.parameter is None else self.parameter)
+
+
+def weight_sites(layer: nn.Layer) -> list[Site]:
+    return [
+        s for s in layer._sub_layers.values() if isinstance(s, Site) and s.info.role == "weight"
+    ]
+
+
+def activation_sites(layer: nn.Layer) -> list[Site]:
+    return layer._ports.sites() if "_ports" in vars(layer) else []
+
+
+def named_sites(layers: dict[str, nn.Layer]) -> Iterator[tuple[str, Site]]:
+    """Each site once, with the name of the layer whose tensor it quantizes."""
+    # A site on a container's port is stored in a layer inside it, but belongs to the container.
+    on_ports = {site for layer in layers.values() for site in activation_sites(layer)}
+    seen = set()
+    for name, layer in layers.items():
+        inner = [s for s in layer._sub_layers.values() if isinstance(s, Site) and s not in on_ports]
+        for site in (*inner, *activation_sites(layer)):
+            if site not in seen:
+                seen.add(site)
+                yield name, site
+
+
+def weights_of(layer: nn.Layer) -> list[Weight]:
+    """The layer's own matrices and kernels. Sites are matched to them by shape, in order."""
+    unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
+    weights = []
+    for site in weight_sites(layer):
+        shape = site.info.weight_shape or ()
+        name = next((k for k, p in unmatched.items() if tuple(p.shape) == shape), "weight")
+        weights.append(Weight(name, unmatched.pop(name, None), site, math.prod(shape)))
+    return weights + [Weight(k, p, None, math.prod(p.shape)) for k, p in unmatched.items()]
+
+
+def bits_of(site: Site | None) -> int:
+    if site is None:
+        return FLOAT_BITS
+    bits = getattr(site.quantizer, "bits", None)
+    return bits if isinstance(bits, int) else site.info.bits
+
+
+def has_lattice(quantizer: nn.Layer) -> bool:
+    """Whether it rounds to integers, with one scale for the tensor or for each channel."""
+    if not (isinstance(quantizer, Quantizer) and isinstance(quantizer.grid, IntGrid)):
+        return False
+    return granularity_of(quantizer) in ("tensor", "channel")
+
+
+def granularity_of(quantizer: nn.Layer) -> str | None:
+    if not isinstance(quantizer, Quantizer):
+        return None
+    return quantizer.scheme.partition("per ")[2].partition(",")[0] or None
+
+
+def rule_for(name: str, **settings: Any) -> Rule:
+    return Rule(glob.escape(name), **settings)

@@ -1,0 +1,75 @@
+"""One walk over the batches, which feeds every measurement of a report."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from paddle import nn
+
+from .._calibration.batches import calls_from
+from ..wrappers._site import Site
+from .cost import CostCounter
+from .float_reads import read_in_float
+from .probing import OutputError, Prober, check_comparable, intercepted, progress_bar
+from .sensitivity import Metric, ranking, score
+from .statistics import SiteStatistics
+
+
+class Measurements(NamedTuple):
+    sites: dict[Site, dict[str, Any]]
+    model: dict[str, Any]
+
+
+def measure(
+    layers: dict[str, nn.Layer], groups: dict[str, list[Site]], batches: Any, metric: Metric | None
+) -> Measurements:
+    """The model, ``layers[""]``, must be ``lent``."""
+    prober, costs = Prober(layers[""]), CostCounter(layers)
+    statistics = {site: SiteStatistics(site) for site in prober.sites}
+    errors, model_error = {name: OutputError() for name in groups}, OutputError()
+    float_reads: set[Site] = set()
+    scores = None
+    metric_calls = len(groups) + 2 if metric else 0
+    with progress_bar("summary", batches, len(groups) + 1, metric_calls) as progress:
+        for index, call in enumerate(calls_from(prober.model, batches)):
+            reference = prober.outputs(index, call, ())
+            if groups and metric is None:
+                check_comparable(reference, index, ", or pass a metric")
+            with costs.counting(call), intercepted(statistics):
+                model_error.add(prober.outputs(index, call, prober.sites), reference)
+            if index == 0 and groups:
+                float_reads = read_in_float(prober, layers, call)
+            progress.update()
+            for name, sites in groups.items():
+                errors[name].add(prober.outputs(index, call, sites), reference)
+                progress.update()
+        harms = output_errors = {name: error.value for name, error in errors.items()}
+        if metric is not None:
+            harms, scores = {}, _scores(prober, metric)
+            progress.update(2)
+            for name, sites in groups.items():
+                harms[name] = scores["float"] - score(prober, metric, sites)
+                progress.update()
+    return Measurements(
+        {
+            site: s.result() | {"read_in_float": site in float_reads}
+            for site, s in statistics.items()
+        },
+        {
+            "cost": costs.result(),
+            "output_error": model_error.value,
+            "metric": scores,
+            "sensitivity": ranking(harms, output_errors),
+        },
+    )
+
+
+def _scores(prober: Prober, metric: Metric) -> dict[str, float]:
+    in_float = score(prober, metric, ())
+    if not math.isfinite(in_float):
+        raise ValueError(
+            f"metric(model) is {in_float} in float, so no layer can be compared with it. "
+            "Return a finite number, higher if better."
+        )
+    return {"float": in_float, "quantized": score(prober, metric, prober.sites)}

@@ -1,0 +1,173 @@
+"""Running a model with some of its sites switched on, and leaving no trace of it."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sized
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._calibration.batches import Arguments, run_batch
+from .._modes import disabled, sites_of
+from .._snapshot import Snapshot, borrowed, eager
+from .._structure import Path, map_leaves
+from ..quantizers import Quantizer
+from ..quantizers._quantizer import Notice
+from ..wrappers._site import Site
+
+PROGRESS_DELAY = 3.0
+
+
+@contextmanager
+def lent(model: nn.Layer) -> Iterator[None]:
+    """The model in eval mode and without gradients. What is set on its layers is undone."""
+    plugins = [plugin for site in sites_of(model) for plugin in site.sublayers()]
+    # A learned weight range that has seen no data sets its parameter when it is first evaluated.
+    learned = Snapshot([], [p for plugin in plugins for p in plugin.parameters(False)])
+    silenced = Notice()
+    silenced.given = True  # The advice names unseen ranges, and the user's one warning is kept.
+    try:
+        with borrowed(model), eager(), paddle.no_grad(), disabled(model):
+            for layer in model.sublayers(include_self=True):
+                for forward_pass in vars(layer).get("_forward_passes", ()):
+                    forward_pass.enabled = True
+            for plugin in plugins:
+                if isinstance(plugin, Quantizer):
+                    plugin.notice = silenced
+            yield
+    finally:
+        learned.restore()
+
+
+@contextmanager
+def temporary_hooks() -> Iterator[list[Any]]:
+    handles: list[Any] = []
+    try:
+        yield handles
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@contextmanager
+def intercepted(replacements: dict[Site, Any]) -> Iterator[None]:
+    """Weighted layers do not call their sites, so a hook would miss them."""
+    for site, replacement in replacements.items():
+        site.__dict__["prepare_and_quantize"] = replacement
+    try:
+        yield
+    finally:
+        for site in replacements:
+            del site.__dict__["prepare_and_quantize"]
+
+
+def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0) -> tqdm:
+    count = 1 if isinstance(batches, Tensor | ndarray | dict) else None
+    if count is None and isinstance(batches, Sized):
+        with suppress(ValueError, TypeError):  # A DataLoader of an IterableDataset has no length.
+            count = len(batches)
+    total = None if count is None else count * passes_per_batch + more
+    return tqdm(desc=title, total=total, unit="pass", leave=False, delay=PROGRESS_DELAY)
+
+
+def tensors_in(structure: Any) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+
+    def visit(path: Path, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            found[path] = value
+        elif hasattr(value, "__dataclass_fields__"):
+            map_leaves(dict(vars(value)), visit, path=path)
+        return value
+
+    map_leaves(structure, visit)
+    return found
+
+
+def as_array(x: Tensor) -> ndarray:
+    return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()
+
+
+class Prober:
+    """Runs a model that is ``lent``."""
+
+    def __init__(self, model: nn.Layer) -> None:
+        self.model = model
+        self.sites = sites_of(model)
+
+    def switch_on(self, sites: Collection[Site]) -> None:
+        for site in self.sites:
+            site.__dict__["enabled"] = False
+        for site in sites:
+            site.__dict__["enabled"] = True
+
+    @contextmanager
+    def trial(self, sites: Collection[Site]) -> Iterator[None]:
+        """Each trial draws the same random numbers, so that they do not count as harm."""
+        self.switch_on(sites)
+        states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
+        yield
+        paddle.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+    def run(self, index: int, call: Arguments, sites: Collection[Site]) -> dict[Path, Tensor]:
+        # A model may write into its input, which the next trial needs as it was.
+        own = map_leaves(call, lambda _, x: x.clone() if isinstance(x, Tensor) else x)
+        with self.trial(sites):
+            return tensors_in(run_batch(self.model, index, own))
+
+    def outputs(self, index: int, call: Arguments, sites: Collection[Site]) -> dict[Path, ndarray]:
+        return {path: as_array(y) for path, y in self.run(index, call, sites).items()}
+
+
+class OutputError:
+    """``sum((y - y_float)**2) / sum(y_float**2)``, averaged over the model's outputs.
+
+    For an integer output it is the share of elements that changed.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[Path, ndarray] = defaultdict(lambda: np.zeros(2))
+
+    def add(self, outputs: dict[Path, ndarray], reference: dict[Path, ndarray]) -> None:
+        for path, expected in reference.items():
+            self._sums[path] += _error_and_size(outputs.get(path), expected)
+
+    @property
+    def value(self) -> float:
+        ratios = [error / size for error, size in self._sums.values() if size > 0]
+        mean = float(np.mean(ratios)) if ratios else 0.0
+        return math.inf if math.isnan(mean) else mean
+
+
+def _error_and_size(actual: ndarray | None, expected: ndarray) -> tuple[float, float]:
+    is_float = expected.dtype.kind == "f"
+    usable = np.isfinite(expected)  # Masked logits are -inf.
+    size = np.square(expected[usable], dtype="float64").sum() if is_float else expected.size
+    if actual is None or actual.shape != expected.shape:  # A detector found other boxes.
+        return size, size
+    if not is_float:
+        return np.sum(actual != expected), size
+    return np.square(actual[usable].astype("float64") - expected[usable]).sum(), size
+
+
+def check_comparable(reference: dict[Path, ndarray], index: int, fix: str = "") -> None:
+    if not reference:
+        raise ValueError(
+            "The model returned no tensor, so there is no output to compare with float. Return a "
+            f"tensor, or a tuple, list, dict or dataclass that holds one{fix}."
+        )
+    if any(np.isnan(y).any() for y in reference.values()):
+        raise ValueError(
+            f"The model's float output on batch {index} holds NaN, so the harm of quantizing "
+            "cannot be measured. Check that batch and the weights for NaN and infinity."
+        )

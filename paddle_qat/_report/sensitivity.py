@@ -1,0 +1,60 @@
+"""Ranking layers by the harm that each does when it alone is quantized."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+from paddle import Tensor, nn
+
+from .._checks import add_context
+from ..wrappers._site import Site
+from .inventory import named_sites, weight_sites
+from .probing import Prober
+
+Metric = Callable[[nn.Layer], Any]
+
+
+def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Site]]:
+    """A weighted layer answers for its weights and for its input, wherever that is quantized.
+
+    So a rule for the layer changes just the sites that it answers for.
+    """
+    groups: dict[str, list[Site]] = {}
+    for name, layer in layers.items():
+        calls = layer._ports.calls if "_ports" in vars(layer) else []
+        sources = [call.source for call in calls if call.source is not None]
+        groups[name] = list(dict.fromkeys([*weight_sites(layer), *sources]))
+    taken = {site for sites in groups.values() for site in sites}
+    for name, site in named_sites(layers):
+        if site not in taken:
+            groups[name].append(site)
+    return {name: sites for name, sites in groups.items() if sites}
+
+
+def score(prober: Prober, metric: Metric, sites: Collection[Site]) -> float:
+    prober.model.eval()  # A validation function often ends by switching training back on.
+    with prober.trial(sites):
+        try:
+            value = metric(prober.model)
+        except Exception as error:
+            add_context(error, "This came from metric(model). The model is unchanged.")
+            raise
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"metric(model) must return one number, higher if better, got {value!r}.")
+    return float(value)
+
+
+def ranking(harms: dict[str, float], output_errors: dict[str, float]) -> list[dict[str, Any]]:
+    """Worst first. A coarse metric such as accuracy has ties, which the output error breaks."""
+    rows = [
+        {"layer": name, "harm": math.inf if math.isnan(harm) else harm}
+        | {"output_error": output_errors[name]}
+        for name, harm in harms.items()
+    ]
+    return sorted(rows, key=lambda row: (row["harm"], row["output_error"]), reverse=True)
