@@ -91,7 +91,8 @@ def compare(
     print(f"{'':30} size   speed over float      integer  same top-1 as: Paddle, float")
     for name, path in paths.items():
         size = path.stat().st_size / paths["float"].stat().st_size
-        line = f"{name:30} {size:.3f}  {ratio(seconds['float'], seconds[name]):20}  {kernels.get(name, ''):7}"
+        speed = ratio(seconds["float"], seconds[name])
+        line = f"{name:30} {size:.3f}  {speed:20}  {kernels.get(name, ''):7}"
         if len(held_out):
             guesses = example.classes(predictors[name], held_out, name)
             own = f"{np.mean(guesses == simulated[name]):.1%}" if name in simulated else ""

@@ -1,16 +1,21 @@
 """Quantization-aware training for PaddlePaddle's imperative mode."""
 
 from . import preprocess, quantizers, wrappers
+from ._calibration.batch_norm import reestimate_batch_norm
 from ._calibration.calibrate import calibrate
+from ._distillation import Distillation
 from ._export.api import export
 from ._imperative import ImperativeQuantAware
 from ._modes import disabled, freeze
+from ._padding import padding_mask
 from ._quantize import Quantizable, quantize
 from ._report.search import search_bits
 from ._report.summary import summary
 from ._rules import Rule
+from .wrappers._precision import reduce_precision
 
 __all__ = [
+    "Distillation",
     "ImperativeQuantAware",
     "Quantizable",
     "Rule",
@@ -18,9 +23,12 @@ __all__ = [
     "disabled",
     "export",
     "freeze",
+    "padding_mask",
     "preprocess",
     "quantize",
     "quantizers",
+    "reduce_precision",
+    "reestimate_batch_norm",
     "search_bits",
     "summary",
     "wrappers",

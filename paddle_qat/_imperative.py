@@ -11,11 +11,12 @@ from paddle import nn
 from ._checks import check_flag, suggestion
 from ._export.api import ExportResult
 from ._export.saving import save_models
-from ._planning.planner import STOCK_LAYERS, Request
+from ._planning.planner import Request
 from ._quantize import Model, run
 from ._recipes import paddle_recipe
 from ._rules import Rule, check_rules
 from ._settings import LayerSpec, Settings
+from .wrappers._catalog import STOCK_LAYERS
 
 # These are accepted because Paddle's default list has them. They are reported as left float.
 _PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear")

@@ -49,6 +49,7 @@ def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
     switches: list[Any] = sites_of(model)
     for layer in model.sublayers(include_self=True):
         switches += vars(layer).get("_forward_passes", ())
+        switches += [layer._precision] if "_precision" in vars(layer) else []
     before = [switch.enabled for switch in switches]
     for switch in switches:
         vars(switch)["enabled"] = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +26,10 @@ class SiteInfo:
     channel_axis: int | None = None
     channels: int | None = None
     preprocessed: bool = False
+    has_heads: bool = False
+    """Whether the tensor is an attention operand: ``[batch, heads, length, width]``."""
+    bounds: tuple[float, float] | None = None
+    """The ends that the tensor is known to lie between, as probabilities do."""
 
     def __str__(self) -> str:
         return f"the {self.role} of {shown(self.layer)}"
@@ -50,6 +55,15 @@ class Plugin(ExactState):
 
     frozen = False
     site: SiteInfo | None = None
+    padding: Callable[[Tensor], Tensor | None] | None = None
+    """While a padding mask is set: which elements of a tensor are real, if any are not."""
+
+    def unpadded(self, x: Tensor) -> Tensor:
+        """``x`` for statistics, which all leave out NaN."""
+        keep = None if self.padding is None else self.padding(x)
+        if keep is None:
+            return x
+        return paddle.where(keep.expand_as(x), x.detach(), paddle.full_like(x, float("nan")))
 
     def bind_site(self, site: SiteInfo) -> None:
         self.site = site

@@ -16,6 +16,7 @@ from ._recipes import RECIPES
 from ._rules import Rule, check_rules
 from ._settings import SETTING_NAMES, LayerSpec, Settings
 from ._snapshot import rollback_on_error
+from .wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -46,7 +47,7 @@ def quantize(
         example_inputs: A tensor or array, a tuple of arguments or a dict of keyword arguments.
             With them, quantizers go where an integer runtime has integers and BatchNorms are
             folded. Without them, each layer quantizes its own input.
-        recipe: ``"default"``, ``"paddle"`` or ``"tensorflow"``.
+        recipe: ``"default"``, ``"paddle"``, ``"tensorflow"`` or ``"transformer"``.
         rules: Other settings for part of the model.
         quant_delay: The training pass, counted from 1, from which on tensors are quantized.
         freeze_bn_delay: The training pass from which on BatchNorm statistics are frozen.
@@ -97,11 +98,15 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
     check_model(model)
     if not paddle.in_dynamic_mode():
         raise RuntimeError("quantize needs dynamic mode. Call paddle.disable_static() first.")
-    scope = Scope(model, request.settings, request.rules)
-    _check_not_compiled(scope)
-    plan = make_plan(scope, request, example_inputs)
+    attentions = [layer for layer in model.sublayers(True) if is_stock_attention(layer)]
     with rollback_on_error(model):
-        Applier(plan, scope, request).apply()
+        for attention in attentions:
+            offer_operands(attention)
+        scope = Scope(model, request.settings, request.rules)
+        _check_not_compiled(scope)
+        Applier(make_plan(scope, request, example_inputs), scope, request).apply()
+        for attention in attentions:
+            keep_used_operands(attention)
     return model
 
 

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from paddle import nn
 
 from ._checks import check_choice, check_number
-from .quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
-from .quantizers._grids import SignOrStepGrid
+from ._plugin import SiteInfo
+from .quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
+from .quantizers._layouts import Groups
 from .quantizers._learned import Lsq
 
-QuantizerFactory = Callable[[int], nn.Layer]
+QuantizerFactory = Callable[[SiteInfo], nn.Layer]
+
+_GROUP_SIZE = 64
 
 PADDLE_WEIGHT_TYPES = ("abs_max", "channel_wise_abs_max", "lsq_weight", "channel_wise_lsq_weight")
 PADDLE_ACTIVATION_TYPES = ("moving_average_abs_max", "abs_max", "lsq_act")
@@ -25,32 +28,49 @@ class Recipe:
     activation: QuantizerFactory
     quantizes_output: bool = False
     """Whether the model's own output is put on a grid."""
+    follows_dataflow: bool = True
+    """Otherwise each layer quantizes its own input, even where there are example inputs."""
     functional_result: Callable[[], nn.Layer] | None = None
     """Without a trace, the only quantizer that ``paddle.nn.quant.add`` and its kin get."""
 
 
-def _default_weight(bits: int) -> Quantizer:
-    grid = IntGrid(bits, narrow=True)
-    if bits < 8:
-        return Quantizer(grid, Learned(), per_channel=True)
+def _default_weight(site: SiteInfo) -> Quantizer:
+    grid = IntGrid(site.bits, narrow=True)
+    if site.bits < 8:
+        return Binary() if site.bits == 1 else Quantizer(grid, Learned(), per_channel=True)
     return Quantizer(grid, MinMax(), per_channel=True, gradient="identity")
 
 
-def _default_activation(bits: int) -> Quantizer:
-    grid = (SignOrStepGrid if bits == 1 else IntGrid)(bits, symmetric=False)
-    if bits < 8:
-        return Quantizer(grid, Learned())
+def _default_activation(site: SiteInfo) -> Quantizer:
+    grid = IntGrid(site.bits, symmetric=False)
+    if site.bits < 8:
+        return Binary() if site.bits == 1 else Quantizer(grid, Learned())
     # Nudging the zero point can push a batch's own extreme half a step out of the range.
     return Quantizer(grid, MovingAverage(0.9), gradient="rounded")
 
 
-def _tensorflow_weight(bits: int) -> Quantizer:
-    grid = IntGrid(bits, symmetric=bits == 1, narrow=True, rounding="half_up")
+def _transformer_weight(site: SiteInfo) -> Quantizer:
+    fan_in = Groups.fan_in(site.weight_shape or (), site.channel_axis or 0)
+    if 2 <= site.bits <= 4 and fan_in % _GROUP_SIZE == 0:
+        return Quantizer(IntGrid(site.bits), Learned(), group_size=_GROUP_SIZE)
+    return _default_weight(site)
+
+
+def _transformer_activation(site: SiteInfo) -> Quantizer:
+    grid = IntGrid(site.bits, symmetric=False)
+    if site.channel_axis in (None, -1):
+        return Quantizer(grid, MinMax(), per_token=True, gradient="identity")
+    # A convolution mixes positions, so they must share a scale.
+    return Quantizer(grid, MinMax(), per_channel=True, axis=0, gradient="identity")
+
+
+def _tensorflow_weight(site: SiteInfo) -> Quantizer:
+    grid = IntGrid(site.bits, symmetric=site.bits == 1, narrow=True, rounding="half_up")
     return Quantizer(grid, MovingAverage(0.0))
 
 
-def _tensorflow_activation(bits: int) -> Quantizer:
-    return Quantizer(IntGrid(bits, symmetric=False, rounding="half_up"), MovingAverage(0.999))
+def _tensorflow_activation(site: SiteInfo) -> Quantizer:
+    return Quantizer(IntGrid(site.bits, symmetric=False, rounding="half_up"), MovingAverage(0.999))
 
 
 def _paddle_quantizer(kind: str, moving_rate: float, bits: int) -> Quantizer:
@@ -59,6 +79,10 @@ def _paddle_quantizer(kind: str, moving_rate: float, bits: int) -> Quantizer:
         return Quantizer(IntGrid(bits), Lsq(), per_channel)
     ends = MovingAverage(moving_rate, start=1.0) if kind.startswith("moving") else MinMax()
     return Quantizer(IntGrid(bits, narrow=True), ends, per_channel, gradient="identity")
+
+
+def _paddle_site(kind: str, moving_rate: float, site: SiteInfo) -> Quantizer:
+    return _paddle_quantizer(kind, moving_rate, site.bits)
 
 
 def paddle_recipe(
@@ -70,8 +94,8 @@ def paddle_recipe(
     check_choice("activation_quantize_type", activation_quantize_type, PADDLE_ACTIVATION_TYPES)
     moving_rate = check_number("moving_rate", moving_rate, "a number from 0 to 1", 0, 1)
     return Recipe(
-        weight=functools.partial(_paddle_quantizer, weight_quantize_type, moving_rate),
-        activation=functools.partial(_paddle_quantizer, activation_quantize_type, moving_rate),
+        weight=functools.partial(_paddle_site, weight_quantize_type, moving_rate),
+        activation=functools.partial(_paddle_site, activation_quantize_type, moving_rate),
         # Paddle gives these results 8 bits and a rate of 0.9 whatever its arguments say.
         functional_result=functools.partial(_paddle_quantizer, "moving_average_abs_max", 0.9, 8),
     )
@@ -82,5 +106,8 @@ RECIPES = {
     "paddle": paddle_recipe(),
     "tensorflow": Recipe(
         weight=_tensorflow_weight, activation=_tensorflow_activation, quantizes_output=True
+    ),
+    "transformer": Recipe(
+        weight=_transformer_weight, activation=_transformer_activation, follows_dataflow=False
     ),
 }

@@ -127,7 +127,8 @@ def test_evaluation_is_integer_arithmetic_on_the_folded_layer(kernel, recipe):
         sums = inputs @ np.round(weight / weight_step) + np.round(bias / (step * weight_step))
     y = model(x).numpy()
     assert_close(y[:, 1:], (sums * step * weight_step)[:, 1:], atol=5e-6)
-    assert_close(y[:, 0], np.full(16, bias[0]))
+    # Per channel, a gamma of zero leaves no scale to round the bias to.
+    assert_close(y[:, 0], bias[0] if recipe == "default" else (sums * step * weight_step)[:, 0])
 
 
 def both_uses(m, x):

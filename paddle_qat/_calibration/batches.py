@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
+from tqdm.auto import tqdm
 
 from .._checks import add_context
 from .._plugin import Plugin
-from .._structure import as_arguments, as_tensors, forward_signature, shapes_of
+from .._structure import as_arguments, as_tensors, forward_signature, map_leaves, shapes_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -40,6 +44,33 @@ def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
             "batches is empty. A generator is spent after one use: pass a list or a DataLoader, "
             "or make a new generator."
         )
+
+
+@contextmanager
+def repeatable_calls(
+    model: nn.Layer, batches: Any, repeats: bool
+) -> Iterator[Callable[[], Iterable[Arguments]]]:
+    """A function that goes through the batches. A generator's are kept on disk if they repeat."""
+    total = len(batches) if isinstance(batches, list | tuple) else None
+
+    def with_progress(source: Any) -> Iterable[Arguments]:
+        return tqdm(calls_from(model, source), "batches", total, leave=False, delay=5)
+
+    if not (repeats and isinstance(batches, Iterator)):
+        yield lambda: with_progress(batches)
+        return
+    with tempfile.TemporaryFile() as file:
+        count = 0
+        for batch in batches:
+            arrays = map_leaves(batch, lambda _, x: x.numpy() if paddle.is_tensor(x) else x)
+            pickle.dump(arrays, file)
+            count += 1
+
+        def replay() -> Iterable[Arguments]:
+            file.seek(0)
+            return with_progress(pickle.load(file) for _ in range(count))
+
+        yield replay
 
 
 def _without_labels(model: nn.Layer, batch: Any) -> Arguments:

@@ -9,33 +9,36 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from tqdm.auto import tqdm
 
-from .._checks import check_choice, check_number
+from .._checks import check_choice, check_flag, check_number
 from .._modes import require_quantized, sites_of
 from .._plugin import Plugin
 from .._snapshot import borrowed, eager, rollback_on_error
-from ..quantizers import Learned, Quantizer
+from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
-from .batches import Arguments, calls_from, run_batch
+from .adapting import adapt, adaptable_layers
+from .batches import Arguments, repeatable_calls, run_batch
 
 
 def calibrate(
     model: nn.Layer,
     batches: Iterable[Any],
     *,
+    adapt_weights: bool = False,
     method: str = "mse",
     percentile: float = 99.99,
 ) -> nn.Layer:
     """Set the model's ranges from ``batches``, without labels or gradients, and return it.
 
-    The model runs once over the batches, in float and in eval mode. Its weights, BatchNorm
-    statistics and mode stay as they are; if the call fails, so do its ranges.
+    The model runs over the batches in float and in eval mode. Its mode stays as it is, and so do
+    its weights and BatchNorm statistics unless they are adapted. A failed call changes nothing.
 
     Args:
         batches: Each is a tensor, an array, or a tuple or dict of inputs. What ``forward`` has
             no parameter for is dropped, so a ``DataLoader`` of ``(input, label)`` works.
+        adapt_weights: Also round the weights so that later columns make up for the errors of
+            earlier ones on this data, and correct the biases. Training can go on from the result.
         method: ``"mse"`` takes the range with the least squared error, ``"minmax"`` the extremes
             and ``"percentile"`` leaves out the rarest values at each end.
         percentile: The share of non-zero values, in percent, that each end keeps.
@@ -47,13 +50,17 @@ def calibrate(
     require_quantized(model, "calibrate")
     check_choice("method", method, ("mse", "minmax", "percentile"))
     check_number("percentile", percentile, "a number from 50 to 100", 50, 100)
-    total = len(batches) if isinstance(batches, list | tuple) else None
-    with rollback_on_error(model, _plugin_tensors(model)):
-        calls = tqdm(calls_from(model, batches), "calibrate", total, leave=False, delay=5)
-        observers = _observe(model, calls)
+    layers = adaptable_layers(model) if check_flag("adapt_weights", adapt_weights) else []
+    adapted = [p for layer in layers for p in layer.parameters(include_sublayers=False)]
+    with (
+        rollback_on_error(model, [*_plugin_tensors(model), *adapted]),
+        repeatable_calls(model, batches, repeats=bool(layers)) as calls,
+    ):
+        observers = _observe(model, calls())
         for observer in observers:
             observer.set_range(method, percentile)
-    _warn_of_missing_ranges(observers)
+        adapt(model, layers, calls)
+    _warn_of_missing_ranges(model, observers)
     return model
 
 
@@ -76,6 +83,8 @@ class _Observer:
 
     def __call__(self, x: Tensor) -> None:
         source = self.quantizer.range
+        if isinstance(source, GetBounds):
+            source.add_statistics(source.batch_summary(x))
         if not isinstance(source, StoredRange):
             return
         if source.of_weight:
@@ -86,6 +95,8 @@ class _Observer:
 
     def set_range(self, method: str, percentile: float) -> None:
         source, grid, histogram = self.quantizer.range, self.quantizer.grid, self.histogram
+        if isinstance(source, GetBounds):
+            source.update_bounds()
         if self.weight is not None:
             rows = by_channel(self.weight, source.axis)
             if method == "mse" and isinstance(source, Learned):
@@ -96,7 +107,7 @@ class _Observer:
             histogram.add(rows)
         if histogram is None:
             return
-        if method == "mse":
+        if method == "mse" and isinstance(grid, IntGrid):
             low, high = histogram.least_error(grid)
         elif method == "percentile":
             low, high = histogram.percentile(percentile)
@@ -129,11 +140,12 @@ def _observe(model: nn.Layer, calls: Iterable[Arguments]) -> list[_Observer]:
     return observers
 
 
-def _warn_of_missing_ranges(observers: list[_Observer]) -> None:
+def _warn_of_missing_ranges(model: nn.Layer, observers: list[_Observer]) -> None:
+    optional = {site.quantizer for site in sites_of(model) if site.is_optional}
     missing = [
         str(observer.quantizer.site or "a quantizer")
         for observer in observers
-        if not observer.quantizer.range.is_known()
+        if not observer.quantizer.range.is_known() and observer.quantizer not in optional
     ]
     if missing:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""

@@ -14,11 +14,12 @@ from paddle import nn
 
 from .._checks import check_flag, check_model
 from .._files import publish, staging_folder
+from .._modes import sites_of
 from .._planning.scope import named_layers
 from .._snapshot import borrowed, eager
-from ..quantizers import Quantizer
-from ..quantizers._ranges import StoredRange
-from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from ..quantizers import DSQ, Quantizer
+from ..wrappers._catalog import is_in_dataflow
+from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture
 from .check import check
@@ -63,7 +64,9 @@ class ExportResult:
         if self.integer_layers and self.float_layers:
             lines.append(f"float kernels: {', '.join(self.float_layers)}")
         lines += [self.advice] if self.advice else []
-        lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()]
+        lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()][:5]
+        if len(self.float_sites) > 5:
+            lines.append(f"and {len(self.float_sites) - 5} more in float_sites")
         return "\n".join(lines)
 
 
@@ -111,6 +114,8 @@ def export_all(
 ) -> list[ExportResult]:
     """Write each file name of ``targets`` in its format: all of them, or none."""
     check_model(model)
+    if not all(site.enabled for site in sites_of(model)):
+        raise ValueError("export was called inside paddle_qat.disabled(model). Leave it first.")
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
     arguments, examples = samples.read_spec(input_spec)
@@ -135,6 +140,17 @@ def export_all(
     return results
 
 
+def _lacks_a_range(layer: nn.Layer) -> bool:
+    if isinstance(layer, DSQ):
+        return not layer.is_known() and (layer.site is None or layer.site.role != "weight")
+    if not isinstance(layer, Quantizer):
+        return False
+    source = layer.range
+    if not layer._prepared:  # It has not even seen how many channels there are.
+        return not source.dynamic
+    return not source.is_known() and not source.has_seen_data()
+
+
 def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> None:
     """One eager pass. A layer that inference never reaches needs no range."""
     unseen: dict[str, None] = {}
@@ -144,8 +160,7 @@ def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[nd
         return x
 
     for layer in model.sublayers(include_self=True):
-        source = layer.range if isinstance(layer, Quantizer) else None
-        if isinstance(source, StoredRange) and not source.is_known() and not source.has_seen_data():
+        if _lacks_a_range(layer):
             vars(layer)["transform"] = functools.partial(note, layer)
     samples.call(model, arguments, feeds)
     if unseen:
@@ -176,7 +191,7 @@ def _write(
         ]
     layers, integer = named_layers(model), target.integer_layers()
     used = set(captured.layers.values())
-    weighted = [name for name, layer in layers.items() if wrapper_for(layer) and name in used]
+    weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
     return ExportResult(
         files=files,

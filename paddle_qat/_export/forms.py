@@ -56,6 +56,10 @@ class PlainForm:
         return lambda: constant.detach()
 
     def weight(self, layer: str, weight: IntegerWeight) -> Callable[[], Tensor]:
+        scale = paddle.to_tensor(weight.along(weight.scale))
+        if weight.float8:  # Half precision holds each value exactly.
+            halves = paddle.to_tensor(weight.levels.astype(np.float16))
+            return lambda: paddle.cast(halves, "float32") * scale
         levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
         for dtype in (np.int8, np.int16, np.int32):
             limits = np.iinfo(dtype)
@@ -63,7 +67,6 @@ class PlainForm:
                 break
         offset = max(high - limits.max, 0) + min(low - limits.min, 0)
         stored = paddle.to_tensor((levels - offset).astype(dtype))
-        scale = paddle.to_tensor(weight.along(weight.scale))
 
         def dequantize() -> Tensor:
             values = paddle.cast(stored, "float32")

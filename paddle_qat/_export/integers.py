@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 
 import numpy as np
+import paddle
 from numpy import ndarray
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from .._kernels import backend_for
-from ..quantizers import Quantizer
+from ..quantizers import FloatGrid, Quantizer
+from ..quantizers._layouts import Groups
+from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 
 # Half of int32 is left for the sum of products that is added to the bias.
 _LARGEST_BIAS = 2.0**30
 _SMALLEST_SCALE = 1e-30
+# E2M1's values are all in E4M3, and opset 21 has no 4-bit float.
+_FLOAT8 = {
+    FloatGrid.e4m3(): "FLOAT8E4M3FN",
+    FloatGrid.e5m2(): "FLOAT8E5M2",
+    FloatGrid.e2m1(): "FLOAT8E4M3FN",
+}
 
 
 @dataclass
@@ -24,6 +34,8 @@ class IntegerWeight:
     levels: ndarray
     scale: ndarray
     axis: int | None
+    float8: str | None = None
+    """The ONNX type of the levels, where they are 8-bit floats and not integers."""
 
     def along(self, values: ndarray) -> ndarray:
         return values.reshape([-1 if dim == self.axis else 1 for dim in range(self.levels.ndim)])
@@ -49,31 +61,98 @@ class Bias:
 class Shipped:
     weight: IntegerWeight | ndarray
     """Floats, where the quantizer does not say which integers they stand for."""
-    biases: list[Bias | None]
+    layout: Groups | None = None
+    """How to get the weight's shape back, where its scales run over groups."""
+    factor: ndarray | None = None
+    """What the result is multiplied by, where that cannot go into the scales."""
+    biases: list[Bias | None] = field(default_factory=list)
     """One for each call: its rounding depends on the scale of that call's input."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the layer's op reads the dequantized integers themselves."""
+        weight = self.weight
+        is_integer = isinstance(weight, IntegerWeight) and weight.float8 is None
+        return is_integer and self.layout is None and self.factor is None
 
 
 def as_array(x: Tensor) -> ndarray:
     return x.detach().astype("float32").numpy()
 
 
-def ship(layer: WeightedWrapper, weights: Weights) -> Shipped:
-    values, fold = as_array(weights.quantized), layer._fold
-    integer = _integer_weight(layer, weights, values)
-    if fold is not None and weights.factor is None:
-        factor = as_array(layer._spread(fold.factor()))
-        values = values * factor
-        if integer is not None:
-            integer.levels = integer.levels * np.sign(factor).astype(np.int32)
-            integer.scale, integer.axis = integer.scale * np.abs(factor.ravel()), layer._weight_axis
-    biases = []
+def ship_weight(site: Site, weights: Weights) -> Shipped:
+    quantizer, quantized = site.quantizer, weights.quantized.astype("float32")
+    if not isinstance(quantizer, Quantizer):
+        grid = (
+            quantizer.integer_grid(weights.unrounded)
+            if hasattr(quantizer, "integer_grid")
+            else None
+        )
+        if grid is None:
+            return Shipped(as_array(quantized))
+        scale = np.array(grid[0], np.float32).ravel()
+        axis = None if scale.size == 1 else site.info.channel_axis
+        return Shipped(
+            _as_multiples(site, weights, IntegerWeight(as_array(quantized), scale, axis))
+        )
+    values, axis = as_array(quantizer.arrange(quantized)), quantizer.range.axis
+    scale = as_array(quantizer.step(weights.unrounded))
+    weight = IntegerWeight(values, scale, None if axis is None else axis % values.ndim)
+    layout = quantizer.layout if isinstance(quantizer.layout, Groups) else None
+    if isinstance(quantizer.grid, FloatGrid):
+        weight.float8 = _FLOAT8.get(dataclasses.replace(quantizer.grid, scaled=False))
+    if quantizer.layout is not layout or (
+        isinstance(quantizer.grid, FloatGrid) and not weight.float8
+    ):
+        return Shipped(as_array(quantized))
+    return Shipped(_as_multiples(site, weights, weight), layout)
+
+
+def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> IntegerWeight:
+    """``weight`` comes with its values where its levels go."""
+    name, values = type(site.quantizer).__name__, weight.levels
+    if weight.scale.size not in (1, values.shape[weight.axis or 0]):
+        raise ValueError(
+            f"{name}.integer_grid gave {weight.scale.size} scales for {site.info}. "
+            "Give one, or one for each index of the channel axis."
+        )
+    steps = values / weight.along(np.where(weight.scale > 0, weight.scale, 1))
+    if weight.float8:
+        weight.levels = as_array(site.quantizer.grid.cast(paddle.to_tensor(steps)))
+        return weight
+    weight.levels = np.rint(np.nan_to_num(steps)).astype(np.int32)
+    precision = 0.05 if weights.quantized.element_size() >= 4 else 0.5
+    if not np.abs(steps - weight.levels).max() <= precision:
+        raise ValueError(
+            f"{name} on {site.info} returns values that are not finite multiples of its scale. "
+            "Check the weights for NaN, and its integer_grid."
+        )
+    return weight
+
+
+def ship(layer: WeightedWrapper, site: Site, weights: Weights) -> Shipped:
+    shipped, fold = ship_weight(site, weights), layer._fold
+    weight = shipped.weight
+    if fold is None or fold.commutes:
+        factor = None if fold is None else as_array(layer._spread(fold.factor()))
+        if weights.factor is not None:  # The input's scales, which AQT's mode folded in.
+            steps = as_array(weights.factor)
+            shipped.factor = (1 if factor is None else factor) / np.where(steps == 0, np.inf, steps)
+        elif (
+            factor is not None
+            and isinstance(weight, IntegerWeight)
+            and not (shipped.layout or layer._shares_scales)
+        ):
+            weight.levels = weight.levels * np.sign(factor).astype(weight.levels.dtype)
+            weight.scale, weight.axis = weight.scale * np.abs(factor.ravel()), layer._weight_axis
+        else:
+            shipped.factor = factor
     for call in layer._ports.calls:
         layer._ports.current = call
-        biases.append(_bias(layer, weights))
-    if integer is None:
-        return Shipped(values, biases)
-    integer.widen(np.where(integer.scale > 0, _SMALLEST_SCALE, 0) + _scale_for(biases, integer))
-    return Shipped(integer, biases)
+        shipped.biases.append(_bias(layer, weights))
+    if isinstance(weight, IntegerWeight) and shipped.is_direct:
+        weight.widen(_scale_for(shipped.biases, weight))
+    return shipped
 
 
 def _scale_for(biases: list[Bias | None], weight: IntegerWeight) -> ndarray:
@@ -101,42 +180,3 @@ def _bias(layer: WeightedWrapper, weights: Weights) -> Bias | None:
         None if scale is None else scale.item(),
         rounded is not None,
     )
-
-
-def _integer_weight(
-    layer: WeightedWrapper, weights: Weights, values: ndarray
-) -> IntegerWeight | None:
-    assert layer.weight_site is not None
-    quantizer = layer.weight_site.quantizer
-    found = _weight_scale(quantizer, weights.unrounded, layer._weight_axis)
-    if found is None:
-        return None
-    integer = IntegerWeight(values, *found)
-    scale = integer.along(integer.scale)
-    if scale.size not in (1, values.shape[integer.axis or 0]):
-        raise ValueError(
-            f"{type(quantizer).__name__}.integer_grid gave {scale.size} scales for "
-            f"{layer.weight_site.info}. Give one, or one for each index of the channel axis."
-        )
-    steps = values / np.where(scale > 0, scale, 1)
-    integer.levels = np.rint(steps).astype(np.int32)
-    precision = 0.02 if weights.quantized.element_size() >= 4 else 0.5
-    if not np.abs(steps - integer.levels).max() <= precision:
-        raise ValueError(
-            f"{type(quantizer).__name__} on {layer.weight_site.info} returns values that are not "
-            "finite multiples of its scale. Check the weights for NaN, and its integer_grid."
-        )
-    return integer
-
-
-def _weight_scale(quantizer: nn.Layer, x: Tensor, axis: int) -> tuple[ndarray, int | None] | None:
-    if isinstance(quantizer, Quantizer):
-        scale, low, _ = (np.array(part) for part in quantizer.lattice(backend_for(x), x))
-        # Halves of a step become the odd multiples of half the scale.
-        scale = np.where(low % 1 == 0, scale, scale / 2)
-        return scale, None if quantizer.range.axis is None else quantizer.range.axis % x.ndim
-    grid = quantizer.integer_grid(x) if hasattr(quantizer, "integer_grid") else None
-    if grid is None:
-        return None
-    scale = np.array(grid[0], np.float32).ravel()
-    return scale, None if scale.size == 1 else axis

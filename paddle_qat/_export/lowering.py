@@ -21,11 +21,13 @@ from .._planning.scope import named_layers
 from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..wrappers._batch_norm import Fold, Handover, activation_of, is_channel_last
+from ..wrappers._embedding import QuantizedEmbedding
+from ..wrappers._recurrent import CellWrapper
 from ..wrappers._site import Site
-from ..wrappers._weighted import WeightedWrapper
+from ..wrappers._weighted import WeightedWrapper, Weights
 from .capture import Marker
 from .forms import Grid, PlainForm
-from .integers import IntegerWeight, as_array, ship
+from .integers import IntegerWeight, Shipped, as_array, ship, ship_weight
 
 Probe = tuple[Site, int]
 """A site, and how often it had run before."""
@@ -58,8 +60,8 @@ def lower(model: nn.Layer, form: PlainForm) -> Lowered:
     """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
     lowered = Lowered()
     for name, layer in named_layers(model).items():
-        if isinstance(layer, WeightedWrapper) and layer.weight_site and layer.weight_site.enabled:
-            _lower_weighted(name, layer, layer.weight_site, form, lowered)
+        if isinstance(layer, WeightedWrapper):
+            _lower_wrapper(name, layer, form, lowered)
     of_weights = {
         plugin
         for site in sites_of(model)
@@ -68,8 +70,8 @@ def lower(model: nn.Layer, form: PlainForm) -> Lowered:
     }
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, PACT) and layer not in of_weights:
-            vars(layer)["transform"] = _constant_clip(layer)
-        elif isinstance(layer, Quantizer) and layer not in of_weights:
+            layer.__dict__["transform"] = _constant_clip(layer)
+        elif isinstance(layer, Quantizer) and layer not in of_weights and layer._prepared:
             _lower_quantizer(layer, form, lowered)
         elif isinstance(layer, Site) and layer.info.role != "weight":
             _lower_site(layer, form, lowered)
@@ -100,23 +102,22 @@ def _constant_clip(pact: PACT) -> Callable[[Tensor], Tensor]:
 
 def _lower_quantizer(quantizer: Quantizer, form: PlainForm, lowered: Lowered) -> None:
     name = str(quantizer.site or "a quantizer")
-    if quantizer.range.dynamic or quantizer.per_channel:
-        kind = "dynamic" if quantizer.range.dynamic else "per channel"
-        lowered.float_sites[name] = f"its range is {kind}, so it ships as plain ops"
+    if quantizer.range.dynamic or quantizer.per_channel or not quantizer.is_affine:
+        lowered.float_sites[name] = f"it is {quantizer.scheme}, so it ships as plain ops"
         return
     state = [*quantizer.buffers(), paddle.zeros([1])][0]
     scale, low, high = (part.item() for part in quantizer.lattice(backend_for(state)))
     if scale == 0:
         lowered.float_sites[name] = "it has seen only zeros, so it passes values on unchanged"
-        vars(quantizer)["transform"] = lambda x: x
+        quantizer.__dict__["transform"] = lambda x: x
     elif low % 1:  # Two levels, -B and +B.
         signs = form.activation(Grid(scale / 2, -1, 1))
-        vars(quantizer)["transform"] = lambda x: signs(
+        quantizer.__dict__["transform"] = lambda x: signs(
             (x >= 0).astype("float32") * scale - scale / 2
         )
     else:
         half_up = quantizer.grid.rounding == "half_up"
-        vars(quantizer)["transform"] = form.activation(Grid(scale, int(low), int(high), half_up))
+        quantizer.__dict__["transform"] = form.activation(Grid(scale, int(low), int(high), half_up))
 
 
 def _lower_site(site: Site, form: PlainForm, lowered: Lowered) -> None:
@@ -163,25 +164,64 @@ def _declared_grid(site: Site) -> Grid | None:
     return Grid(scale, int(low - zero_point), int(high - zero_point))
 
 
-def _lower_weighted(
+def _weight_maker(
+    name: str, site: Site, shipped: Shipped, like: Tensor, form: PlainForm, lowered: Lowered
+) -> Callable[[], Tensor]:
+    if isinstance(shipped.weight, IntegerWeight):
+        stored = form.weight(name, shipped.weight)
+    else:
+        kind = type(getattr(site.quantizer, "grid", site.quantizer)).__name__
+        lowered.float_sites[str(site.info)] = f"{kind} gives no integer_grid, so it ships as floats"
+        stored = form.floats(shipped.weight)
+    factor = None if shipped.factor is None else form.floats(shipped.factor.astype(np.float32))
+    dtype = like.dtype
+
+    def make() -> Tensor:
+        weight = stored() if shipped.layout is None else shipped.layout.restore(stored())
+        return (weight if factor is None else weight * factor()).astype(dtype)
+
+    return make
+
+
+def _lower_own_weight(
+    name: str, site: Site, weight: Tensor, form: PlainForm, lowered: Lowered
+) -> Callable[[], Tensor]:
+    shipped = ship_weight(site, Weights(*site.prepare_and_quantize(weight), None))
+    return _weight_maker(name, site, shipped, weight, form, lowered)
+
+
+def _lower_wrapper(name: str, layer: WeightedWrapper, form: PlainForm, lowered: Lowered) -> None:
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        is_baked = isinstance(hook, WeightNorm | SpectralNorm)
+        if is_baked and f"{hook.name}_site" in layer._sub_layers:
+            del layer._forward_pre_hooks[key]
+    site = layer.weight_site
+    if isinstance(layer, CellWrapper):
+        makers = {
+            key: _lower_own_weight(name, each, getattr(layer, key), form, lowered)
+            for key, each in layer._weight_sites().items()
+        }
+        layer.__dict__["_quantized_weights"] = lambda: {k: make() for k, make in makers.items()}
+    elif site is not None and isinstance(layer, QuantizedEmbedding):
+        layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, form, lowered)
+    elif site is not None:
+        _lower_product(name, layer, site, form, lowered)
+
+
+def _lower_product(
     name: str, layer: WeightedWrapper, site: Site, form: PlainForm, lowered: Lowered
 ) -> None:
     weights = layer._weights(site)
-    shipped, dtype, fold = ship(layer, weights), layer.weight.dtype, layer._fold
-    if isinstance(shipped.weight, IntegerWeight):
-        weight = form.weight(name, shipped.weight)
-        biases = [bias and form.bias(bias, shipped.weight) for bias in shipped.biases]
-    else:
-        reason = f"{type(site.quantizer).__name__} gives no integer_grid, so it ships as floats"
-        lowered.float_sites[str(site.info)] = reason
-        weight = form.floats(shipped.weight)
-        biases = [bias and form.floats(bias.values) for bias in shipped.biases]
+    shipped, dtype, fold = ship(layer, site, weights), layer.weight.dtype, layer._fold
+    weight = _weight_maker(name, site, shipped, layer.weight, form, lowered)
+    integers: Any = shipped.weight
+    biases = [
+        bias and (form.bias(bias, integers) if shipped.is_direct else form.floats(bias.values))
+        for bias in shipped.biases
+    ]
     if fold is not None:
         unfolded = {"weight": form.floats(as_array(weights.unfolded))}
         _lower_folded_norm(fold)
-    for key, hook in list(layer._forward_pre_hooks.items()):
-        if isinstance(hook, WeightNorm | SpectralNorm) and hook.name == "weight":
-            del layer._forward_pre_hooks[key]
 
     def run(operands: dict[str, Any], args: Any, kwargs: Any) -> Any:
         values = {key: make().astype(dtype) for key, make in operands.items() if make}
@@ -198,7 +238,7 @@ def _lower_weighted(
         fold.handover = Handover(run(unfolded, args, kwargs), y)
         return fold.handover.output
 
-    vars(layer)["_compute"] = compute
+    layer.__dict__["_compute"] = compute
 
 
 def _lower_folded_norm(fold: Fold) -> None:

@@ -64,7 +64,7 @@ class OnnxFormat:
         return [results[name] for name in outputs], {k: results[n] for k, n in wanted.items()}
 
     def integer_layers(self) -> set[str]:
-        """The layers whose weights go to an integer kernel, by the runtime's own optimised graph."""
+        """The layers whose weights go to an integer kernel in the runtime's optimised graph."""
         optimized, weights = self._path.with_name("optimized"), self._graph.weights
         optimized.mkdir(exist_ok=True)
         _session(str(self._path), optimized / "model.onnx")

@@ -106,7 +106,9 @@ def _input_range(model: nn.Layer) -> tuple[float, float] | None:
     """Values on the scale of the real inputs test more than values that all clip or vanish."""
     site = next((site for site in sites_of(model) if site.info.role == "input"), None)
     quantizer = site and site.quantizer
-    if not isinstance(quantizer, Quantizer) or quantizer.per_channel or quantizer.range.dynamic:
+    if not (isinstance(quantizer, Quantizer) and quantizer.is_affine):
+        return None
+    if quantizer.per_channel or quantizer.range.dynamic:
         return None
     scale, low, high = (part.item() for part in quantizer.lattice(plain))
     return (scale * low, scale * high) if scale > 0 else None
@@ -116,5 +118,5 @@ def _random(spec: InputSpec, batch: int, size: int, ends: Any, rng: np.random.Ge
     shape = [n if n >= 0 else size if axis else batch for axis, n in enumerate(spec.shape)]
     if _dtype(spec).kind != "f":  # 0 and 1 are valid as ids, lengths and masks alike.
         return rng.integers(0, 2, shape).astype(_dtype(spec))
-    values = rng.standard_normal(shape) if ends is None else rng.uniform(*ends, shape)
+    values = rng.standard_normal(shape) if ends is None else rng.uniform(ends[0], ends[1], shape)
     return np.asarray(values, _dtype(spec))

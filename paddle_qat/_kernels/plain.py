@@ -55,8 +55,8 @@ def along(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
     return values.reshape([-1 if dim == axis % x.ndim else 1 for dim in range(x.ndim)])
 
 
-def _other_axes(x: Tensor, axis: int | None) -> list[int]:
-    """The axes of ``_finite_part(x)`` that one range spans."""
+def other_axes(x: Tensor, axis: int | None) -> list[int]:
+    """The axes that one range spans, once ``x`` has an extra last one."""
     return [dim for dim in range(x.ndim + 1) if axis is None or dim != axis % x.ndim]
 
 
@@ -68,12 +68,12 @@ def _finite_part(x: Tensor) -> Tensor:
 
 def extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     """The smallest range that holds zero and every finite element."""
-    x, axes = _finite_part(x), _other_axes(x, axis)
+    x, axes = _finite_part(x), other_axes(x, axis)
     return x.min(axes).reshape([-1]).clip(max=0.0), x.max(axes).reshape([-1]).clip(min=0.0)
 
 
 def mean_magnitude(x: Tensor, axis: int | None) -> Tensor:
-    x, axes = _finite_part(x), _other_axes(x, axis)
+    x, axes = _finite_part(x), other_axes(x, axis)
     return x.abs().astype("float64").mean(axes).reshape([-1]).astype("float32")
 
 
@@ -102,17 +102,13 @@ def quantize(
     if (x.stop_gradient and learning is None) or not paddle.is_grad_enabled():
         return y
 
-    # Infinity is kept out of the gradient's carrier, where it would become NaN.
-    carrier = x.clip(-LARGEST, LARGEST)
     if rounding.margin is None and learning is None:
-        return y + _zero_with_gradient(carrier)
+        return straight_through(y, x)
     margin = rounding.margin or 0.0
     below = steps < where(unranged, -LARGEST, low * EDGE_TOLERANCE - margin)
     above = steps > where(unranged, LARGEST, high * EDGE_TOLERANCE + margin)
     outside = below | above
-    if rounding.margin is not None:
-        carrier = where(outside, 0.0, carrier)
-    result = y + _zero_with_gradient(carrier)
+    result = straight_through(y, x, None if rounding.margin is None else ~outside)
     if learning is None:
         return result
 
@@ -126,6 +122,14 @@ def quantize(
         + (where(below, clipped, 0.0) + error * low_share) * low_move
         + (where(above, clipped, 0.0) + error * (1 - low_share)) * high_move
     )
+
+
+def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tensor:
+    """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
+    if x.stop_gradient or not paddle.is_grad_enabled():
+        return y
+    carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
+    return y + _zero_with_gradient(carrier if passes is None else where(passes, carrier, 0.0))
 
 
 def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from paddle import Tensor, nn
 
 from .._plugin import SiteInfo
 from .._settings import Settings
+from ..quantizers import Quantizer
+from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
+from ..wrappers._catalog import wrapper_for
+from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._passes import ForwardPass, StepCounter
 from ..wrappers._ports import Ports
-from ..wrappers._site import Site, SiteBuilder, move_like
-from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from ..wrappers._site import Site, SiteBuilder, move_like, site_key
+from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
 from .plan import ALREADY_QUANTIZED, Plan, PlannedSite
 from .planner import Request, fold_candidates
@@ -77,12 +82,13 @@ class Applier:
         site.is_shared = len(planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
 
-        key = f"{planned.role}_site"
-        if owner.path not in ((), (0,)):
-            key += "".join(f"_{part}" for part in owner.path).replace(".", "_")
+        key = site_key(planned.role, owner.path)
         key = f"parent{depth}_{key}" if depth else key
+        self._check_mode(site, host)
         self._store(keeper, f"{key}_call{owner.call}" if owner.call else key, site)
-        if planned.role != "weight":
+        if planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):
+            host._bind_input(owner.path, site)
+        elif planned.role != "weight":
             for port in planned.ports:
                 layer = self._layers[port.layer]
                 if "_ports" not in vars(layer):
@@ -91,21 +97,30 @@ class Applier:
                 (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))
         return site
 
+    def _check_mode(self, site: Site, host: nn.Layer) -> None:
+        is_aqt = isinstance(site.quantizer, Quantizer) and site.quantizer.mode == "aqt"
+        if is_aqt and not isinstance(host, nn.Linear):
+            raise ValueError(f"mode='aqt' is for Linear, not for {site.info}. Set it with a Rule.")
+
     def _site_info(self, planned: PlannedSite) -> SiteInfo:
         name = planned.ports[0].layer
         layer = self._layers[name]
         if isinstance(layer, WeightedWrapper):
-            return layer._site_info(layer, name, planned.role, planned.bits)
+            return layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
         info = SiteInfo(layer=name, role=planned.role, bits=planned.bits)
+        if isinstance(layer, Operand):
+            bounds = (0.0, 1.0) if layer.is_probability else None
+            return dataclasses.replace(info, has_heads=True, bounds=bounds)
         if planned.shape is None or len(planned.shape) < 2:
             return info
-        axis = -1 if len(planned.shape) < 4 or self._is_channel_last() else 1
+        axis = 1 if len(planned.shape) in self._channels_first_ranks else -1
         return dataclasses.replace(info, channel_axis=axis, channels=planned.shape[axis])
 
-    def _is_channel_last(self) -> bool:
-        convolutions = (self._layers[name] for name in self._plan.weighted)
-        first = next((layer for layer in convolutions if not isinstance(layer, nn.Linear)), None)
-        return first is not None and first._channel_dim != 1
+    @functools.cached_property
+    def _channels_first_ranks(self) -> set[int]:
+        """Between layers, a tensor is taken to be laid out as the convolutions of its rank are."""
+        convolutions = (x for x in self._layers.values() if isinstance(x, ConvolutionWrapper))
+        return {len(x._kernel_size) + 2 for x in convolutions if x._channel_dim == 1}
 
     def _keeper(self, name: str) -> tuple[int, nn.Layer]:
         """The layer that stores a host's state, and how far below the host it is.
@@ -115,18 +130,19 @@ class Applier:
         host, leaf = self._layers[name], None
         for inner_name, layer in walk(host):
             depth = inner_name.count(".") + bool(inner_name)
-            if isinstance(layer, WeightedWrapper):
-                return depth, layer
             is_container = isinstance(layer, nn.Sequential | nn.LayerList | nn.LayerDict)
+            if isinstance(layer, WeightedWrapper) and not is_container:
+                return depth, layer
             if leaf is None and not is_container and not children(layer):
                 leaf = depth, layer
         return leaf or (0, host)
 
     def _like(self, keeper: nn.Layer) -> Tensor | None:
         """The weight whose device and dtype new state takes."""
-        if isinstance(keeper, WeightedWrapper):
-            return keeper.weight
-        return self._layers[self._plan.weighted[0]].weight if self._plan.weighted else None
+        if not isinstance(keeper, WeightedWrapper) and self._plan.weighted:
+            keeper = self._layers[self._plan.weighted[0]]
+        own = (parameter for parameter in keeper._parameters.values() if parameter is not None)
+        return next(own, None)
 
     def _store(self, keeper: nn.Layer, key: str, layer: nn.Layer) -> None:
         while key in keeper._sub_layers:

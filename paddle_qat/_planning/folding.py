@@ -17,8 +17,9 @@ from ..wrappers._batch_norm import (
     is_channel_last,
     is_stock_batch_norm,
 )
+from ..wrappers._catalog import wrapper_for
 from ..wrappers._passes import ForwardPass, add_hook
-from ..wrappers._weighted import WeightedWrapper, wrapper_for
+from ..wrappers._weighted import WeightedWrapper
 from .plan import Skip
 from .scope import named_layers
 from .trace import Node, Trace, trace

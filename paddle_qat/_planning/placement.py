@@ -12,7 +12,7 @@ from paddle import nn
 
 from .._checks import shown
 from .._plugin import Role
-from ..wrappers._weighted import wrapper_for
+from ..wrappers._catalog import is_in_dataflow, wrapper_for
 from .plan import Plan, PlannedSite, Skip
 from .scope import Scope, children
 from .trace import Node, Trace
@@ -47,7 +47,8 @@ class Placer:
     def __init__(self, trace: Trace, scope: Scope, plan: Plan, quantizes_output: bool) -> None:
         self._nodes, self._scope, self._plan = trace.nodes, scope, plan
         self._quantizes_output = quantizes_output
-        self._wrapped = set(plan.weighted)
+        self._wrapped = {name for name in plan.weighted if is_in_dataflow(scope.layers[name])}
+        self._self_placed = set(plan.weighted) - self._wrapped
         self._fed: set[Node] = set()
         """Tensors that come from a quantized layer or the model's input by integer-like ops."""
         self._integer: set[Node] = set()
@@ -119,7 +120,8 @@ class Placer:
 
     def _wants_float(self, node: Node) -> bool:
         if node.kind == "weighted":
-            return self._is_weight_only(node) or self._has_sites(node)
+            has_own_site = node.layer in self._self_placed or self._has_sites(node)
+            return has_own_site or self._is_weight_only(node)
         return node.kind == "output"
 
     def _is_integer(self, node: Node) -> bool:

@@ -10,6 +10,7 @@ from .._settings import Settings
 from .._structure import Path
 
 ALREADY_QUANTIZED = "already quantized"
+FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"
 NOT_REACHED = "not reached by the example inputs, so its own inputs are quantized"
 
 
@@ -53,7 +54,7 @@ class Plan:
     calls: dict[str, int] = field(default_factory=dict)
     """How often the example inputs called each layer."""
     sources: dict[tuple[str, int], int] = field(default_factory=dict)
-    """For a call of a weighted layer, the index of the site that quantizes its input."""
+    """For a call of a weighted layer, the index of the site that the trace gave its input."""
     folds: dict[str, str] = field(default_factory=dict)
     """The BatchNorm that is folded into each weighted layer."""
     skipped: list[Skip] = field(default_factory=list)

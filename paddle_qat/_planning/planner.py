@@ -15,17 +15,17 @@ from .._recipes import Recipe
 from .._rules import Rule
 from .._settings import Settings
 from .._structure import Path, as_arguments, map_leaves
+from ..wrappers._attention import Operand
 from ..wrappers._base import Wrapper
 from ..wrappers._batch_norm import is_batch_norm
+from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for
 from ..wrappers._functional import functional_op
-from ..wrappers._weighted import WEIGHTED_WRAPPERS, wrapper_for
+from ..wrappers._recurrent import cells_of, fused_cells
 from .folding import find_folds
 from .placement import Placer
-from .plan import ALREADY_QUANTIZED, NOT_REACHED, Plan, PlannedSite, Port, Skip
+from .plan import ALREADY_QUANTIZED, FUSED_STATES, NOT_REACHED, Plan, PlannedSite, Port, Skip
 from .scope import Scope
 from .trace import trace
-
-STOCK_LAYERS = tuple(wrapper._stock for wrapper in WEIGHTED_WRAPPERS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,7 @@ def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
         for name, layer in scope.layers.items()
         if functional_op(layer) and "_ports" not in vars(layer) and not scope.skip_reason(name)
     ]
+    functional += [name for name in scope.layers if _is_chosen_operand(scope, name)]
     _check_something_to_do(plan, scope, unsupported, bool(functional))
 
     if example_inputs is None:
@@ -62,10 +63,12 @@ def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
     elif plan.weighted or functional:
         _place_by_dataflow(plan, scope, request, example_inputs)
 
+    inside_fused_ops = {id(cell) for layer in scope.layers.values() for cell in fused_cells(layer)}
     for name in (*plan.weighted, *functional):
-        if name not in plan.calls:
+        layer = scope.layers[name]
+        if name not in plan.calls and id(layer) not in inside_fused_ops:
             _place_on_layer(plan, scope, name, request.recipe)
-            if example_inputs is not None:
+            if plan.calls and (is_in_dataflow(layer) or functional_op(layer)):
                 plan.skipped.append(Skip(name, NOT_REACHED))
     if unsupported:
         listed = "; ".join(f"{shown(skip.layer)}: {skip.reason}" for skip in unsupported[:5])
@@ -78,22 +81,36 @@ def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
     return plan
 
 
+def _is_chosen_operand(scope: Scope, name: str) -> bool:
+    """Attention's operands stay float unless a rule has a setting for them."""
+    layer = scope.layers[name]
+    if not isinstance(layer, Operand) or "_ports" in vars(layer) or scope.skip_reason(name):
+        return False
+    return scope.deciding_rule("output", name) is not None
+
+
 def _choose_layers(plan: Plan, scope: Scope, request: Request) -> list[Skip]:
     """Add the weighted layers to the plan. Returns those left float without being asked to."""
     unsupported: list[Skip] = []
     registered = {id(layer) for layer in scope.layers.values()}
+    fused_in = {id(cell): layer for layer in scope.layers.values() for cell in cells_of(layer)}
     for name, layer in scope.layers.items():
-        asked = scope.skip_reason(name)
+        asked, wrapper = scope.skip_reason(name), wrapper_for(layer)
+        owner = fused_in.get(id(layer), layer)
+        asked = asked or (
+            "skip_quant is True" if getattr(owner, "skip_quant", None) is True else None
+        )
         unsupported += [] if asked else _unregistered_layers(name, layer, registered)
-        if wrapper_for(layer) is None:
-            if any(p is not None and p.ndim > 1 for p in layer._parameters.values()):
+        if wrapper is None:
+            has_weights = any(p is not None and p.ndim > 1 for p in layer._parameters.values())
+            if has_weights and not cells_of(layer):
                 reason = asked or f"there is no quantized {type(layer).__name__}"
                 (plan.skipped if asked else unsupported).append(Skip(name, reason))
             continue
         settings = scope.settings(name)
         if isinstance(layer, Wrapper):
             asked = ALREADY_QUANTIZED
-        elif not isinstance(layer, request.layer_types):
+        elif not any(isinstance(each, request.layer_types) for each in (layer, owner)):
             asked = asked or "not in quantizable_layer_type"
         elif settings.weight_bits is None and settings.activation_bits is None:
             asked = asked or "weight_bits and activation_bits are None"
@@ -103,8 +120,10 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request) -> list[Skip]:
             unsupported.append(Skip(name, "its forward was replaced on the instance; subclass it"))
         else:
             plan.weighted.append(name)
-            if settings.weight_bits is not None:
-                plan.add(_own_site(scope, name, "weight", (), "weight"))
+            for weight in wrapper._weight_names(layer) if settings.weight_bits else ():
+                plan.add(_own_site(scope, name, "weight", (weight,), weight))
+            if fused_cells(layer) and settings.activation_bits:
+                plan.skipped.append(Skip(name, FUSED_STATES))
     plan.skipped += unsupported
     return unsupported
 
@@ -140,9 +159,9 @@ def _check_something_to_do(
     else:
         found = "".join(f" {shown(skip.layer)}: {skip.reason}." for skip in unsupported[:5])
         raise ValueError(
-            f"This {model} has nothing to quantize: no Conv2D, Conv2DTranspose or Linear is among "
-            f"its sublayers.{found} Pass the model that holds such layers as attributes, or in "
-            "nn.Sequential, nn.LayerList or nn.LayerDict."
+            f"This {model} has nothing to quantize: no Conv2D, Linear, Embedding or their kin "
+            f"is among its sublayers.{found} Pass the model that holds such layers as attributes, "
+            "or in nn.Sequential, nn.LayerList or nn.LayerDict."
         )
 
 
@@ -155,12 +174,17 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
     """Placement that knows nothing of a layer's neighbours."""
     if scope.settings(name).activation_bits is None:
         return
-    op = functional_op(scope.layers[name])
-    if op is None:
-        plan.sources[name, 0] = plan.add(_own_site(scope, name, "input", (0,), "layer input"))
+    layer = scope.layers[name]
+    if wrapper := wrapper_for(layer):
+        for path in wrapper._input_paths(layer):
+            plan.add(_own_site(scope, name, "input", path, "layer input"))
         return
+    if isinstance(layer, Operand):
+        plan.add(_own_site(scope, name, "output", (), "operand of attention"))
+        return
+    op = functional_op(layer)
     result = _own_site(scope, name, "output", (), f"result of the {op}")
-    if recipe.functional_result and isinstance(scope.layers[name], nn.quant.FloatFunctionalLayer):
+    if recipe.functional_result and isinstance(layer, nn.quant.FloatFunctionalLayer):
         result.recipe_decides = result.rule is None
         plan.sites += [] if op == "concat" else [result]
         return
@@ -173,15 +197,22 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
 
 def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, example_inputs: Any) -> None:
     flow = trace(scope.layers, *as_arguments(scope.layers[""], example_inputs))
-    plan.calls = flow.calls
     plan.folds, unfolded = find_folds(flow, scope.layers, *fold_candidates(plan, scope))
     plan.skipped += unfolded
-    Placer(flow, scope, plan, request.recipe.quantizes_output).place()
+    if request.recipe.follows_dataflow:
+        # The others place their own sites, which all of their calls share.
+        plan.calls = {
+            name: count
+            for name, count in flow.calls.items()
+            if is_in_dataflow(scope.layers[name]) or not wrapper_for(scope.layers[name])
+        }
+        Placer(flow, scope, plan, request.recipe.quantizes_output).place()
 
 
 def fold_candidates(plan: Plan, scope: Scope) -> tuple[set[str], set[str]]:
     """The names of the layers with a quantized weight, and of the BatchNorms in scope."""
     weights = {site.ports[0].layer for site in plan.sites if site.role == "weight"}
+    weights = {name for name in weights if is_in_dataflow(scope.layers[name])}
     norms = {
         name
         for name, layer in scope.layers.items()

@@ -23,9 +23,10 @@ from .._modes import disabled
 from .._snapshot import borrowed, eager
 from .._structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
 from ..wrappers._batch_norm import is_batch_norm
+from ..wrappers._catalog import wrapper_for
+from ..wrappers._embedding import attend_in_float
 from ..wrappers._functional import functional_op
 from ..wrappers._passes import add_hook
-from ..wrappers._weighted import wrapper_for
 from .plan import Port
 
 _OPS_BY_KIND = {
@@ -222,6 +223,8 @@ def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
         for name, layer in layers.items():
             add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
             add_hook(layer, recorder.leave, pre=False, first=True)
+            if isinstance(layer, nn.Embedding) and not hasattr(layer, "attend"):
+                vars(layer)["attend"] = functools.partial(attend_in_float, layer)
         try:
             with _noting_max_pools(recorder):
                 model(*args, **kwargs)

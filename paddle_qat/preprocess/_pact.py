@@ -71,7 +71,7 @@ class PACT(Plugin):
     def _update_alpha(self, ops: Backend, x: Tensor) -> None:
         alpha = ops.read(self.alpha)
         if self.starts_from_data:
-            low, high = ops.extremes(x, None)
+            low, high = ops.extremes(self.unpadded(x), None)
             largest = ops.maximum(high, -low) if self.two_sided else high
             started = ops.read(self.started)
             begin = (started == 0) & (largest > 0)

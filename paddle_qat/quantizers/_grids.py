@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from .._checks import check_bits, check_choice, check_flag
 from .._kernels import Array, Backend, Lattice
+from ._formats import BoundedGrid
 
 _SMALLEST_SCALE = 1e-37
 
@@ -78,3 +80,6 @@ class SignOrStepGrid(IntGrid):
 
     def _round_zero_point(self, ops: Backend, zero_point: Array) -> Array:
         return ops.floor(zero_point * 2 + 0.5) * 0.5
+
+
+Grid: TypeAlias = IntGrid | BoundedGrid

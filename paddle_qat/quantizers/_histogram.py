@@ -94,6 +94,11 @@ class Histogram:
 
 def least_error_range(grid: IntGrid, rows: ndarray) -> tuple[ndarray, ndarray]:
     """The range of each row on which ``grid`` makes the least squared error."""
+    at_once = max(_CHUNK // 4 // rows.shape[1], 1)
+    if len(rows) > at_once:  # The search reads its rows many times, so they should stay in cache.
+        chunks = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
+        low, high = zip(*(least_error_range(grid, chunk) for chunk in chunks), strict=True)
+        return np.concatenate(low), np.concatenate(high)
     if rows.shape[1] > _TENSOR_BINS:
         histogram = Histogram(len(rows))
         histogram.add(rows)
@@ -108,7 +113,7 @@ def _search(
 ) -> tuple[ndarray, ndarray]:
     best = np.array(grid.cover(host, low, high))
     unit = np.maximum(np.abs(best).max(axis=0), np.float32(1e-37))
-    values, best = values / unit[:, None], best / unit
+    values, best, counts = values / unit[:, None], best / unit, counts.astype(np.float32)
     widest = np.abs(best)
     least = _squared_error(grid, values, counts, best)
     moves = [(1, 1)] if grid.symmetric or not low.any() else [(1, 1), (1, 0), (0, 1)]
@@ -130,4 +135,4 @@ def _squared_error(grid: IntGrid, values: ndarray, counts: ndarray, ends: ndarra
     error = values / np.where(scale > 0, scale, 1) - offset
     error -= np.rint(np.clip(error, low - offset, high - offset))
     error *= error
-    return np.einsum("cn,cn->c", error, counts.astype(np.float32)) * scale[:, 0] ** 2
+    return np.einsum("cn,cn->c", error, counts) * scale[:, 0] ** 2

@@ -10,9 +10,9 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._compiling import is_tracing
-from .._kernels import Array, Backend, Lattice, Learning, host, plain
+from .._kernels import Array, Backend, Learning, host, plain
 from .._plugin import is_set
-from ._grids import IntGrid
+from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
 from ._ranges import StoredRange
 
@@ -29,11 +29,14 @@ class Learned(StoredRange):
     follow a weight that grows or shrinks as a whole.
     """
 
-    GAIN = 1.0
+    grid: IntGrid
+
+    # Measured at 2 and 4 bits: 1 adapts too slowly for a short run, and 10 diverges under Momentum.
+    GAIN = 3.0
     # No end strays further than e**10 from its start, whatever the learning rate.
     _FURTHEST = 10.0
 
-    def prepare(self, grid: IntGrid, axis: int | None, channels: int, of_weight: bool) -> None:
+    def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         super().prepare(grid, axis, channels, of_weight)
         self.register_buffer("started", paddle.zeros([1], "float32"))
         self._create_parameter()
@@ -87,12 +90,12 @@ class Learned(StoredRange):
             self.set_ends(x, *self._starting_ends(x), batches=1)
             self.started.set_value(np.zeros(1, np.float32))
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(x)
         state = ops.read(self.state)
         exponent = (ops.read(self.stretch) * self.GAIN).clip(-self._FURTHEST, self._FURTHEST)
         factor = ops.exp(exponent) * self._unit(ops, x)
-        return self.grid.fit(ops, state[0] * factor[0], state[1] * factor[-1])
+        return state[0] * factor[0], state[1] * factor[-1]
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         stretch = self.stretch
@@ -133,11 +136,12 @@ class Lsq(Learned):
         ops.write(self.step, [ops.where((first_step > 0) & waiting, first_step, step)])
         super()._observe_extremes(ops, x, for_good)
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(x)
         step = ops.read(self.step)[0]
         scale = ops.maximum(step, -step)
-        return Lattice(scale, *(ops.full_like(scale, end) for end in self.grid.signed_limits))
+        first, last = self.grid.signed_limits
+        return scale * first, scale * last
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         if self.step.stop_gradient:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._compiling import is_tracing
-from .._kernels import Backend, Lattice, Rounding, backend_for
+from .._kernels import Backend, Lattice, Rounding, backend_for, plain
 from .._plugin import Plugin, SiteInfo
-from ._grids import IntGrid
-from ._ranges import Fixed, Range, StoredRange
+from ._formats import BoundedGrid
+from ._grids import Grid, IntGrid, SignOrStepGrid
+from ._layouts import Groups, Tokens
+from ._learned import Learned
+from ._ranges import Fixed, MeanMagnitude, Range
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
-
-
-class UnseenRangeWarning(UserWarning):
-    """A quantizer was asked for a result before it had a range."""
 
 
 class Notice:
@@ -27,19 +29,35 @@ class Notice:
 
     given = False
 
+    def warn_unseen(self, subject: str, only_zeros: bool = False) -> None:
+        if not self.given:
+            self.given = True
+            warnings.warn(
+                f"{subject} has {'seen only zeros' if only_zeros else 'not seen any data'}, so it "
+                "has no range. Such quantizers pass values on in float. Call "
+                "paddle_qat.calibrate(model, batches), or train in model.train() mode, first.",
+                stacklevel=2,
+            )
+
 
 class Quantizer(Plugin):
     """Rounds a tensor to ``grid``, between the ends that ``range`` gives.
 
     Args:
         grid: Which numbers exist.
-        range: Where the ends come from. The quantizer keeps its own copy.
-        per_channel: One range for each index of ``axis``, not one for the tensor.
+        range: Where the ends come from. The quantizer keeps its own copy. An unscaled
+            ``FloatGrid`` needs none.
+        per_channel: One range for each index of ``axis``, not one for the tensor. With
+            ``MinMax()`` and ``axis=0`` on an activation, that is one for each example.
         axis: By default the channel axis of the site, or 0 for a quantizer used alone.
+        per_token: One ``MinMax`` range for each vector along the last axis.
+        group_size: One range for each so many neighbouring weights of an output channel.
         gradient: Rounding always has derivative 1. ``"clipped"`` gives values outside the range
             no gradient, ``"rounded"`` those more than half a step outside, and ``"identity"``
             passes all. Behind a preprocess it is always ``"identity"``: what PACT clips lies
             on or beyond the range's end, so a mask would starve its alpha.
+        mode: On the weight of a Linear, ``"aqt"`` first folds the input's per-channel scales
+            into the weight's rows, so that the product can be one of integers.
 
     Example:
         >>> quantizer = Quantizer(IntGrid(3), Fixed(-2.0, 1.5))
@@ -49,53 +67,70 @@ class Quantizer(Plugin):
 
     collector: Callable[[Tensor], None] | None = None
     """While calibration sets this, tensors go to it and pass unchanged."""
+    recorder: Callable[[Quantizer, Backend, Tensor], None] | None = None
+    """Under several ranks, told of each batch before the range takes it in."""
 
     def __init__(
         self,
-        grid: IntGrid,
-        range: Range,
+        grid: Grid,
+        range: Range | None = None,
         per_channel: bool = False,
         *,
         axis: int | None = None,
+        per_token: bool = False,
+        group_size: int | None = None,
         gradient: str = "clipped",
+        mode: str = "fake_quant",
     ) -> None:
         super().__init__()
-        if not isinstance(grid, IntGrid):
-            raise TypeError(f"grid must be a grid such as IntGrid(8), got {grid!r}.")
-        if not isinstance(range, Range):
-            raise TypeError(
-                "range must be an instance of Fixed, MinMax, MovingAverage or Learned, such as "
-                f"MinMax(), got {range!r}."
-            )
-        if axis is not None and not per_channel:
+        self.grid: Any = grid
+        self.range = copy.deepcopy(_checked_range(grid, range))
+        if group_size is not None:
+            group_size = check_integer("group_size", group_size, "None, or 1 or more", 1)
+        if check_flag("per_token", per_token) and (per_channel or group_size):
+            raise ValueError("per_token cannot be combined with per_channel or group_size.")
+        if per_token and not self.range.dynamic:
+            raise ValueError("Tokens come and go, so per_token=True needs the range MinMax().")
+        if axis is not None and not (per_channel or group_size):
             raise ValueError(f"axis={axis!r} has no effect unless per_channel=True.")
-        self.grid = grid
-        self.range = copy.deepcopy(range)
-        self.per_channel = check_flag("per_channel", per_channel) and not isinstance(range, Fixed)
+        varies = not isinstance(self.range, Fixed)
+        self.per_channel = varies and (check_flag("per_channel", per_channel) or bool(group_size))
+        self.group_size = group_size if varies else None
         self.axis = None if axis is None else check_integer("axis", axis, "an axis or None", -9, 9)
         self.gradient = check_choice("gradient", gradient, _GRADIENT_MARGINS)
+        self.mode = check_choice("mode", mode, ("fake_quant", "aqt"))
+        self.layout: Tokens | Groups | None = Tokens() if per_token else None
         self.notice = Notice()
         self._prepared = False
         if not self.per_channel:
-            self._prepare(None, 1)
+            self._prepare(0 if per_token else None, 1)
 
     @property
     def bits(self) -> int:
         return self.grid.bits
 
     @property
+    def is_affine(self) -> bool:
+        """Whether it is whole steps of one scale for the tensor, or for each channel."""
+        return isinstance(self.grid, IntGrid) and self.layout is None
+
+    @property
     def scheme(self) -> str:
         """A few words for a table."""
-        symmetry = "symmetric" if self.grid.symmetric else "asymmetric"
-        granularity = "channel" if self.per_channel else "tensor"
-        return f"{symmetry}, per {granularity}, {type(self.range).__name__}"
+        grid = "symmetric" if self.grid.symmetric else "asymmetric"
+        unit = "token" if self.layout else "channel" if self.per_channel else "tensor"
+        unit = f"group of {self.group_size}" if self.group_size else unit
+        kind = grid if isinstance(self.grid, IntGrid) else type(self.grid).__name__
+        return f"{kind}, per {unit}, {type(self.range).__name__}"
 
     def bind_site(self, site: SiteInfo) -> None:
         super().bind_site(site)
+        if site.role != "weight" and (self.group_size or self.mode == "aqt"):
+            raise ValueError(f"group_size and mode='aqt' are for weights, not for {site}.")
         if site.preprocessed:
             self.gradient = "identity"
         if not self.per_channel:
-            self._prepare(None, 1)
+            self._prepare(0 if self.layout else None, 1)
         elif site.role == "weight" and site.weight_shape is not None:
             self._prepare_for_shape(site.weight_shape)
         elif self.axis in (None, site.channel_axis) and site.channels is not None:
@@ -104,23 +139,43 @@ class Quantizer(Plugin):
     def _prepare(self, axis: int | None, channels: int) -> None:
         of_weight = self.site is not None and self.site.role == "weight"
         self.range.prepare(self.grid, axis, channels, of_weight)
-        margin = _GRADIENT_MARGINS[self.gradient]
-        self._rounding = Rounding(self.grid.rounding == "half_up", self.grid.half_steps, margin)
+        if isinstance(self.grid, IntGrid):
+            margin = _GRADIENT_MARGINS[self.gradient]
+            self._rounding = Rounding(self.grid.rounding == "half_up", self.grid.half_steps, margin)
         self._prepared = True
 
     def _prepare_for_shape(self, shape: tuple[int, ...]) -> None:
         axis = self.axis
+        if axis is None and self.site is not None:
+            axis = self.site.channel_axis
         if axis is None:
-            axis = 0 if self.site is None else self.site.channel_axis or 0
+            axis = self.range.default_axis(len(shape))
         if not -len(shape) <= axis < len(shape):
             raise ValueError(f"{self._name()} has axis={axis}, which shape {list(shape)} lacks.")
-        self._prepare(axis, shape[axis])
+        if self.group_size is None:
+            self._prepare(axis, shape[axis])
+            return
+        fan_in = Groups.fan_in(shape, axis)
+        if fan_in % self.group_size:
+            raise ValueError(
+                f"{self._name()} has group_size={self.group_size}, which does not divide the "
+                f"{fan_in} weights of a channel. Choose one that does, with a Rule for this layer."
+            )
+        self.layout = Groups(self.group_size, axis % len(shape), shape)
+        self._prepare(0, math.prod(shape) // self.group_size)
 
-    def _fit_channels(self, x: Tensor) -> None:
+    def _check_channels(self, x: Tensor) -> None:
         """Fail here, because the fused kernel trusts that there is a scale for each channel."""
         if not self._prepared:
             self._prepare_for_shape(tuple(x.shape))
         source = self.range
+        if isinstance(self.layout, Groups):
+            if tuple(x.shape) != self.layout.shape:
+                raise ValueError(
+                    f"{self._name()} has groups for shape {list(self.layout.shape)}, "
+                    f"but got {list(x.shape)}."
+                )
+            return
         has_axis = -x.ndim <= source.axis < x.ndim
         if not (has_axis and (source.dynamic or x.shape[source.axis] == source.channels)):
             raise ValueError(
@@ -131,45 +186,116 @@ class Quantizer(Plugin):
     def _name(self) -> str:
         return f"The quantizer on {self.site}" if self.site else "This quantizer"
 
+    def arrange(self, x: Tensor) -> Tensor:
+        """``x`` as the range sees it: its ``axis`` runs over the ranges."""
+        return x if self.layout is None else self.layout.arrange(x)
+
+    def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
+        return arranged if self.layout is None else self.layout.restore(arranged, like)
+
     def transform(self, x: Tensor) -> Tensor:
         if self.per_channel:
-            self._fit_channels(x)
+            self._check_channels(x)
+        values = self.arrange(x)
+        # A padded token has a range of its own, so there is nothing for it to move.
+        sample = values if self.padding is None or self.layout else self.unpadded(x)
         if self.collector is not None:
-            self.collector(x)
+            self.collector(sample)
             return x
-        ops, source = backend_for(x), self.range
+        source, grid = self.range, self.grid
+        ops = backend_for(x) if isinstance(grid, IntGrid) else plain
         if self.training and not self.frozen:
-            source.observe(ops, x, quantizing=True)
+            self._observe(ops, sample, quantizing=True)
         elif not is_tracing() and not source.is_known():
-            self._warn_unseen()
-        lattice = source.lattice(ops, x)
-        return ops.quantize(x, lattice, source.axis, self._rounding, source.learning(ops, x))
+            self.notice.warn_unseen(self._name(), only_zeros=source.has_seen_data())
+        if isinstance(grid, IntGrid):
+            lattice, learning = self._lattice(ops, sample), source.learning(ops, values)
+            y = ops.quantize(values, lattice, source.axis, self._rounding, learning)
+        else:
+            y = self._quantize_to_bound(grid, values, sample)
+        return self.restore(y, x)
+
+    def _observe(self, ops: Backend, sample: Tensor, quantizing: bool) -> None:
+        if self.recorder is not None:
+            self.recorder(self, ops, sample)
+        self.range.observe(ops, sample, quantizing)
+
+    def _quantize_to_bound(self, grid: BoundedGrid, x: Tensor, sample: Tensor) -> Tensor:
+        bound = plain.along(self._bound(sample), x, self.range.axis)
+        y, inside = grid.quantize(x.detach(), bound)
+        if not isinstance(self.range, Fixed):
+            unranged = (bound == 0).expand_as(x)
+            y, inside = paddle.where(unranged, x.detach(), y), inside | unranged
+        return plain.straight_through(y, x, None if self.gradient == "identity" else inside)
+
+    def _bound(self, sample: Tensor | None) -> Tensor:
+        return self.grid.cover(plain, *self.range.ends(plain, sample))[1]
+
+    def _lattice(self, ops: Backend, sample: Tensor | None) -> Lattice:
+        assert isinstance(self.grid, IntGrid)
+        if isinstance(self.range, Fixed) and self.range.low == self.range.high:
+            return Lattice(ops.constant(1), ops.constant(0), ops.constant(0))
+        return self.grid.fit(ops, *self.range.ends(ops, sample))
 
     def observe(self, x: Tensor) -> None:
         """Update the range from a training batch that will not be quantized."""
         if self.frozen or 0 in x.shape:
             return
         if self.per_channel:
-            self._fit_channels(x)
-        self.range.observe(backend_for(x), x.astype("float32"), quantizing=False)
+            self._check_channels(x)
+        sample = self.arrange(self.unpadded(x.astype("float32")))
+        self._observe(backend_for(x), sample, quantizing=False)
 
     def lattice(self, ops: Backend, x: Tensor | None = None) -> Lattice:
-        """The lattice that evaluation uses. A weight's or a dynamic range needs ``x``."""
-        return self.range.lattice(ops, None if x is None else x.astype("float32"))
+        """The lattice of an ``IntGrid`` in evaluation. A weight's or a dynamic one needs ``x``."""
+        return self._lattice(ops, None if x is None else self.arrange(x.astype("float32")))
 
-    def _warn_unseen(self) -> None:
-        if self.notice.given:
-            return
-        self.notice.given = True
-        only_zeros = isinstance(self.range, StoredRange) and self.range.has_seen_data()
-        warnings.warn(
-            f"{self._name()} has {'seen only zeros' if only_zeros else 'not seen any data'}, so "
-            "it has no range. Such quantizers pass values on in float. Call "
-            "paddle_qat.calibrate(model, batches), or train in model.train() mode, first.",
-            UnseenRangeWarning,
-            stacklevel=2,
-        )
+    def step(self, x: Tensor | None = None) -> Tensor:
+        """For each range, the unit of the grid's values in evaluation; 0 where there is none."""
+        grid = self.grid
+        if isinstance(grid, IntGrid):
+            scale, low, _ = self.lattice(plain, x)
+            return paddle.where(low == low.floor(), scale, scale / 2)
+        bound = self._bound(None if x is None else self.arrange(x.astype("float32")))
+        return grid.step(bound) * (bound > 0).astype("float32")
 
     def __repr__(self) -> str:
-        options = ", per_channel=True" if self.per_channel else ""
-        return f"Quantizer({self.grid}, {self.range}{options}, gradient={self.gradient!r})"
+        return f"{type(self).__name__}({self.bits} bits, {self.scheme}, {self.gradient} gradient)"
+
+
+def _checked_range(grid: Any, source: Any) -> Range:
+    if not isinstance(grid, IntGrid | BoundedGrid):
+        raise TypeError(f"grid must be a grid such as IntGrid(8), got {grid!r}.")
+    if isinstance(grid, BoundedGrid) and not grid.needs_range:
+        return Fixed(-1, 1)
+    if not isinstance(source, Range):
+        raise TypeError(
+            "range must be an instance of Fixed, MinMax, MovingAverage, Learned or GetBounds, "
+            f"such as MinMax(), got {source!r}."
+        )
+    if isinstance(source, Learned) and not isinstance(grid, IntGrid):
+        raise ValueError(f"Learned needs an IntGrid. With {grid}, use MovingAverage or GetBounds.")
+    return source
+
+
+class Binary(Quantizer):
+    """One bit: ``B * sign(x)``, where the sign of 0 is +1.
+
+    For a weight, and used alone, B is the mean magnitude (of each output channel, at a site) and
+    the gradient is 1. For an activation B is learned, and values beyond it get no gradient. An
+    activation that is never negative, such as a ReLU's, would be constant; it gets 0 and B.
+
+    Example:
+        >>> Binary()(paddle.to_tensor([-1.0, 0.5, 4.5])).tolist()
+        [-2.0, 2.0, 2.0]
+    """
+
+    def __init__(self) -> None:
+        super().__init__(IntGrid(1), MeanMagnitude(), gradient="identity")
+
+    def bind_site(self, site: SiteInfo) -> None:
+        self.per_channel = site.role == "weight"
+        if site.role != "weight":
+            self.grid, self.range = SignOrStepGrid(1, symmetric=False), Learned()
+            self.gradient = "clipped"
+        super().bind_site(site)

@@ -8,9 +8,9 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._checks import check_number
-from .._kernels import Array, Backend, Lattice, Learning, host
+from .._kernels import Array, Backend, Learning, host
 from .._plugin import ExactState, is_set
-from ._grids import IntGrid
+from ._grids import Grid
 
 
 class Range(ExactState):
@@ -19,20 +19,31 @@ class Range(ExactState):
     dynamic = False
     """Whether the ends are taken from each tensor as it comes."""
 
-    def prepare(self, grid: IntGrid, axis: int | None, channels: int, of_weight: bool) -> None:
+    def default_axis(self, rank: int) -> int:
+        """The channel axis for a quantizer that is used alone."""
+        return 0
+
+    def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         self.grid, self.axis, self.channels, self.of_weight = grid, axis, channels, of_weight
 
     def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
         """Take in a training batch, which is then quantized unless a delay is running."""
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
-        """The lattice for ``x``, which a static range of an activation does not need."""
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        """The ends for ``x``, which a static range of an activation does not need.
+
+        Ends that are both zero mean that there is no range yet.
+        """
         raise NotImplementedError
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         return None
 
     def is_known(self) -> bool:
+        return True
+
+    def has_seen_data(self) -> bool:
+        """Whether a range that is not known is so because the data was all zeros."""
         return True
 
     def _batch_ends(self, ops: Backend, x: Tensor) -> tuple[Array, Array]:
@@ -49,22 +60,40 @@ class Fixed(Range):
         if self.low == self.high != 0:
             raise ValueError(f"The range [{low}, {high}] is empty: make high larger than low.")
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
-        if self.low == self.high:
-            return Lattice(ops.constant(1), ops.constant(0), ops.constant(0))
-        return self.grid.fit(ops, ops.constant(self.low), ops.constant(self.high))
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        return ops.constant(self.low), ops.constant(self.high)
 
     def extra_repr(self) -> str:
         return f"{self.low}, {self.high}"
 
 
 class MinMax(Range):
-    """The extremes of the tensor itself, and zero, found anew on every call."""
+    """The extremes of the tensor itself, and zero, found anew on every call.
+
+    Both ends are multiplied by ``clipping_coeff``.
+    """
 
     dynamic = True
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
-        return self.grid.fit(ops, *ops.extremes(x, self.axis))
+    def __init__(self, clipping_coeff: float = 1.0) -> None:
+        super().__init__()
+        self.clipping_coeff = check_number("clipping_coeff", clipping_coeff, "above 0", 1e-30)
+
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        low, high = ops.extremes(x, self.axis)
+        if self.clipping_coeff == 1:
+            return low, high
+        return low * self.clipping_coeff, high * self.clipping_coeff
+
+
+class MeanMagnitude(Range):
+    """Plus and minus the tensor's mean magnitude: the least squared error for two levels."""
+
+    dynamic = True
+
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        magnitude = ops.mean_magnitude(x, self.axis)
+        return -magnitude, magnitude
 
 
 class StoredRange(Range):
@@ -74,7 +103,7 @@ class StoredRange(Range):
     weights, and the number of batches seen. There is a column for each channel.
     """
 
-    def prepare(self, grid: IntGrid, axis: int | None, channels: int, of_weight: bool) -> None:
+    def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         super().prepare(grid, axis, channels, of_weight)
         self.register_buffer("state", paddle.zeros([4, channels], "float32"))
 
@@ -127,13 +156,13 @@ class MovingAverage(StoredRange):
         ]
         ops.write(self.state, [*rows, state[3] + 1])
 
-    def lattice(self, ops: Backend, x: Tensor | None) -> Lattice:
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         low, high = self._stored_ends(ops)
         if self.of_weight:  # A weight needs no data to know its range.
             own_low, own_high = self._batch_ends(ops, x)
             known = high > low
             low, high = ops.where(known, low, own_low), ops.where(known, high, own_high)
-        return self.grid.fit(ops, low, high)
+        return low, high
 
     def set_ends(self, x: Tensor | None, low: ndarray, high: ndarray, batches: int) -> None:
         weight = float(np.sum(self.momentum ** np.arange(batches)))

@@ -27,6 +27,12 @@ class Wrapper(nn.Layer):
     def _adopt(cls, layer: nn.Layer, float_class: type) -> None:
         set_class(layer, _class_for(cls, float_class))
 
+    @classmethod
+    def _wrap(cls, layer: nn.Layer) -> Any:
+        if not isinstance(layer, cls):
+            cls._adopt(layer, type(layer))
+        return layer
+
     def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
         """The user's own ``forward``, which reads ``shadows`` in place of those attributes."""
         attributes = self.__dict__

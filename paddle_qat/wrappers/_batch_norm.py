@@ -103,12 +103,6 @@ class QuantizedBatchNorm(Wrapper):
     _fold: Fold | None = None
     _freeze_at: tuple[StepCounter, int] | None = None
 
-    @classmethod
-    def _wrap(cls, norm: nn.Layer) -> QuantizedBatchNorm:
-        if not isinstance(norm, cls):
-            cls._adopt(norm, type(norm))
-        return norm
-
     def _is_frozen(self) -> bool | Tensor:
         if not self.training or self._use_global_stats:
             return True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -14,10 +13,20 @@ from paddle import Tensor, nn
 from .._checks import add_context
 from .._compiling import entry_point, is_tracing, traceable
 from .._plugin import Plugin, SiteInfo
+from .._recipes import QuantizerFactory
 from .._settings import LayerSpec, Settings
-from ..quantizers import Quantizer
+from .._structure import Path
+from ..quantizers import DSQ, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
 from ._passes import ForwardPass, add_hook
+
+
+def site_key(role: str, path: Path) -> str:
+    """The name under which a layer holds a site, and so its key in a checkpoint."""
+    if role == "weight":
+        return f"{path[0]}_site"
+    parts = () if path == (0,) else path
+    return "_".join([f"{role}_site", *map(str, parts)]).replace(".", "_")
 
 
 def _is_finite(x: Tensor) -> bool:
@@ -42,6 +51,8 @@ class Site(nn.Layer):
         self.delay = 0
         self.is_shared = False
         """Whether several layers apply it to one tensor."""
+        self.is_optional = False
+        """Whether the model may well never use it."""
         self.notes: dict[str, Any] = {}
         """What the plan said of it, for reports."""
         self._tried: dict[str, bool] = {}
@@ -119,9 +130,7 @@ class Site(nn.Layer):
 class SiteBuilder:
     """Builds the sites of one model, each with its own plug-in instances."""
 
-    def __init__(
-        self, weight: Callable[[int], nn.Layer], activation: Callable[[int], nn.Layer]
-    ) -> None:
+    def __init__(self, weight: QuantizerFactory, activation: QuantizerFactory) -> None:
         self._weight, self._activation = weight, activation
         self._notice = Notice()
         self._used: dict[int, nn.Layer] = {}
@@ -133,14 +142,16 @@ class SiteBuilder:
         prefix = "weight" if info.role == "weight" else "act"
         preprocess = self._instance(settings, f"{prefix}_preprocess_layer", info)
         quantizer = self._instance(settings, f"{prefix}_quantize_layer", info)
-        if quantizer is None:
-            quantizer = (self._weight if info.role == "weight" else self._activation)(info.bits)
+        if quantizer is None and info.bounds is not None:
+            quantizer = Quantizer(IntGrid(info.bits, symmetric=False), Fixed(*info.bounds))
+        elif quantizer is None:
+            quantizer = (self._weight if info.role == "weight" else self._activation)(info)
         info = dataclasses.replace(info, preprocessed=preprocess is not None)
         site = Site(info, preprocess, quantizer)
         for plugin in site.sublayers():
             if hasattr(plugin, "bind_site"):
                 plugin.bind_site(info)
-            if isinstance(plugin, Quantizer):
+            if isinstance(plugin, Quantizer | DSQ):
                 plugin.notice = self._notice
         for layer in site.sublayers(include_self=True):
             layer.training = training

@@ -1,4 +1,4 @@
-"""Wrappers for the layers that have a weight."""
+"""What all wrappers of layers with a weight do."""
 
 from __future__ import annotations
 
@@ -14,18 +14,21 @@ from .._kernels import Array, Backend, backend_for, plain
 from .._plugin import Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._settings import SETTING_NAMES, LayerSpec, Settings
+from .._structure import Path
 from ..quantizers import Quantizer
 from ._base import Wrapper, has_own_forward
 from ._batch_norm import Fold, Handover
 from ._ports import Ports
-from ._site import Site, SiteBuilder
+from ._site import Site, SiteBuilder, site_key
 
 # Beyond this many steps, float32 cannot tell a rounded bias from the bias.
 _LARGEST_ROUNDED_BIAS = 2.0**23
 
 
 def _is_integer(quantizer: nn.Layer) -> bool:
-    return isinstance(quantizer, Quantizer) and not quantizer.grid.half_steps
+    return (
+        isinstance(quantizer, Quantizer) and quantizer.is_affine and not quantizer.grid.half_steps
+    )
 
 
 class Weights(NamedTuple):
@@ -33,7 +36,7 @@ class Weights(NamedTuple):
     """After the preprocess."""
     quantized: Tensor
     factor: Tensor | None
-    """The fold's, if the weight was multiplied by it between the two."""
+    """What the weight was multiplied by between the two, if anything."""
 
     @property
     def unrounded(self) -> Tensor:
@@ -56,6 +59,11 @@ class WeightedWrapper(Wrapper):
     _stock: ClassVar[Any]
     _weight_axis: ClassVar[int]
     """The axis of the weight that runs over the output channels (of one group)."""
+
+    _in_dataflow: ClassVar[bool] = True
+    """Whether it is one product, whose input and output a trace can place and fold."""
+    _shares_scales = False
+    """Whether an index of the weight's channel axis serves several output channels."""
 
     weight_site: Site | None
     _ports: Ports
@@ -105,25 +113,46 @@ class WeightedWrapper(Wrapper):
 
         name, builder = layer.full_name(), SiteBuilder(recipe.weight, recipe.activation)
         self._ports, self.weight_site = Ports(self, name), None
+        like = next(iter(layer.parameters()))
+
+        def add_site(key: str, role: Role, bits: int, path: Path) -> Site:
+            site = builder.build(
+                cls._site_info(layer, name, role, bits, path), chosen, like, layer.training
+            )
+            setattr(self, key, site)
+            return site
+
         if chosen.weight_bits is not None:
-            info = cls._site_info(layer, name, "weight", chosen.weight_bits)
-            self.weight_site = builder.build(info, chosen, layer.weight, layer.training)
+            for weight in cls._weight_names(layer):
+                add_site(f"{weight}_site", "weight", chosen.weight_bits, (weight,))
         if chosen.activation_bits is not None:
-            info = cls._site_info(layer, name, "input", chosen.activation_bits)
-            self.input_site = builder.build(info, chosen, layer.weight, layer.training)
-            self._ports.current.inputs.append(((0,), self.input_site))
-            self._ports.current.source = self.input_site
+            for path in cls._input_paths(layer):
+                self._bind_input(
+                    path, add_site(site_key("input", path), "input", chosen.activation_bits, path)
+                )
 
     @classmethod
-    def _site_info(cls, layer: nn.Layer, name: str, role: Role, bits: int) -> SiteInfo:
-        shape = tuple(layer.weight.shape)
-        if role == "weight":
+    def _weight_names(cls, layer: nn.Layer) -> tuple[str, ...]:
+        return ("weight",)
+
+    @classmethod
+    def _input_paths(cls, layer: nn.Layer) -> tuple[Path, ...]:
+        """Where, in the arguments of ``forward``, the tensors are that the weights multiply."""
+        return ((0,),)
+
+    @classmethod
+    def _channels(cls, layer: nn.Layer, role: Role, path: Path) -> tuple[int, int]:
+        """The channel axis of an input or of the output, and its size."""
+        return -1, layer.weight.shape[role == "output"]
+
+    @classmethod
+    def _site_info(cls, layer: nn.Layer, name: str, role: Role, bits: int, path: Path) -> SiteInfo:
+        weights = [str(path[0])] if role == "weight" else cls._weight_names(layer)
+        shape = tuple(getattr(layer, weights[0]).shape) if weights else None
+        if role == "weight" and shape is not None:
             axis, channels = cls._weight_axis, shape[cls._weight_axis]
-        elif cls._stock is nn.Linear:
-            axis, channels = -1, shape[role == "output"]
         else:
-            axis = layer._channel_dim
-            channels = layer._in_channels if role == "input" else layer._out_channels
+            axis, channels = cls._channels(layer, role, path)
         return SiteInfo(
             layer=name,
             role=role,
@@ -133,14 +162,20 @@ class WeightedWrapper(Wrapper):
             channels=channels,
         )
 
+    def _bind_input(self, path: Path, site: Site) -> None:
+        call = self._ports.current
+        call.inputs.append((path, site))
+        call.source = call.source or site
+
     def _is_stock(self) -> bool:
         return not has_own_forward(self, self._stock)
 
     def _commutes_with_fold(self) -> bool:
-        """Whether ``Q(c * W) == c * Q(W)`` for any factor ``c`` of each output channel."""
+        """Whether the weight is quantized before the fold, as it can be if Q(c*W) is c*Q(W)."""
         quantizer = self.weight_site.quantizer if self.weight_site else None
-        shares_scales = self._stock is nn.Conv2DTranspose and self._groups > 1
-        if not isinstance(quantizer, Quantizer) or shares_scales:
+        if getattr(quantizer, "ignores_magnitude", False) or self._is_aqt_mode():
+            return True
+        if not (isinstance(quantizer, Quantizer) and quantizer.is_affine) or self._shares_scales:
             return False
         first, last = quantizer.grid.signed_limits
         is_mirrored = quantizer.grid.symmetric and first == -last
@@ -172,10 +207,18 @@ class WeightedWrapper(Wrapper):
         return y
 
     def _weights(self, site: Site) -> Weights:
-        fold, factor = self._fold, None
-        if fold is not None and not fold.commutes:
-            factor = self._spread(fold.factor()).astype(self.weight.dtype)
+        factor = self._weight_factor()
         return Weights(*site.prepare_and_quantize(self.weight, factor), factor)
+
+    def _is_aqt_mode(self) -> bool:
+        quantizer = self.weight_site and self.weight_site.quantizer
+        return isinstance(quantizer, Quantizer) and quantizer.mode == "aqt"
+
+    def _weight_factor(self) -> Tensor | None:
+        """What the weight is multiplied by before it is quantized."""
+        if self._fold is not None and not self._fold.commutes:
+            return self._spread(self._fold.factor()).astype(self.weight.dtype)
+        return None
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -197,7 +240,7 @@ class WeightedWrapper(Wrapper):
 
     def _rounded_bias(self, weights: Weights) -> Tensor | None:
         """The folded bias as an integer kernel has it: a multiple of the two scales' product."""
-        if not (self._rounds_bias and self._is_stock() and self.weight_site):
+        if not (self._rounds_bias and self._is_stock() and self.weight_site) or self._is_aqt_mode():
             return None
         quantizer, fold = self.weight_site.quantizer, self._fold
         if not _is_integer(quantizer) or quantizer.range.axis not in (None, self._weight_axis):
@@ -207,49 +250,9 @@ class WeightedWrapper(Wrapper):
         if exact is None or input_scale is None:
             return None
         step = ops.as_tensor(quantizer.lattice(ops, weights.unrounded).scale * input_scale)
-        if self._stock is nn.Conv2DTranspose and step.shape[0] > 1:
+        if self._shares_scales and step.shape[0] > 1:
             step = step.tile([self._groups])
         if fold is not None and fold.commutes:
             step = step * fold.factor().abs()
         steps = exact / step
         return paddle.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step, exact)
-
-
-class QuantizedLinear(WeightedWrapper, nn.Linear):
-    """``nn.Linear`` on a quantized input and weight."""
-
-    _stock = _float_class = nn.Linear
-    _weight_axis = 1
-
-
-class QuantizedConv2D(WeightedWrapper, nn.Conv2D):
-    """``nn.Conv2D`` on a quantized input and weight."""
-
-    _stock = _float_class = nn.Conv2D
-    _weight_axis = 0
-
-
-class QuantizedConv2DTranspose(WeightedWrapper, nn.Conv2DTranspose):
-    """``nn.Conv2DTranspose`` on a quantized input and weight."""
-
-    _stock = _float_class = nn.Conv2DTranspose
-    _weight_axis = 1
-
-    def _spread(self, per_channel: Tensor) -> Tensor:
-        if self._groups == 1:
-            return super()._spread(per_channel)
-        # The weight is [in_channels, out_channels / groups, ...], its rows ordered by group.
-        rows = per_channel.reshape([self._groups, 1, -1])
-        rows = rows.tile([1, self._in_channels // self._groups, 1])
-        return rows.reshape([self._in_channels, -1, 1, 1])
-
-
-WEIGHTED_WRAPPERS: tuple[type[WeightedWrapper], ...] = (
-    QuantizedConv2D,
-    QuantizedConv2DTranspose,
-    QuantizedLinear,
-)
-
-
-def wrapper_for(layer: nn.Layer) -> type[WeightedWrapper] | None:
-    return next((cls for cls in WEIGHTED_WRAPPERS if isinstance(layer, cls._stock)), None)

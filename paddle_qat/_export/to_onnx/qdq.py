@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, helper
 
 from ..forms import BiasMark, Grid, WeightMark
-from ..integers import IntegerWeight
 from .editing import Editor
 from .graph import MARKER_OP
+from .weights import WeightWriter
 
 # Quantizing before or after one of these gives the same values.
 _KEEP_GRID = {
@@ -50,9 +50,8 @@ class _Rewriter:
         marks: dict[str, Grid | WeightMark | BiasMark],
         signed_weights: bool,
     ) -> None:
-        self._editor, self._marks, self._signed_weights = Editor(model), marks, signed_weights
-        self._weights: dict[str, str] = {}
-        self._weight_inputs: dict[int, list[str]] = {}
+        self._editor, self._marks = Editor(model), marks
+        self._weights = WeightWriter(self._editor, signed_weights)
         self._pair_inputs: dict[Grid, list[str]] = {}
         self._grids: dict[str, Grid] = {}
 
@@ -65,22 +64,21 @@ class _Rewriter:
         ]
         tensors = {key: editor.bypass(node) for node, key in markers if key not in self._marks}
         for node, key in markers:
-            mark = self._marks.get(key)
-            if isinstance(mark, Grid):
+            if isinstance(mark := self._marks.get(key), Grid):
                 self._quantize(node, mark)
-            elif isinstance(mark, WeightMark):
-                editor.replace(node, self._dequantized_weight(node, mark))
         for name, grid in list(self._grids.items()):
             self._carry_forward(name, grid)
+        for node, key in markers:
+            if isinstance(mark := self._marks.get(key), WeightMark):
+                self._weights.write(node, mark, self._has_integer_use(node))
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), BiasMark):
                 self._place_bias(node, mark)
         for node in list(editor.nodes):
-            if node.op_type in _WEIGHTED and node.input:
-                self._keep_float_operand(node)
-        return QuantizedGraph(
-            editor.finish({*tensors.values(), *self._weights}), tensors, self._weights
-        )
+            if node.op_type in _WEIGHTED - {"MatMul"} and node.input:
+                self._keep_float_weight(node)
+        layers = self._weights.layers
+        return QuantizedGraph(editor.finish({*tensors.values(), *layers}), tensors, layers)
 
     def _pair(
         self, source: str, grid: Grid, like: NodeProto, clip: Grid | None = None
@@ -109,7 +107,7 @@ class _Rewriter:
         return str(self._editor.add("Clip", [source, *names], like).output[0])
 
     def _quantize(self, marker: NodeProto, grid: Grid) -> None:
-        """Put the pair right behind the op that computes the tensor, and absorb clips on the way."""
+        """Put the pair right behind the op that made the tensor, absorbing clips on the way."""
         editor, clip, passed = self._editor, grid, []
         name = marker.input[0]
         while editor.is_private(name) and (node := editor.producers.get(name)) is not None:
@@ -184,25 +182,17 @@ class _Rewriter:
                     editor.redirect(result, repeated, readers)
                     self._carry_forward(repeated, grid)
 
-    def _dequantized_weight(self, marker: NodeProto, mark: WeightMark) -> NodeProto:
-        editor, weight = self._editor, mark.weight
-        if id(weight) not in self._weight_inputs:
-            stored, zero_point = _storage(weight, self._signed_weights)
-            name = editor.constant(f"{mark.layer}.weight", stored)
-            if stored.data_type == TensorProto.INT4:
-                # The runtime unpacks these when it loads; DQ on int4 has no integer kernels.
-                name = editor.add("Cast", [name], marker, to=TensorProto.INT8).output[0]
-            scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
-            self._weights[name] = mark.layer
-            self._weight_inputs[id(weight)] = [
-                name,
-                editor.constant(f"{mark.layer}.weight_scale", scale),
-                editor.constant(
-                    f"{mark.layer}.weight_zero_point", np.full(scale.shape, zero_point)
-                ),
-            ]
-        axis = {} if weight.axis is None else {"axis": weight.axis}
-        return editor.add("DequantizeLinear", self._weight_inputs[id(weight)], marker, **axis)
+    def _is_dequantized(self, name: str) -> bool:
+        producer = self._editor.producers.get(name)
+        return producer is not None and producer.op_type == "DequantizeLinear"
+
+    def _has_integer_use(self, marker: NodeProto) -> bool:
+        """Whether a weight goes into a convolution, or a product whose other side is integer."""
+        return any(
+            op.op_type.startswith("Conv")
+            or (op.op_type in _WEIGHTED and self._is_dequantized(op.input[0]))
+            for op in self._editor.readers(marker.output[0])
+        )
 
     def _place_bias(self, marker: NodeProto, mark: BiasMark) -> None:
         editor, bias, weight = self._editor, mark.bias, mark.weight
@@ -227,35 +217,11 @@ class _Rewriter:
         if op is not None and not (has_kernel and op.op_type == "Conv" and is_fine):
             self._add_apart(op, bias.values, weight.levels.ndim)
 
-    def _keep_float_operand(self, op: NodeProto) -> None:
-        """Given one integer operand, ONNX Runtime would quantize the other of its own accord."""
-        editor = self._editor
-        x, weight = (editor.producers.get(name) for name in op.input[:2])
-        x_is_integer = x is not None and x.op_type == "DequantizeLinear"
-        if weight is None or weight.op_type != "DequantizeLinear":
-            if x_is_integer and op.op_type != "MatMul":
-                hidden = editor.add("Sum", [op.input[0]], op).output[0]
-                editor.set_inputs(op, [hidden, *op.input[1:]])
-        elif (
-            not x_is_integer
-            and op.op_type in ("Gemm", "MatMul")
-            and weight.input[0] in self._weights
-        ):
-            editor.set_inputs(op, [op.input[0], self._as_constant(weight), *op.input[2:]])
-
-    def _as_constant(self, dequantize: NodeProto) -> str:
-        """The same matrix by plain ops, which the runtime works out once, when it loads."""
-        editor, (stored, *parameters) = self._editor, dequantize.input
-        per_row = any(a.name == "axis" and a.i == 0 for a in dequantize.attribute)
-        scale, zero_point = (
-            editor.constant(
-                name, np.reshape(editor.value(name), (-1, 1) if per_row else -1).astype("f4")
-            )
-            for name in parameters
-        )
-        values = editor.add("Cast", [stored], dequantize, to=TensorProto.FLOAT).output[0]
-        values = editor.add("Sub", [values, zero_point], dequantize).output[0]
-        return str(editor.add("Mul", [values, scale], dequantize).output[0])
+    def _keep_float_weight(self, op: NodeProto) -> None:
+        """Between two pairs, ONNX Runtime would quantize a float weight of its own accord."""
+        if self._is_dequantized(op.input[0]) and not self._is_dequantized(op.input[1]):
+            hidden = self._editor.add("Sum", [op.input[0]], op).output[0]
+            self._editor.set_inputs(op, [hidden, *op.input[1:]])
 
     def _grids_into(self, op: NodeProto | None) -> Grid | None:
         producer = None if op is None else self._editor.producers.get(op.input[0])
@@ -276,27 +242,3 @@ class _Rewriter:
             f"{op.doc_string}.minus_bias", -values.reshape(-1, *[1] * (rank - 2))
         )
         editor.replace(op, editor.add("Sub", [product.output[0], name], op))
-
-
-def _storage(weight: IntegerWeight, signed: bool) -> tuple[TensorProto, np.integer]:
-    """The weight in the smallest type that holds it, and the zero point.
-
-    x86 without VNNI adds two uint8 * int8 products in 16 bits, which saturates unless the weights
-    stay within 7 bits. Its kernel for unsigned weights is slower, but right.
-    """
-    levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
-    byte = (np.int8, -128, 127) if signed else (np.uint8, 0, 255)
-    choices = [(np.int8, -8, 7), (np.int8, -64, 63), byte, (np.int16, -(2**15), 2**15 - 1)]
-    low, high = min(low, 0), max(high, 0)
-    dtype, first, last = next(
-        (choice for choice in choices if high - low <= choice[2] - choice[1]),
-        (np.int32, -(2**31), 2**31 - 1),
-    )
-    zero_point = int(np.clip((first + last + 1) // 2, first - low, last - high))
-    stored = (levels + zero_point).astype(dtype)
-    if last > 7:
-        return onnx.numpy_helper.from_array(stored), dtype(zero_point)
-    nibbles = np.append(stored.ravel(), [0] * (stored.size % 2)).astype(np.uint8) & 0xF
-    packed = (nibbles[::2] | nibbles[1::2] << 4).tobytes()
-    tensor = TensorProto(data_type=TensorProto.INT4, dims=stored.shape, raw_data=packed)
-    return tensor, dtype(zero_point)

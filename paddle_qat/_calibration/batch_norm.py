@@ -1,0 +1,78 @@
+"""Re-estimating BatchNorm statistics on the quantized model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._checks import check_model
+from .._snapshot import borrowed, eager
+from ..wrappers._batch_norm import activation_of, is_batch_norm, is_channel_last
+from .batches import repeatable_calls, run_batch
+
+
+class _Estimator:
+    """Stands in for a BatchNorm's forward: normalises by the batch, and pools its statistics."""
+
+    def __init__(self, norm: nn.Layer) -> None:
+        self._norm = norm
+        self.count = 0
+        self._sum: Any = 0.0
+        self._squares: Any = 0.0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        x, norm = args[0] if args else next(iter(kwargs.values())), self._norm
+        axis = x.ndim - 1 if is_channel_last(norm) else 1
+        rows = x.astype("float64").moveaxis(axis, -1).reshape([-1, x.shape[axis]])
+        finite = rows[rows.isfinite().all(axis=1)]
+        if not finite.shape[0]:
+            return x
+        self.count += finite.shape[0]
+        self._sum += finite.sum(axis=0)
+        self._squares += finite.square().sum(axis=0)
+        # All that was seen so far, so that small batches work too.
+        mean, variance = self.statistics()
+        gain = (variance + norm._epsilon).rsqrt()
+        gain = gain if norm.weight is None else gain * norm.weight.astype("float64")
+        shift = -mean * gain if norm.bias is None else norm.bias.astype("float64") - mean * gain
+        shape = [-1 if dim == axis else 1 for dim in range(x.ndim)]
+        gain, shift = (part.astype(x.dtype).reshape(shape) for part in (gain, shift))
+        return activation_of(norm, x * gain + shift)
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        mean = self._sum / self.count
+        return mean, (self._squares / self.count - mean.square()).clip(min=0)
+
+
+def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
+    """Replace the BatchNorm statistics by those of the final weights on ``batches``.
+
+    At low bits, weights flip between levels until training stops, so moving averages describe
+    earlier networks. Call this after training, with shuffled training batches in the forms that
+    ``calibrate`` takes. Nothing else changes. Returns the model.
+    """
+    check_model(model)
+    norms = [layer for layer in model.sublayers(include_self=True) if is_batch_norm(layer)]
+    if not norms:
+        raise ValueError(f"This {type(model).__name__} has no BatchNorm to re-estimate.")
+    estimators = {norm: _Estimator(norm) for norm in norms}
+    with (
+        borrowed(model),
+        eager(),
+        paddle.no_grad(),
+        repeatable_calls(model, batches, False) as calls,
+    ):
+        for norm, estimator in estimators.items():
+            vars(norm)["forward"] = estimator
+        for index, call in enumerate(calls()):
+            run_batch(model, index, call)
+    for norm, estimator in estimators.items():
+        if estimator.count:
+            for stored, value in zip(
+                (norm._mean, norm._variance), estimator.statistics(), strict=True
+            ):
+                stored.set_value(value.astype(stored.dtype))
+    return model

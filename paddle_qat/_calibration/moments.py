@@ -1,0 +1,129 @@
+"""The mean and the second moments of what a layer multiplies by its weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor
+
+from .._kernels.spec import LARGEST
+from ..wrappers._dense import ConvolutionWrapper
+from ..wrappers._weighted import WeightedWrapper
+
+LARGEST_BLOCK = 4608
+"""Inputs further apart than this count as unrelated, which bounds one layer's memory."""
+# Neighbouring positions of an image say much the same, so a sample of them does.
+_POSITIONS_PER_EXAMPLE, _FEWEST_POSITIONS = 256, 4096
+_PATCH_ELEMENTS = 1 << 24
+
+
+def as_matrices(layer: WeightedWrapper, weight: ndarray) -> ndarray:
+    """The weight as ``[groups, outputs, inputs]``."""
+    if not isinstance(layer, ConvolutionWrapper):
+        return np.moveaxis(weight, layer._weight_axis, 0)[None]
+    grouped = weight.reshape(layer._groups, -1, *weight.shape[1:])
+    grouped = grouped.swapaxes(1, 2) if layer._weight_axis else grouped
+    return grouped.reshape(*grouped.shape[:2], -1)
+
+
+def as_weight(layer: WeightedWrapper, matrices: ndarray) -> ndarray:
+    shape = tuple(layer.weight.shape)
+    order = as_matrices(layer, np.arange(math.prod(shape)).reshape(shape))
+    weight = np.empty(math.prod(shape), np.float32)
+    weight[order.ravel()] = matrices.ravel()
+    return weight.reshape(shape)
+
+
+class Moments:
+    def __init__(self, layer: WeightedWrapper) -> None:
+        self._layer = layer
+        groups, inputs = self._sizes(layer)
+        self.blocks = self._blocks(inputs)
+        self.count = 0
+        self._sums = np.zeros((groups, inputs))
+        self._products: list[Any] = [0.0] * len(self.blocks)
+        self._origin: Any = None
+        self._rng = np.random.default_rng(0)
+
+    @staticmethod
+    def _sizes(layer: WeightedWrapper) -> tuple[int, int]:
+        groups, _, inputs = as_matrices(layer, np.broadcast_to(False, layer.weight.shape)).shape
+        return groups, inputs
+
+    @staticmethod
+    def _blocks(inputs: int) -> list[slice]:
+        return [
+            slice(at, min(at + LARGEST_BLOCK, inputs)) for at in range(0, inputs, LARGEST_BLOCK)
+        ]
+
+    @classmethod
+    def bytes_for(cls, layer: WeightedWrapper) -> int:
+        groups, inputs = cls._sizes(layer)
+        return 4 * groups * sum((block.stop - block.start) ** 2 for block in cls._blocks(inputs))
+
+    def add(self, x: Tensor) -> None:
+        layer, x = self._layer, x.astype("float32")
+        if not isinstance(layer, ConvolutionWrapper):
+            self._add_rows(x.numpy().reshape(1, -1, x.shape[-1]))
+            return
+        positions = max(_POSITIONS_PER_EXAMPLE, _FEWEST_POSITIONS // max(x.shape[0], 1))
+        per_example = math.prod(x.shape[1:]) * math.prod(layer._kernel_size)
+        at_once = max(_PATCH_ELEMENTS // max(per_example, 1), 1)
+        for start in range(0, x.shape[0], at_once):
+            patches = _patches(layer, x[start : start + at_once])
+            if patches.shape[2] > positions:
+                patches = patches[:, :, self._rng.choice(patches.shape[2], positions, False)]
+            rows = patches.reshape(len(patches), layer._groups, -1, patches.shape[2])
+            self._add_rows(rows.transpose(1, 0, 3, 2).reshape(layer._groups, -1, rows.shape[2]))
+
+    def _add_rows(self, rows: ndarray) -> None:
+        """``rows`` is ``[groups, samples, inputs]``."""
+        usable = (np.abs(rows) < LARGEST**0.5).all(axis=(0, 2))
+        rows = rows if usable.all() else rows[:, usable]
+        if not rows.size:
+            return
+        if self._origin is None:  # Sums around a rough mean lose nothing in float32.
+            self._origin = rows.mean(axis=1)
+        rows = rows - self._origin[:, None]
+        self.count += rows.shape[1]
+        self._sums += rows.sum(axis=1, dtype=np.float64)
+        for index, block in enumerate(self.blocks):
+            parts = np.ascontiguousarray(rows[:, :, block])
+            self._products[index] += np.stack([part.T @ part for part in parts])
+
+    def mean(self) -> ndarray:
+        return self._origin + self._sums / self.count
+
+    def second(self, index: int, centred: bool) -> ndarray:
+        """For one block, the covariance of each group's inputs, or their mean products."""
+        shift, mean = (
+            part[:, self.blocks[index]] for part in (self._sums / self.count, self.mean())
+        )
+        moments = (
+            self._products[index] / np.float64(self.count) - shift[:, :, None] * shift[:, None]
+        )
+        return moments if centred else moments + mean[:, :, None] * mean[:, None]
+
+
+def _patches(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
+    """``[examples, channels * kernel, positions]``: what each output position is a sum over.
+
+    The layer's own convolution, with kernels that each pick one tap, knows all about its padding,
+    stride, dilation and transposition.
+    """
+    is_channel_last = layer._channel_dim != 1
+    taps, examples = math.prod(layer._kernel_size), x.shape[0]
+    x = x.moveaxis(-1, 1) if is_channel_last else x
+    planes = x.reshape([-1, *x.shape[2:]]).unsqueeze(-1 if is_channel_last else 1)
+    pickers = (
+        paddle.eye(taps).reshape([taps, *layer._kernel_size]).unsqueeze(1 - layer._weight_axis)
+    )
+    plain_op = layer._op_type.removeprefix("depthwise_")
+    shadows = {"weight": pickers, "bias": None, "_groups": 1, "_op_type": plain_op}
+    y = layer._float_forward(shadows, (planes,), {})
+    y = y.moveaxis(-1, 1) if is_channel_last else y
+    return y.numpy().reshape(examples, x.shape[1] * taps, -1)

@@ -1,0 +1,70 @@
+"""Rounding a weight matrix so that later columns make up for the errors of earlier ones.
+
+This is GPTQ's result in the form that needs one factorization and no inverse: with
+``H = (I + U) D (I + U)^T`` and U strictly upper triangular, column k is rounded after the errors
+of the columns before it, weighted by column k of U, have been added to it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+_DAMPING = 0.01
+_CHUNK = 128
+
+
+class Levels(NamedTuple):
+    """The lattice of each weight; all are ``[groups, outputs, inputs]``."""
+
+    scale: ndarray
+    low: ndarray
+    high: ndarray
+
+
+def nearest(values: ndarray, scale: ndarray, low: ndarray, high: ndarray) -> ndarray:
+    offset = low - np.floor(low)
+    steps = np.clip(values / np.where(scale > 0, scale, 1), low, high)
+    return (np.rint(steps - offset) + offset) * scale
+
+
+def round_with_feedback(weight: ndarray, levels: Levels, moments: ndarray) -> ndarray:
+    """``weight`` on its lattice, with little error in ``weight @ x`` for x of these moments."""
+    energy = np.einsum("gkk->gk", moments)
+    # The inputs that matter most come first, while there are still columns to make up for them.
+    order = np.argsort(-energy.sum(axis=0), kind="stable")
+    feedback = _feedback(moments[:, order][:, :, order])
+    weight, *lattice = (
+        np.ascontiguousarray(a[:, :, order].swapaxes(1, 2)) for a in (weight, *levels)
+    )
+    rounded, errors = np.empty_like(weight), np.zeros_like(weight)
+    for start in range(0, len(order), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        targets = weight[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
+        for k in range(start, min(start + _CHUNK, len(order))):
+            recent = feedback[:, k, None, start:k] @ errors[:, start:k]
+            rounded[:, k] = nearest(
+                targets[:, k - start] + recent[:, 0], *(a[:, k] for a in lattice)
+            )
+            errors[:, k] = weight[:, k] - rounded[:, k]
+    return rounded[:, np.argsort(order)].swapaxes(1, 2)
+
+
+def _feedback(moments: ndarray) -> ndarray:
+    """U transposed. Damping makes dead inputs and singular moments plain rounding."""
+    size = moments.shape[-1]
+    typical = np.einsum("gkk->g", moments) / size
+    typical = np.where(typical > 0, typical, 1)
+    reversed_moments = moments[:, ::-1, ::-1] / typical[:, None, None]
+    diagonal = np.einsum("gkk->gk", reversed_moments)
+    for damping in (_DAMPING, 1.0, float(size)):  # The last outweighs any rounding error.
+        diagonal += damping
+        try:
+            factor = np.linalg.cholesky(reversed_moments)
+            break
+        except np.linalg.LinAlgError:
+            continue
+    factor /= np.einsum("gkk->gk", factor)[:, None].copy()
+    return np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)

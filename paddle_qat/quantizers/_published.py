@@ -1,0 +1,152 @@
+"""Published quantizers that are not a grid and a range: DSQ and DoReFa."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .._checks import check_bits, check_choice, check_number
+from .._compiling import is_tracing
+from .._kernels import host, plain
+from .._plugin import Plugin, is_set
+from ._grids import IntGrid
+from ._histogram import by_channel, least_error_range
+from ._learned import Learned
+from ._quantizer import Notice
+
+
+class _SiteBits(Plugin):
+    def __init__(self, bits: int | None) -> None:
+        super().__init__()
+        self._bits = None if bits is None else check_bits("bits", bits)
+
+    @property
+    def bits(self) -> int:
+        return self._bits or (self.site.bits if self.site else 8)
+
+
+class DSQ(_SiteBits):
+    """Differentiable soft quantization: it rounds, and backpropagates through a tanh staircase.
+
+    ``x`` is clipped to learned ends ``[low, high]`` and rounded to ``2**bits`` even levels. In a
+    step of width D the soft value is ``tanh(k * (x - middle)) / (1 - alpha)``, with
+    ``k = ln(2 / alpha - 1) / D``. Alpha is learned too, and stays between 0 and 0.5.
+
+    Args:
+        bits: By default those of the site, or 8.
+        alpha: The initial softness.
+        low, high: The initial ends. By default those with the least squared error on the first
+            training or calibration batch.
+
+    Example:
+        >>> DSQ(2, low=0.0, high=3.0)(paddle.to_tensor([0.25, 0.75, 9.0])).tolist()
+        [0.0, 1.0, 3.0]
+    """
+
+    def __init__(
+        self,
+        bits: int | None = None,
+        *,
+        alpha: float = 0.2,
+        low: float | None = None,
+        high: float | None = None,
+    ) -> None:
+        super().__init__(bits)
+        alpha = check_number("alpha", alpha, "above 0 and below 0.5", 1e-6, 0.5 - 1e-6)
+        start = [0.0, 0.0]
+        if low is not None or high is not None:
+            first = check_number("low", low, "a number, if high is given")
+            last = check_number("high", high, f"above low={low}", math.nextafter(first, math.inf))
+            start = [first, last - first]
+        self._first_logit = math.log(alpha / (0.5 - alpha))
+        self.notice = Notice()
+        self.register_buffer("start", paddle.to_tensor(start, "float32"))
+        # The shift of the low end in spans, and the logarithms of the span's and alpha's changes.
+        # All start at zero, so weight decay pulls towards the start.
+        self.change = self.new_parameter([3], 0.0)
+
+    def is_known(self) -> bool:
+        return is_set(self, "_has_started", self.start, row=1)
+
+    def _choose_start(self, x: Tensor) -> Tensor:
+        rows = by_channel(self.unpadded(x), None)
+        grid = IntGrid(self.bits, symmetric=self.bits == 1 and bool((rows < 0).any()))
+        scale, low, high = grid.fit(host, *least_error_range(grid, rows))
+        return paddle.to_tensor(np.concatenate([low, high - low]) * scale, "float32", x.place)
+
+    def transform(self, x: Tensor) -> Tensor:
+        start = self.start
+        if not is_tracing() and not self.is_known():
+            if self.training and not self.frozen:
+                start.set_value(self._choose_start(x))
+            elif self.site is not None and self.site.role == "weight":
+                start = self._choose_start(x)
+            else:
+                self.notice.warn_unseen(f"DSQ on {self.site}" if self.site else "This DSQ")
+        change = (self.change * Learned.GAIN).clip(-10, 10)
+        unranged = start[1] == 0
+        span = plain.where(unranged, 1.0, start[1])
+        low, steps = start[0] + span * change[0], 2**self.bits - 1
+        width = span * change[1].exp() / steps
+        alpha = 0.5 * paddle.nn.functional.sigmoid(change[2] + self._first_logit)
+
+        position = ((x.clip(-plain.LARGEST, plain.LARGEST) - low) / width).clip(0, steps)
+        index = position.detach().floor().clip(max=steps - 1)
+        offset = position - index - 0.5
+        soft = (offset * (2 / alpha - 1).log()).tanh() / (1 - alpha)
+        hard = (offset.detach() >= 0).astype("float32")
+        y = low + width * (index + hard + (soft - soft.detach()) / 2)
+        return paddle.where(unranged.expand_as(x), x, y)
+
+
+class DoReFa(_SiteBits):
+    """DoReFa-Net. With ``R(r) = round(n * r) / n`` and ``n = 2**bits - 1``:
+
+    Activations become ``R(clip(x, 0, 1))``. Weights become
+    ``2 * R(tanh(w) / (2 * max|tanh(w)|) + 0.5) - 1``, or at one bit ``sign(w) * mean|w|``.
+    Rounding has derivative 1. Both ranges are fixed, so it suits layers that a BatchNorm follows.
+
+    Args:
+        bits: By default those of the site, or 8.
+        role: ``"weight"`` or ``"activation"``. By default that of the site, or ``"weight"``.
+
+    Example:
+        >>> DoReFa(1, role="activation")(paddle.to_tensor([-1.0, 0.4, 0.6])).tolist()
+        [0.0, 0.0, 1.0]
+    """
+
+    ignores_magnitude = True
+    """Its result does not follow a factor on its input, so a BatchNorm is folded in afterwards."""
+
+    def __init__(self, bits: int | None = None, *, role: str | None = None) -> None:
+        super().__init__(bits)
+        self._role = None if role is None else check_choice("role", role, ("weight", "activation"))
+
+    def _is_for_weights(self) -> bool:
+        return (self._role or (self.site.role if self.site else "weight")) == "weight"
+
+    def _round(self, share: Tensor) -> Tensor:
+        steps = 2**self.bits - 1
+        return plain.straight_through(plain.divide((share.detach() * steps).round(), steps), share)
+
+    def transform(self, x: Tensor) -> Tensor:
+        if not self._is_for_weights():
+            if self.site is not None and self.site.preprocessed:  # PACT needs the gradient.
+                return plain.straight_through(self._round(x.detach().clip(0, 1)), x)
+            clipped = plain.straight_through(x.detach().clip(0, 1), x, (x >= 0) & (x <= 1))
+            return self._round(clipped)
+        if self.bits == 1:
+            signs = (x >= 0).astype("float32") * 2 - 1
+            return plain.straight_through(signs * plain.mean_magnitude(x, None).reshape([]), x)
+        squashed = x.tanh()
+        return 2 * self._round(squashed / (2 * squashed.abs().max().clip(min=1e-30)) + 0.5) - 1
+
+    def integer_grid(self, x: Tensor | None) -> tuple[float, int, int, int]:
+        steps = 2**self.bits - 1
+        if not self._is_for_weights():
+            return 1 / steps, 0, 0, steps
+        scale = plain.mean_magnitude(x, None).item() if self.bits == 1 else 1 / steps
+        return scale, 0, -steps, steps

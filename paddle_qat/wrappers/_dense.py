@@ -1,0 +1,91 @@
+"""Wrappers for Linear and the convolutions."""
+
+from __future__ import annotations
+
+from paddle import Tensor, nn
+
+from .._plugin import Role
+from .._structure import Path
+from ..quantizers import Quantizer
+from ._weighted import WeightedWrapper
+
+
+class QuantizedLinear(WeightedWrapper, nn.Linear):
+    """``nn.Linear`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Linear
+    _weight_axis = 1
+
+    def _weight_factor(self) -> Tensor | None:
+        if not self._is_aqt_mode():
+            return super()._weight_factor()
+        source = self._ports.current.source
+        quantizer = source and source.quantizer
+        # A scale for the tensor, or for each example, comes out of the product as it is.
+        if not isinstance(quantizer, Quantizer) or not quantizer.per_channel:
+            return None
+        if quantizer.range.dynamic or quantizer.range.channels != self.weight.shape[0]:
+            return None
+        return quantizer.step().reshape([-1, 1]).astype(self.weight.dtype)
+
+
+class ConvolutionWrapper(WeightedWrapper):
+    _weight_axis = 0
+
+    @classmethod
+    def _channels(cls, layer: nn.Layer, role: Role, path: Path) -> tuple[int, int]:
+        axis = 1 if layer._channel_dim == 1 else -1
+        return axis, layer._in_channels if role == "input" else layer._out_channels
+
+
+class TransposeWrapper(ConvolutionWrapper):
+    """The weight is ``[in_channels, out_channels / groups, ...]``, its rows ordered by group."""
+
+    _weight_axis = 1
+
+    @property
+    def _shares_scales(self) -> bool:  # type: ignore[override]
+        return bool(self._groups > 1)
+
+    def _spread(self, per_channel: Tensor) -> Tensor:
+        if self._groups == 1:
+            return super()._spread(per_channel)
+        rows = per_channel.reshape([self._groups, 1, -1])
+        rows = rows.tile([1, self._in_channels // self._groups, 1])
+        return rows.reshape([self._in_channels, -1, *[1] * len(self._kernel_size)])
+
+
+class QuantizedConv1D(ConvolutionWrapper, nn.Conv1D):
+    """``nn.Conv1D`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv1D
+
+
+class QuantizedConv1DTranspose(TransposeWrapper, nn.Conv1DTranspose):
+    """``nn.Conv1DTranspose`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv1DTranspose
+
+
+class QuantizedConv2D(ConvolutionWrapper, nn.Conv2D):
+    """``nn.Conv2D`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv2D
+
+
+class QuantizedConv2DTranspose(TransposeWrapper, nn.Conv2DTranspose):
+    """``nn.Conv2DTranspose`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv2DTranspose
+
+
+class QuantizedConv3D(ConvolutionWrapper, nn.Conv3D):
+    """``nn.Conv3D`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv3D
+
+
+class QuantizedConv3DTranspose(TransposeWrapper, nn.Conv3DTranspose):
+    """``nn.Conv3DTranspose`` on a quantized input and weight."""
+
+    _stock = _float_class = nn.Conv3DTranspose

@@ -1,0 +1,64 @@
+"""The wrapper for Embedding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._compiling import entry_point
+from .._padding import masking
+from .._structure import Path
+from ._site import Site
+from ._weighted import WeightedWrapper
+
+QUERY: Path = ("query",)
+
+
+def attend_in_float(table: nn.Embedding, query: Tensor, mask: Tensor | None = None) -> Tensor:
+    return paddle.matmul(query, table.weight, transpose_y=True)
+
+
+class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
+    """``nn.Embedding`` on a quantized table, with a row for a channel. ``weight`` stays float."""
+
+    _stock = _float_class = nn.Embedding
+    _weight_axis = 0
+    _in_dataflow = False
+
+    @classmethod
+    def _input_paths(cls, layer: nn.Layer) -> tuple[Path, ...]:
+        return (QUERY,)
+
+    @classmethod
+    def _channels(cls, layer: nn.Layer, role: Any, path: Path) -> tuple[int, int]:
+        return -1, layer.weight.shape[1]
+
+    def _bind_input(self, path: Path, site: Site) -> None:
+        site.is_optional = True
+
+    def _table(self) -> Tensor:
+        site = self.weight_site
+        return self.weight if site is None else site(self.weight)
+
+    def _compute(self, args: Any, kwargs: Any) -> Any:
+        # A sparse gradient cannot pass through a quantizer.
+        is_quantized = self.weight_site is not None and self.weight_site.enabled
+        shadows = {"weight": self._table(), "_sparse": False} if is_quantized else {}
+        return self._float_forward(shadows, args, kwargs)
+
+    @entry_point
+    def attend(self, query: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``Q(query) @ Q(table).T``: an output head that is tied to the table, and ships once.
+
+        ``mask`` is true for the queries that are not padding.
+        """
+        site = self._sub_layers.get("input_site_query")
+        if site is not None:
+            with masking([site], [] if mask is None else [mask]):
+                query = site(query)
+        return self._attend((query,), {})
+
+    def _attend(self, args: Any, kwargs: Any) -> Tensor:
+        return paddle.matmul(args[0], self._table(), transpose_y=True)
