@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._checks import shown
-from ..quantizers import Fixed, Quantizer
+from ..quantizers import Fixed
 from ..wrappers._site import Site
-from .inventory import rule_for
+from .inventory import Switch, has_lattice, rule_for
 
 Row = dict[str, Any]
 
@@ -21,15 +21,15 @@ _COLLAPSED_SHARE_OF_PEAK = 0.02
 
 
 def advise(
-    rows: dict[Site, Row], groups: dict[str, list[Site]], ranking: list[Row], model_error: float
+    rows: dict[Site, Row], groups: dict[str, list[Switch]], ranking: list[Row], model_error: float
 ) -> list[Row]:
     """Each piece has a ``kind``, a ``layer``, a ``message``, and ``code`` to paste or ``None``."""
     advice = []
     if ranking and ranking[0]["harm"] > 0:
         worst = ranking[0]
-        own = {site: rows[site] for site in groups[worst["layer"]]}
-        advice += _worst_layer(worst, own, model_error)
-    advice += _unseen_ranges(list(rows.values()))
+        own = {site: rows[site] for site in groups[worst["layer"]] if isinstance(site, Site)}
+        advice.append(_worst_layer(worst, own, model_error))
+    advice += _unseen_ranges([row for site, row in rows.items() if _is_needed(site, row)])
     answers_for = {site: name for name, sites in reversed(groups.items()) for site in sites}
     for site, row in rows.items():
         advice += _site_advice(answers_for[site], row)
@@ -51,8 +51,12 @@ def _quality(row: Row) -> float:
     return math.inf if row["snr_db"] is None else row["snr_db"]
 
 
-def _worst_layer(worst: Row, rows: dict[Site, Row], model_error: float) -> list[Row]:
-    name, noisiest = worst["layer"], min(rows.values(), key=_quality)
+def _worst_layer(worst: Row, rows: dict[Site, Row], model_error: float) -> Row:
+    name = worst["layer"]
+    if not rows:
+        message = f"The reduced precision of {shown(name)} does the most harm. Widen its format."
+        return _piece("worst_layer", name, message)
+    noisiest = min(rows.values(), key=_quality)
     settings: Row = {}
     for site, row in rows.items():
         if _quality(row) <= _quality(noisiest) + _BLAMELESS_DB:
@@ -74,7 +78,7 @@ def _worst_layer(worst: Row, rows: dict[Site, Row], model_error: float) -> list[
         )
     else:
         message += ". Add this rule after your others."
-    return [_piece("worst_layer", name, message, rule_for(name, **settings))]
+    return _piece("worst_layer", name, message, rule_for(name, **settings))
 
 
 def _is_clipping(row: Row) -> bool:
@@ -86,8 +90,8 @@ def _remedy(site: Site, row: Row) -> Row:
     is_weight, quantizer = row["role"] == "weight", site.quantizer
     bits, prefix = ("weight_bits", "weight") if is_weight else ("activation_bits", "act")
     is_plugged_in = (
-        not isinstance(quantizer, Quantizer)
-        or isinstance(quantizer.range, Fixed)
+        not has_lattice(quantizer)
+        or (isinstance(quantizer.range, Fixed) and site.info.bounds is None)
         or row["bits"] != site.info.bits
         or f"{prefix}_quantize_layer" in (row["rule"] or "")
     )
@@ -96,6 +100,10 @@ def _remedy(site: Site, row: Row) -> Row:
     if row["preprocess"] and (row["alpha"] is None or _is_clipping(row)):
         settings[f"{prefix}_preprocess_layer"] = None
     return {bits: 8} | settings if settings or row["bits"] < 8 else {bits: None}
+
+
+def _is_needed(site: Site, row: Row) -> bool:
+    return not site.is_optional or bool(row.get("values"))
 
 
 def _unseen_ranges(rows: list[Row]) -> list[Row]:

@@ -14,14 +14,15 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
+from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
+from ..wrappers._recurrent import cells_of, fused_cells
 from ..wrappers._site import Site
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, weights_of
-from .probing import as_array, temporary_hooks, tensors_in
+from .probing import as_array, intercepted, temporary_hooks, tensors_in
 
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSES = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_RECURRENT = (nn.layer.rnn.RNNBase, nn.RNNCellBase)
 _KINDS = ("compute", "linear_compute", "memory")
 
 
@@ -37,6 +38,7 @@ class CostCounter:
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
         self._layers = layers
         self._weights = {name: weights_of(layer) for name, layer in layers.items()}
+        self._names = {id(layer): name for name, layer in layers.items()}
         self._multiplications: Counter[_Product] = Counter()
         self._called: set[str] = set()
         self._examples = 0
@@ -49,13 +51,19 @@ class CostCounter:
         is_one_vector = first is None or (first.ndim == 1 and first.is_floating_point())
         self._examples += 1 if first is None or is_one_vector else first.shape[0]
         layers = self._layers
-        with temporary_hooks() as handles:
+        # ``attend`` is no call of the layer, so no hook sees it.
+        heads = {
+            layer: functools.partial(self._attend, name, layer)
+            for name, layer in layers.items()
+            if isinstance(layer, QuantizedEmbedding)
+        }
+        with temporary_hooks() as handles, intercepted(heads, "_attend"):
             for name, layer in layers.items():
                 if isinstance(layer, nn.MultiHeadAttention):
                     count = self._count_attention
                 elif functional_op(layer) == "matmul":
                     count = self._count_matmul
-                elif self._weights[name]:
+                elif self._weights[name] or cells_of(layer):
                     count = self._count_weights
                 else:
                     continue
@@ -71,21 +79,30 @@ class CostCounter:
         self._on_grids.append((site, y))
 
     def _count_weights(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
-        if isinstance(layer, nn.layer.rnn.RNNBase) and self._cells_ran(name):
-            return
         self._called.add(name)
         x, y = (next(iter(tensors_in(s).values()), None) for s in ((args, kwargs), y))
         if x is None or y is None:
             return
         for weight in self._weights[name]:
-            source = _input_site(layer, weight)
-            product = _Product(name, weight.name, bits_of(source), bits_of(weight.site))
-            self._multiplications[product] += _uses_of_each_weight(layer, x, y) * weight.size
+            self._add(name, weight, _input_site(layer, weight.name), _uses_of_a_weight(layer, x, y))
+        for index, cell in enumerate(fused_cells(layer)):
+            cell_name = self._names[id(cell)]
+            self._called.add(cell_name)
+            for weight in self._weights[cell_name]:
+                # Inside the fused op, only the first layer's input is on a grid.
+                is_first = index < layer.num_directions and weight.name == "weight_ih"
+                source = _input_site(layer, weight.name) if is_first else None
+                self._add(cell_name, weight, source, math.prod(x.shape[:-1]))
 
-    def _cells_ran(self, name: str) -> bool:
-        """``nn.LSTM`` and its kin run their cells, or one fused op on the cells' weights."""
-        prefix = f"{name}." if name else ""
-        return any(other != name and other.startswith(prefix) for other in self._called)
+    def _add(self, name: str, weight: Weight, source: Site | None, uses: int) -> None:
+        product = _Product(name, weight.name, bits_of(source), bits_of(weight.site))
+        self._multiplications[product] += uses * weight.size
+
+    def _attend(self, name: str, table: nn.Layer, args: Any, kwargs: Any) -> Tensor:
+        source = table._sub_layers.get("input_site_query")
+        weight = self._weights[name][0]._replace(name="attend")
+        self._add(name, weight, source, math.prod(args[0].shape[:-1]))
+        return type(table)._attend(table, args, kwargs)
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
         given = dict(zip(("x", "y", "transpose_x"), args, strict=False)) | kwargs
@@ -153,24 +170,26 @@ class CostCounter:
         return _with_ratios(total) | {"average_weight_bits": average, "layers": rows}
 
 
-def _uses_of_each_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
+def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
     """Weights hold ``C_in / groups`` channels, so this counts groups correctly."""
     if isinstance(layer, _TRANSPOSES):  # Each input position is spread over the kernel.
         return math.prod(x.shape) // layer._in_channels
     if isinstance(layer, _CONVOLUTIONS):
         return math.prod(y.shape) // layer._out_channels
-    is_dense = isinstance(layer, (nn.Linear, *_RECURRENT)) or "ParallelLinear" in "".join(
+    is_dense = isinstance(layer, nn.Linear | nn.RNNCellBase) or "ParallelLinear" in "".join(
         cls.__name__ for cls in type(layer).__mro__
     )
     return math.prod(x.shape[:-1]) if is_dense else 0
 
 
-def _input_site(layer: nn.Layer, weight: Weight) -> Site | None:
+def _input_site(layer: nn.Layer, weight: str) -> Site | None:
     if "_ports" not in vars(layer):
         return None
     call = layer._ports.current
     first = next((site for path, site in call.inputs if path[0] == 0), call.source)
-    if isinstance(layer, _RECURRENT) and "_hh" in weight.name:  # It multiplies the state.
+    if weight == "weight_ho":  # An LSTM's projection multiplies a value from inside the cell.
+        return None
+    if weight == "weight_hh":  # It multiplies the state.
         return next((site for path, site in call.inputs if path[0] != 0), None)
     return first
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._kernels import kernel_name, plain
-from .._planning.plan import NOT_REACHED
+from .._planning.plan import FUSED_STATES, NOT_REACHED
 from ..preprocess import PACT
-from ..quantizers import Quantizer
+from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
+from ..wrappers._catalog import wrapper_for
 from ..wrappers._site import Site
-from ..wrappers._weighted import WeightedWrapper, wrapper_for
-from .inventory import bits_of, granularity_of, has_lattice, weight_sites, weights_of
+from ..wrappers._weighted import WeightedWrapper
+from .inventory import bits_of, granularity_of, has_lattice, weights_of
 
 
 def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
@@ -32,17 +32,18 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
         "grid": repr(quantizer.grid) if is_composed else None,
         "granularity": granularity_of(quantizer),
         "range": _range(layer, site),
-        "unseen": is_composed and not quantizer.range.is_known(),
+        "unseen": _is_unseen(site),
         "call": 0,
         "reason": "built directly",
         "rule": None,
     } | site.notes
 
 
-def lattice_of(quantizer: Quantizer, x: Tensor | None) -> tuple[ndarray, ndarray, ndarray]:
-    """The scale, and the lowest and the highest level, of each channel."""
-    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, x))
-    return scale, low, high
+def _is_unseen(site: Site) -> bool:
+    quantizer = site.quantizer
+    if isinstance(quantizer, DSQ):
+        return site.info.role != "weight" and not quantizer.is_known()
+    return isinstance(quantizer, Quantizer) and not quantizer.range.is_known()
 
 
 def _range(layer: nn.Layer, site: Site) -> list[float] | None:
@@ -56,12 +57,12 @@ def _range(layer: nn.Layer, site: Site) -> list[float] | None:
         weight = _unrounded_weight(layer, site)
     if weight is None and (quantizer.range.dynamic or site.info.role == "weight"):
         return None
-    scale, low, high = lattice_of(quantizer, weight)
+    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, weight))
     return [float(np.min(scale * low)), float(np.max(scale * high))] if scale.any() else None
 
 
 def _unrounded_weight(layer: nn.Layer, site: Site) -> Tensor | None:
-    if getattr(layer, "_fold", None) is not None:
+    if layer._weight_factor() is not None:
         return layer._weights(site).unrounded
     weight = next(w.parameter for w in weights_of(layer) if w.site is site)
     return weight if weight is None or site.preprocess is None else site.preprocess(weight)
@@ -77,7 +78,11 @@ def folds(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
 
 
 def _is_wrapped(layer: nn.Layer | None) -> bool:
-    return isinstance(layer, WeightedWrapper) or bool(layer is not None and weight_sites(layer))
+    return isinstance(layer, WeightedWrapper)
+
+
+def _lacks_weight_sites(layer: nn.Layer) -> bool:
+    return {weight.site for weight in weights_of(layer)} == {None}
 
 
 def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
@@ -86,7 +91,7 @@ def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
         for skip in vars(layer).get("_left_float", ()):
             name = ".".join(part for part in (prefix, skip.layer) if part)
             # A later call of ``quantize`` may have taken a layer that an earlier one skipped.
-            if skip.reason == NOT_REACHED or not _is_wrapped(layers.get(name)):
+            if skip.reason in (NOT_REACHED, FUSED_STATES) or not _is_wrapped(layers.get(name)):
                 notes[name, skip.reason] = None
     explained = {name for name, _ in notes}
     for name, layer in layers.items():
@@ -94,7 +99,7 @@ def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
             continue
         if wrapper_for(layer) and not _is_wrapped(layer):
             notes[name, "quantize was not called on it"] = None
-        elif isinstance(layer, WeightedWrapper) and not weight_sites(layer):
+        elif isinstance(layer, WeightedWrapper) and _lacks_weight_sites(layer):
             notes[name, "its weight stays float: weight_bits is None"] = None
     return [{"layer": name, "reason": reason} for name, reason in notes]
 

@@ -11,10 +11,16 @@ from paddle import Tensor, nn
 
 from .._rules import Rule
 from ..quantizers import IntGrid, Quantizer
+from ..wrappers._precision import Precision
+from ..wrappers._recurrent import cells_of
 from ..wrappers._site import Site
 
 FLOAT_BITS = 16
 """What the cost model charges for an operand that is not quantized."""
+
+
+Switch = Site | Precision
+"""Whatever makes a model differ from float while it is ``enabled``."""
 
 
 class Weight(NamedTuple):
@@ -40,6 +46,10 @@ def activation_sites(layer: nn.Layer) -> list[Site]:
     return layer._ports.sites() if "_ports" in vars(layer) else []
 
 
+def precisions(layer: nn.Layer) -> list[Precision]:
+    return [layer._precision] if "_precision" in vars(layer) else []
+
+
 def named_sites(layers: dict[str, nn.Layer]) -> Iterator[tuple[str, Site]]:
     """Each site once, with the name of the layer whose tensor it quantizes."""
     # A site on a container's port is stored in a layer inside it, but belongs to the container.
@@ -54,13 +64,15 @@ def named_sites(layers: dict[str, nn.Layer]) -> Iterator[tuple[str, Site]]:
 
 
 def weights_of(layer: nn.Layer) -> list[Weight]:
-    """The layer's own matrices and kernels. Sites are matched to them by shape, in order."""
+    """The layer's own matrices and kernels."""
+    if cells_of(layer):  # An LSTM and its kin list their cells' weights a second time.
+        return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
     weights = []
-    for site in weight_sites(layer):
-        shape = site.info.weight_shape or ()
-        name = next((k for k, p in unmatched.items() if tuple(p.shape) == shape), "weight")
-        weights.append(Weight(name, unmatched.pop(name, None), site, math.prod(shape)))
+    for key, site in layer._sub_layers.items():
+        if site in weight_sites(layer):
+            name, size = key.removesuffix("_site"), math.prod(site.info.weight_shape)
+            weights.append(Weight(name, unmatched.pop(name, None), site, size))
     return weights + [Weight(k, p, None, math.prod(p.shape)) for k, p in unmatched.items()]
 
 
@@ -72,16 +84,15 @@ def bits_of(site: Site | None) -> int:
 
 
 def has_lattice(quantizer: nn.Layer) -> bool:
-    """Whether it rounds to integers, with one scale for the tensor or for each channel."""
-    if not (isinstance(quantizer, Quantizer) and isinstance(quantizer.grid, IntGrid)):
-        return False
-    return granularity_of(quantizer) in ("tensor", "channel")
+    return isinstance(quantizer, Quantizer) and isinstance(quantizer.grid, IntGrid)
 
 
 def granularity_of(quantizer: nn.Layer) -> str | None:
     if not isinstance(quantizer, Quantizer):
         return None
-    return quantizer.scheme.partition("per ")[2].partition(",")[0] or None
+    if quantizer.layout is not None:
+        return "group" if quantizer.group_size else "token"
+    return "channel" if quantizer.per_channel else "tensor"
 
 
 def rule_for(name: str, **settings: Any) -> Rule:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from paddle import nn
 
 from .._calibration.batches import calls_from
+from .._modes import sites_of
 from ..wrappers._site import Site
 from .cost import CostCounter
 from .float_reads import read_in_float
+from .inventory import Switch
 from .probing import OutputError, Prober, check_comparable, intercepted, progress_bar
 from .sensitivity import Metric, ranking, score
 from .statistics import SiteStatistics
@@ -22,11 +24,14 @@ class Measurements(NamedTuple):
 
 
 def measure(
-    layers: dict[str, nn.Layer], groups: dict[str, list[Site]], batches: Any, metric: Metric | None
+    layers: dict[str, nn.Layer],
+    groups: dict[str, list[Switch]],
+    batches: Any,
+    metric: Metric | None,
 ) -> Measurements:
     """The model, ``layers[""]``, must be ``lent``."""
     prober, costs = Prober(layers[""]), CostCounter(layers)
-    statistics = {site: SiteStatistics(site) for site in prober.sites}
+    statistics = {site: SiteStatistics(site) for site in sites_of(prober.model)}
     errors, model_error = {name: OutputError() for name in groups}, OutputError()
     float_reads: set[Site] = set()
     scores = None
@@ -37,19 +42,19 @@ def measure(
             if groups and metric is None:
                 check_comparable(reference, index, ", or pass a metric")
             with costs.counting(call), intercepted(statistics):
-                model_error.add(prober.outputs(index, call, prober.sites), reference)
+                model_error.add(prober.outputs(index, call, prober.switches), reference)
             if index == 0 and groups:
                 float_reads = read_in_float(prober, layers, call)
             progress.update()
-            for name, sites in groups.items():
-                errors[name].add(prober.outputs(index, call, sites), reference)
+            for name, switches in groups.items():
+                errors[name].add(prober.outputs(index, call, switches), reference)
                 progress.update()
         harms = output_errors = {name: error.value for name, error in errors.items()}
         if metric is not None:
             harms, scores = {}, _scores(prober, metric)
             progress.update(2)
-            for name, sites in groups.items():
-                harms[name] = scores["float"] - score(prober, metric, sites)
+            for name, switches in groups.items():
+                harms[name] = scores["float"] - score(prober, metric, switches)
                 progress.update()
     return Measurements(
         {
@@ -72,4 +77,4 @@ def _scores(prober: Prober, metric: Metric) -> dict[str, float]:
             f"metric(model) is {in_float} in float, so no layer can be compared with it. "
             "Return a finite number, higher if better."
         )
-    return {"float": in_float, "quantized": score(prober, metric, prober.sites)}
+    return {"float": in_float, "quantized": score(prober, metric, prober.switches)}

@@ -22,9 +22,10 @@ _STYLE = """
 .qat-report li { margin-bottom: 8px; overflow-wrap: anywhere; }
 .qat-report .scroll { overflow-x: auto; }
 .qat-report table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-.qat-report th, .qat-report td { text-align: left; padding: 2px 16px 2px 4px; color: inherit;
-  border-bottom: 1px solid #e4e8ec; white-space: nowrap; font-size: 13px; }
-.qat-report td.bar { min-width: 150px; background: linear-gradient(#c5daef, #c5daef) no-repeat; }
+.qat-report th, .qat-report td { text-align: left; padding: 2px 12px 2px 4px; color: inherit;
+  border-bottom: 1px solid #e4e8ec; font-size: 13px; }
+.qat-report td.bar { min-width: 150px; background: linear-gradient(#c5daef, #c5daef) no-repeat;
+  background-position: left center; }
 .qat-report .plots { display: grid; gap: 12px;
   grid-template-columns: repeat(auto-fill, minmax(250px, 1fr)); }
 .qat-report figure { margin: 0; font-size: 12px; overflow-wrap: anywhere; }
@@ -89,7 +90,9 @@ def _table(table: tables.Table) -> str:
         cells = []
         for header, cell in zip(table.header, row, strict=True):
             bar = table.bars.get(header)
-            style = f' class="bar" style="background-size: {bar[index]:.1%} 100%"' if bar else ""
+            style = (
+                f' class="bar" style="background-size: {bar[index] * 0.95:.1%} 80%"' if bar else ""
+            )
             cells.append(f"<td{style}>{escape(cell)}</td>")
         lines.append("".join(cells))
     body = "\n".join(f"<tr>{line}</tr>" for line in lines)

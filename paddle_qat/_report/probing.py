@@ -19,9 +19,9 @@ from .._calibration.batches import Arguments, run_batch
 from .._modes import disabled, sites_of
 from .._snapshot import Snapshot, borrowed, eager
 from .._structure import Path, map_leaves
-from ..quantizers import Quantizer
+from ..quantizers import DSQ, Quantizer
 from ..quantizers._quantizer import Notice
-from ..wrappers._site import Site
+from .inventory import Switch, precisions
 
 PROGRESS_DELAY = 3.0
 
@@ -30,21 +30,23 @@ PROGRESS_DELAY = 3.0
 def lent(model: nn.Layer) -> Iterator[None]:
     """The model in eval mode and without gradients. What is set on its layers is undone."""
     plugins = [plugin for site in sites_of(model) for plugin in site.sublayers()]
-    # A learned weight range that has seen no data sets its parameter when it is first evaluated.
-    learned = Snapshot([], [p for plugin in plugins for p in plugin.parameters(False)])
+    layers = model.sublayers(include_self=True)
+    passes = [each for layer in layers for each in vars(layer).get("_forward_passes", ())]
+    # ``borrowed`` leaves these out: what the passes have warned of, and the parameter that a
+    # learned weight range sets when it is first evaluated.
+    rest = Snapshot(passes, [p for plugin in plugins for p in plugin.parameters(False)])
     silenced = Notice()
     silenced.given = True  # The advice names unseen ranges, and the user's one warning is kept.
     try:
         with borrowed(model), eager(), paddle.no_grad(), disabled(model):
-            for layer in model.sublayers(include_self=True):
-                for forward_pass in vars(layer).get("_forward_passes", ()):
-                    forward_pass.enabled = True
+            for forward_pass in passes:
+                forward_pass.enabled = True
             for plugin in plugins:
-                if isinstance(plugin, Quantizer):
+                if isinstance(plugin, Quantizer | DSQ):
                     plugin.notice = silenced
             yield
     finally:
-        learned.restore()
+        rest.restore()
 
 
 @contextmanager
@@ -58,15 +60,17 @@ def temporary_hooks() -> Iterator[list[Any]]:
 
 
 @contextmanager
-def intercepted(replacements: dict[Site, Any]) -> Iterator[None]:
-    """Weighted layers do not call their sites, so a hook would miss them."""
-    for site, replacement in replacements.items():
-        site.__dict__["prepare_and_quantize"] = replacement
+def intercepted(
+    replacements: dict[Any, Any], method: str = "prepare_and_quantize"
+) -> Iterator[None]:
+    """Replace a method of some layers. Wrappers do not call their sites, so hooks would miss it."""
+    for layer, replacement in replacements.items():
+        vars(layer)[method] = replacement
     try:
         yield
     finally:
-        for site in replacements:
-            del site.__dict__["prepare_and_quantize"]
+        for layer in replacements:
+            del vars(layer)[method]
 
 
 def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0) -> tqdm:
@@ -101,32 +105,31 @@ class Prober:
 
     def __init__(self, model: nn.Layer) -> None:
         self.model = model
-        self.sites = sites_of(model)
-
-    def switch_on(self, sites: Collection[Site]) -> None:
-        for site in self.sites:
-            site.__dict__["enabled"] = False
-        for site in sites:
-            site.__dict__["enabled"] = True
+        reduced = (p for layer in model.sublayers(include_self=True) for p in precisions(layer))
+        self.switches: list[Switch] = [*sites_of(model), *reduced]
 
     @contextmanager
-    def trial(self, sites: Collection[Site]) -> Iterator[None]:
+    def trial(self, switches: Collection[Switch]) -> Iterator[None]:
         """Each trial draws the same random numbers, so that they do not count as harm."""
-        self.switch_on(sites)
+        chosen = set(switches)
+        for switch in self.switches:
+            switch.__dict__["enabled"] = switch in chosen
         states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
         yield
         paddle.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
 
-    def run(self, index: int, call: Arguments, sites: Collection[Site]) -> dict[Path, Tensor]:
+    def run(self, index: int, call: Arguments, switches: Collection[Switch]) -> dict[Path, Tensor]:
         # A model may write into its input, which the next trial needs as it was.
         own = map_leaves(call, lambda _, x: x.clone() if isinstance(x, Tensor) else x)
-        with self.trial(sites):
+        with self.trial(switches):
             return tensors_in(run_batch(self.model, index, own))
 
-    def outputs(self, index: int, call: Arguments, sites: Collection[Site]) -> dict[Path, ndarray]:
-        return {path: as_array(y) for path, y in self.run(index, call, sites).items()}
+    def outputs(
+        self, index: int, call: Arguments, switches: Collection[Switch]
+    ) -> dict[Path, ndarray]:
+        return {path: as_array(y) for path, y in self.run(index, call, switches).items()}
 
 
 class OutputError:

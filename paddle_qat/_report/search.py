@@ -19,7 +19,8 @@ from .._planning.scope import named_layers
 from .._quantize import quantize
 from .._recipes import RECIPES
 from .._rules import Rule
-from ..wrappers._site import Site, move_like
+from .._settings import Settings
+from ..wrappers._site import Site, SiteBuilder
 from .inventory import Weight, rule_for, weight_sites, weights_of
 from .knapsack import least_harm
 from .probing import OutputError, Prober, check_comparable, lent, progress_bar
@@ -102,11 +103,10 @@ class _Group:
         for _, parameter, site, _ in self.weights:
             assert site is not None
             if (site, bits) not in self.quantizers:
-                quantizer = self.quantizers[site, bits] = RECIPES["default"].weight(bits)
-                quantizer.bind_site(dataclasses.replace(site.info, bits=bits))
-                quantizer.eval()
-                if parameter is not None:
-                    move_like(quantizer, parameter)
+                recipe, info = RECIPES["default"], dataclasses.replace(site.info, bits=bits)
+                builder = SiteBuilder(recipe.weight, recipe.activation)
+                built = builder.build(info, Settings(), parameter, training=False)
+                self.quantizers[site, bits] = built.quantizer
             site.quantizer = self.quantizers[site, bits]
             sites.append(site)
         return sites

@@ -11,23 +11,22 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from ..wrappers._site import Site
-from .inventory import named_sites, weight_sites
+from .inventory import Switch, named_sites, precisions, weight_sites
 from .probing import Prober
 
 Metric = Callable[[nn.Layer], Any]
 
 
-def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Site]]:
+def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Switch]]:
     """A weighted layer answers for its weights and for its input, wherever that is quantized.
 
-    So a rule for the layer changes just the sites that it answers for.
+    Those are the sites that a rule for the layer changes.
     """
-    groups: dict[str, list[Site]] = {}
+    groups: dict[str, list[Switch]] = {}
     for name, layer in layers.items():
         calls = layer._ports.calls if "_ports" in vars(layer) else []
         sources = [call.source for call in calls if call.source is not None]
-        groups[name] = list(dict.fromkeys([*weight_sites(layer), *sources]))
+        groups[name] = list(dict.fromkeys([*weight_sites(layer), *sources, *precisions(layer)]))
     taken = {site for sites in groups.values() for site in sites}
     for name, site in named_sites(layers):
         if site not in taken:
@@ -35,9 +34,9 @@ def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Site]]:
     return {name: sites for name, sites in groups.items() if sites}
 
 
-def score(prober: Prober, metric: Metric, sites: Collection[Site]) -> float:
+def score(prober: Prober, metric: Metric, switches: Collection[Switch]) -> float:
     prober.model.eval()  # A validation function often ends by switching training back on.
-    with prober.trial(sites):
+    with prober.trial(switches):
         try:
             value = metric(prober.model)
         except Exception as error:

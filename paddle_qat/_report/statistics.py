@@ -9,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 from paddle import Tensor
 
+from .._kernels import plain
 from ..preprocess import PACT
+from ..quantizers import Quantizer
 from ..wrappers._site import Site
-from .description import lattice_of
 from .inventory import bits_of, granularity_of, has_lattice
 from .probing import as_array
 
@@ -55,6 +56,17 @@ class _Histogram:
             "high": (low + merged * len(counts)) * width,
             "counts": counts.astype(int).tolist(),
         }
+
+
+def _spread(quantizer: Quantizer, per_range: Tensor, x: Tensor) -> ndarray:
+    """One value for each of the quantizer's ranges, shaped to broadcast against ``x``."""
+    if quantizer.layout is not None:
+        rows = per_range.reshape([-1, 1]).expand(quantizer.arrange(x).shape)
+        return quantizer.restore(rows.contiguous(), x).numpy()
+    shape = [1] * x.ndim
+    if quantizer.range.axis is not None:
+        shape[quantizer.range.axis] = -1
+    return per_range.numpy().reshape(shape)
 
 
 class SiteStatistics:
@@ -115,10 +127,8 @@ class SiteStatistics:
     def _on_lattice(self, x: ndarray, y: ndarray, prepared: Tensor) -> tuple[ndarray, ndarray]:
         """Which values are clipped, and the values in the histogram's unit."""
         quantizer = self._site.quantizer
-        shape = [1] * x.ndim
-        if quantizer.range.axis is not None:
-            shape[quantizer.range.axis] = -1
-        scale, low, high = (part.reshape(shape) for part in lattice_of(quantizer, prepared))
+        lattice = quantizer.lattice(plain, prepared)
+        scale, low, high = (_spread(quantizer, part, prepared) for part in lattice)
         has_range = scale > 0  # Otherwise the channel passes unchanged.
         if not has_range.any():
             return np.zeros(x.shape, bool), x
@@ -190,7 +200,9 @@ class SiteStatistics:
         """The channels that stretch a range which all channels share."""
         peaks = self._channel_peaks
         shares_range = granularity_of(self._site.quantizer) in ("tensor", "token")
-        if peaks is None or not shares_range or np.count_nonzero(peaks) < 3:
+        if peaks is None or not shares_range or self._site.info.bounds:
+            return None
+        if np.count_nonzero(peaks) < 3:
             return None
         ratios = peaks / np.median(peaks[peaks > 0])
         channels = [int(c) for c in np.argsort(-ratios)[:8] if ratios[c] >= OUTLIER_RATIO]

@@ -85,7 +85,7 @@ def sites(data: Row) -> Table:
         "SNR": lambda row: quality(row).get("SNR"),
         "clipped": lambda row: quality(row).get("clipped"),
         "levels": lambda row: quality(row).get("levels"),
-        "reason": lambda row: None if row["reason"] == "weight" else row["reason"],
+        "reason": lambda row: None if row["reason"] == row["weight"] else row["reason"],
         "rule": lambda row: row["rule"],
     }
     return _table(f"Sites ({len(data['sites'])})", data["sites"], columns)
@@ -134,7 +134,9 @@ def cost(data: Row) -> Table:
         header, largest = kind.replace("_", " "), max((r[kind] for r in rows[:-1]), default=0)
         columns[header] = _cost_cell(kind)
         bars[header] = [row[kind] / (largest or 1) for row in rows[:-1]] + [0]
-    note = "For one example, in bits (input x weight), with the share of the all-16-bit cost."
+    note = (
+        "For one example. Bits are input x weight, memory is in bits, and shares are of all-16-bit."
+    )
     return _table("Cost", rows, columns, note, bars)
 
 

@@ -117,3 +117,29 @@ def test_more_than_sixteen_bits_is_refused():
     model = paddle_qat.quantize(nn.Sequential(nn.Linear(2, 2)), weight_quantize_layer=Wide)
     with pytest.raises(ValueError, match="'0' has 32 bits"):
         cost_of(model, paddle.randn([1, 2]))
+
+
+def test_attention_operands_count_with_their_own_bits():
+    model, x = Net(lambda m, x: m.mha(x), mha=nn.MultiHeadAttention(8, 2)), paddle.randn([3, 5, 8])
+    rules = [Rule(f"mha.{name}", activation_bits=4) for name in ("query", "probability")]
+    paddle_qat.quantize(model, rules=[*rules, Rule("mha.key", activation_bits=6)])
+    found = parts(cost_of(model, x))
+    assert found["mha", "query x key"] == (5 * 5 * 8, 4, 6)
+    assert found["mha", "probability x value"] == (5 * 5 * 8, 4, 16)
+
+
+def test_a_fused_recurrent_layer_has_float_states_and_a_cell_does_not():
+    x, settings = paddle.randn([2, 7, 4]), {"weight_bits": 4, "activation_bits": 6}
+    data = paddle_qat.summary(paddle_qat.quantize(nn.GRU(4, 4, 2), **settings), [x]).to_dict()
+    assert list(parts(data["cost"]).values()) == [(7 * 48, 6, 4)] + [(7 * 48, 16, 4)] * 3
+    assert data["cost"]["memory"] == 4 * 48 * 4
+    assert [row["layer"] for row in data["skipped"]] == [""]
+    assert not any(site["read_in_float"] for site in data["sites"])
+    looped = paddle_qat.quantize(nn.RNN(nn.GRUCell(4, 4)), **settings)
+    assert list(parts(cost_of(looped, x)).values()) == [(7 * 48, 6, 4)] * 2
+
+
+def test_a_tied_head_multiplies_but_is_stored_once():
+    model = Net(lambda m, x: m.table.attend(m.table(x)), table=nn.Embedding(10, 4))
+    cost = cost_of(paddle_qat.quantize(model, weight_bits=4), paddle.randint(0, 10, [2, 5]))
+    assert (parts(cost)["table", "attend"], cost["memory"]) == ((5 * 40, 8, 4), 40 * 4)

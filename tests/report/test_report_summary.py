@@ -25,7 +25,17 @@ import paddle_qat
 from paddle_qat import Rule
 from paddle_qat._report import probing
 from paddle_qat.preprocess import PACT
-from paddle_qat.quantizers import Fixed, IntGrid, MinMax, Quantizer
+from paddle_qat.quantizers import (
+    DSQ,
+    AqtGrid,
+    Binary,
+    DoReFa,
+    Fixed,
+    FloatGrid,
+    IntGrid,
+    MinMax,
+    Quantizer,
+)
 
 PASTED = {"Rule": Rule, "PACT": PACT, "Quantizer": Quantizer, "IntGrid": IntGrid, "MinMax": MinMax}
 
@@ -104,6 +114,32 @@ def test_levels_are_counted_within_a_channel():
         assert site(measured(model, paddle.randn([2, 64])), "", "weight")["levels_used"] == 3
 
 
+@pytest.mark.parametrize(
+    ("role", "quantizer", "levels"),
+    [
+        ("weight", Quantizer(IntGrid(2, narrow=True), MinMax(), group_size=8), 3),
+        ("weight", Quantizer(AqtGrid(2, "half_shift"), MinMax(), per_channel=True), 4),
+        ("weight", Binary(), 2),
+        ("weight", DoReFa(2), 4),
+        ("input", Quantizer(IntGrid(3, symmetric=False), MinMax(), per_token=True), 8),
+        ("input", Quantizer(FloatGrid.e2m1()), 15),
+        ("input", DSQ(2), 4),
+        ("input", Binary(), 2),
+    ],
+    ids=["groups", "aqt", "binary-weight", "dorefa", "tokens", "fp4", "dsq", "binary-input"],
+)
+def test_every_kind_of_quantizer_is_measured(role, quantizer, levels):
+    setting = "weight_quantize_layer" if role == "weight" else "act_quantize_layer"
+    x = paddle.randn([4, 16, 32]) * 2
+    model = calibrated(nn.Linear(32, 8), x, **{setting: quantizer}).eval()
+    before = model.weight if role == "weight" else x
+    after = getattr(model, f"{role}_site")(before)
+    row = site(measured(model, x), "", role)
+    assert row["snr_db"] == pytest.approx(-20 * np.log10(relative_error(after, before)), abs=1e-3)
+    assert row["levels_used"] == levels
+    assert sum(row["histogram"]["counts"]) == before.size
+
+
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("layer", ["0", "3", "7", "9"])
 @pytest.mark.parametrize(
@@ -132,6 +168,21 @@ def test_output_error_is_that_of_the_layer_alone():
     expected = relative_error(alone(x), model(x)) ** 2
     ranking = measured(calibrated(model, x), x[:5], x[5:])["sensitivity"]
     assert {row["layer"]: row["harm"] for row in ranking}["0"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_reduced_precision_is_ranked_too():
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)), paddle.randn([16, 6])
+    paddle_qat.reduce_precision(calibrated(model, x), FloatGrid.e5m2())
+    data = measured(model, x)
+    assert [row["layer"] for row in data["sensitivity"]] == ["1", "0"]
+    assert "Widen its format" in data["advice"][0]["message"]
+
+
+def test_a_fault_in_a_transformer_ranks_first():
+    model, x = nn.TransformerEncoderLayer(64, 2, 64), paddle.randn([2, 9, 64])
+    rules = [Rule("self_attn.probability", activation_bits=1)]
+    data = measured(calibrated(model, x, recipe="transformer", rules=rules), x)
+    assert data["advice"][0]["code"] == "Rule('self_attn.probability', activation_bits=8)"
 
 
 def test_a_metric_decides_the_ranking():
@@ -191,8 +242,9 @@ def test_a_useless_pact_alpha_is_named(alpha, kind):
     assert not advice(measured(calibrated(mlp(), x, rules=rules), x), kind)
 
 
-def test_unseen_ranges_are_named_and_still_warn_later():
-    model, x = paddle_qat.quantize(mlp()).eval(), paddle.randn([2, 6])
+@pytest.mark.parametrize("quantizer", [None, DSQ])
+def test_unseen_ranges_are_named_and_still_warn_later(quantizer):
+    model, x = paddle_qat.quantize(mlp(), act_quantize_layer=quantizer).eval(), paddle.randn([2, 6])
     with no_warnings():
         assert "never seen" in str(paddle_qat.summary(model))
         assert "the input of '2'" in advice(measured(model, x), "unseen_range")[0]["message"]

@@ -119,3 +119,17 @@ def test_the_knapsack_agrees_with_trying_everything(seed):
     assert (
         tuple(item[i] for item, i in zip(options, least_harm(options, budget), strict=True)) == best
     )
+
+
+def test_embeddings_and_recurrent_layers_are_searched():
+    model = Net(
+        lambda m, x: m.head(m.lstm(m.table(x))[0]),
+        table=nn.Embedding(20, 8),
+        lstm=nn.LSTM(8, 8),
+        head=nn.Linear(8, 4),
+    )
+    x = paddle.randint(0, 20, [4, 6])
+    rules = search_bits(model, [x], average_weight_bits=3.5)
+    quantized = paddle_qat.quantize(model, activation_bits=None, rules=rules)
+    assert len(rules) == 3
+    assert 3 < paddle_qat.summary(quantized, [x]).to_dict()["cost"]["average_weight_bits"] <= 3.5
