@@ -203,7 +203,10 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--pact", action="store_true", help="put PACT in front of each activation quantizer")
     add("--custom-quantizer", action="store_true", help="use AbsMaxQuantizer for the weights")
     add("--output", type=Path, help="keep the exported model in this .onnx file")
+    add("--report", type=Path, help="write a report to this .html or .json file")
     options = parser.parse_args(argv)
+    if options.report and options.report.suffix not in (".html", ".json"):
+        parser.error("--report must end in .html or .json")
     if options.output and options.output.suffix != ".onnx":
         parser.error("--output must end in .onnx")
     if options.epochs is None:
@@ -240,6 +243,10 @@ def main(argv: list[str] | None = None) -> None:
     print(f"kernel: {paddle_qat.summary(model).to_dict()['kernel']}")
     train(model, training, options.qat_epochs, 5e-4, options.seed + 1, "quantized")
     print(f"quantized accuracy: {accuracy(model, held_out):.2f}%")
+
+    if options.report:
+        paddle_qat.summary(model, [training.images[sample]]).save(options.report)
+        print(f"report: {options.report}")
 
     with tempfile.TemporaryDirectory() as scratch:
         path = options.output or Path(scratch) / "lenet.onnx"

@@ -94,10 +94,16 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="photographs; 123.jpg is taken to be class 123")
     parser.add_argument("--weight-bits", type=int, choices=range(1, 17), default=8, metavar="1..16")
+    parser.add_argument(
+        "--adapt-weights", action="store_true", help="round weights to suit the data"
+    )
+    parser.add_argument("--report", type=Path, help="write a report to this .html or .json file")
     parser.add_argument("--output", type=Path, default=Path("resnet18.onnx"))
     options = parser.parse_args(argv)
     if options.output.suffix != ".onnx":
         parser.error("--output must end in .onnx")
+    if options.report and options.report.suffix not in (".html", ".json"):
+        parser.error("--report must end in .html or .json")
     try:
         images, labels = load_photographs(options.folder)
     except ValueError as error:
@@ -106,8 +112,13 @@ def main(argv: list[str] | None = None) -> None:
 
     model = load_resnet18()
     predicted = {"float": classes(paddle_predictor(model), held_out, "float")}
-    paddle_qat.quantize(model, calibration[:1], weight_bits=options.weight_bits)
-    paddle_qat.calibrate(model, in_batches(calibration))
+    # The first and the last layer are small, and lose the most below 8 bits.
+    ends = [paddle_qat.Rule(name, weight_bits=8) for name in ("conv1", "fc")]
+    rules = ends if options.weight_bits < 7 else []
+    paddle_qat.quantize(model, calibration[:1], weight_bits=options.weight_bits, rules=rules)
+    paddle_qat.calibrate(model, in_batches(calibration), adapt_weights=options.adapt_weights)
+    if options.report:
+        paddle_qat.summary(model, [calibration[:8]]).save(options.report)
     predicted["quantized"] = classes(paddle_predictor(model), held_out, "quantized")
     print(paddle_qat.export(model, options.output, INPUT_SPEC, inputs=held_out[:2]))
     predicted["exported"] = classes(onnx_predictor(options.output), held_out, "exported")

@@ -17,6 +17,7 @@ from .._snapshot import borrowed, eager, rollback_on_error
 from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
+from ..wrappers._site import Site
 from .adapting import adapt, adaptable_layers
 from .batches import Arguments, repeatable_calls, run_batch
 
@@ -70,9 +71,10 @@ def _plugin_tensors(model: nn.Layer) -> list[Tensor]:
 
 def _plugins(model: nn.Layer) -> list[nn.Layer]:
     """The plug-ins of each site, and any of ours that the user put in the model directly."""
-    in_sites = [plugin for site in sites_of(model) for plugin in site.sublayers()]
-    ours = [layer for layer in model.sublayers(include_self=True) if isinstance(layer, Plugin)]
-    return list(dict.fromkeys(in_sites + ours))
+    layers = model.sublayers(include_self=True)
+    holders = [layer for layer in layers if isinstance(layer, Site | Plugin)]
+    parts = (part for holder in holders for part in holder.sublayers(include_self=True))
+    return [part for part in dict.fromkeys(parts) if not isinstance(part, Site)]
 
 
 class _Observer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture
-from .check import check
+from .check import ExportMismatchError, check
 from .formats import Format, PaddleFormat, onnx_format
 from .lowering import lower, use_plain_batch_norm
 
@@ -50,7 +51,7 @@ class ExportResult:
     float_sites: dict[str, str]
     """Each site that does not ship as integers, and why."""
     advice: str | None
-    """What would make the file faster, if something plainly would."""
+    """What the file needs to run correctly, or what would plainly make it faster."""
 
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
@@ -178,17 +179,20 @@ def _write(
         lowered = lower(model, target.form)
         captured = capture(model, arguments)
     files = target.write(captured, path)
-    with eager():
-        gaps = [
-            check(
-                model,
-                functools.partial(samples.call, model, arguments, feeds),
-                target,
-                lowered.probes,
-                feeds,
-            )
-            for feeds in checks
-        ]
+
+    def compare(feeds: list[ndarray]) -> tuple[float, float]:
+        run_model = functools.partial(samples.call, model, arguments, feeds)
+        with eager():
+            try:
+                return check(model, run_model, target, lowered.probes, feeds)
+            except ExportMismatchError:
+                if not target.run_more_plainly():
+                    raise
+            return check(model, run_model, target, lowered.probes, feeds)
+
+    gaps = [compare(feeds) for feeds in checks]
+    if target.caution:
+        warnings.warn(target.caution, stacklevel=2)
     layers, integer = named_layers(model), target.integer_layers()
     used = set(captured.layers.values())
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
@@ -202,7 +206,8 @@ def _write(
         integer_layers=[name for name in weighted if name in integer],
         float_layers=[name for name in weighted if name not in integer],
         float_sites=lowered.float_sites,
-        advice=_advice(target, [layers[name] for name in weighted if name not in integer]),
+        advice=target.caution
+        or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )
 
 

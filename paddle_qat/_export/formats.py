@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import warnings
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +19,11 @@ Probes = dict[Probe, tuple[str, Any]]
 
 class Format(Protocol):
     form: PlainForm
+    caution: str | None
+    """What a user must know to run the file correctly."""
+
+    def run_more_plainly(self) -> bool:
+        """Turn off a faulty optimisation of the runtime, if there is one left."""
 
     def write(self, captured: Captured, path: Path) -> list[Path]: ...
 
@@ -37,17 +41,23 @@ class Format(Protocol):
 class PaddleFormat:
     def __init__(self) -> None:
         self.form = PlainForm()
+        self.caution: str | None = None
+        self._onednn = True
+
+    def run_more_plainly(self) -> bool:
+        """Under oneDNN the predictor mixes up NHWC layers, and overwrites some values too early."""
+        had_onednn, self._onednn = self._onednn, False
+        self.caution = (
+            "paddle.inference computes this model wrongly under oneDNN, its default on the CPU. "
+            "Run it with config.disable_onednn(), or with paddle.jit.load."
+        )
+        return had_onednn
 
     def write(self, captured: Captured, path: Path) -> list[Path]:
         self._captured, self._prefix = captured, path
         ops = live_ops(captured.program, captured.outputs)
-        self._onednn = not any(op.attrs().get("data_format") == "NHWC" for op in ops)
-        if not self._onednn:
-            warnings.warn(
-                "paddle.inference mixes up NHWC layers under oneDNN, its default on the CPU. "
-                "Run this model with config.disable_onednn(), or with paddle.jit.load.",
-                stacklevel=2,
-            )
+        if any(op.attrs().get("data_format") == "NHWC" for op in ops):
+            self.run_more_plainly()
         return save_paddle(captured, path)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:

@@ -35,6 +35,10 @@ class OnnxFormat:
     def __init__(self, signed_weights: bool) -> None:
         self._form, self._signed_weights = MarkedForm(), signed_weights
         self.form: PlainForm = self._form
+        self.caution: str | None = None
+
+    def run_more_plainly(self) -> bool:
+        return False
 
     def write(self, captured: Captured, path: Path) -> list[Path]:
         self._graph = insert_qdq(convert(captured), self._form.marks, self._signed_weights)

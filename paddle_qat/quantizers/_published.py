@@ -93,12 +93,16 @@ class DSQ(_SiteBits):
         width = span * change[1].exp() / steps
         alpha = 0.5 * paddle.nn.functional.sigmoid(change[2] + self._first_logit)
 
-        position = ((x.clip(-plain.LARGEST, plain.LARGEST) - low) / width).clip(0, steps)
+        unclipped = (x.clip(-plain.LARGEST, plain.LARGEST) - low) / width
+        position = unclipped.clip(0, steps)
         index = position.detach().floor().clip(max=steps - 1)
         offset = position - index - 0.5
         soft = (offset * (2 / alpha - 1).log()).tanh() / (1 - alpha)
         hard = (offset.detach() >= 0).astype("float32")
         y = low + width * (index + hard + (soft - soft.detach()) / 2)
+        if self.site is not None and self.site.preprocessed:  # PACT needs the gradient.
+            beyond = (unclipped <= 0) | (unclipped >= steps)
+            y = y + plain.straight_through(paddle.zeros_like(y), x, beyond)
         return paddle.where(unranged.expand_as(x), x, y)
 
 

@@ -54,10 +54,10 @@ def program_of(path):
     return (path if path.suffix else path.with_suffix(".json")).read_bytes()
 
 
-def run_file(path, *feeds):
+def run_file(path, *feeds, onednn=True):
     feeds = [np.asarray(feed) for feed in feeds]
     if path.suffix != ".onnx":
-        return run_paddle(path, feeds, onednn=b"NHWC" not in program_of(path))[0]
+        return run_paddle(path, feeds, onednn)[0]
     session = onnxruntime.InferenceSession(str(path))
     return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), feeds, strict=True)})[
         0
@@ -86,7 +86,10 @@ def assert_ships(model, path, x, spec=FIXED, **options):
     """Most outputs agree to float precision; a borderline rounding may move a few."""
     result = paddle_qat.export(model, path, spec, **options)
     expected = paddle.utils.flatten(model.eval()(x))[0].numpy()
-    gaps = np.abs(run_file(path, x) - expected) / np.abs(expected).max()
+    gaps = (
+        np.abs(run_file(path, x, onednn="oneDNN" not in str(result)) - expected)
+        / np.abs(expected).max()
+    )
     assert np.mean(gaps < 1e-4) > 0.85
     assert gaps.max() < 0.3
     return result
@@ -107,6 +110,7 @@ def test_the_file_is_the_model(path, recipe, weight_bits, activation_bits):
     x = images(32)
     settings = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     result = assert_ships(calibrated(small_cnn(), x, recipe=recipe, **settings), path, x, IMAGES)
+    assert "oneDNN" not in str(result)
     assert result.size == sum(file.stat().st_size for file in path.parent.iterdir())
     if path.suffix and weight_bits > 1:
         assert (result.integer_layers, result.float_layers) == (
