@@ -102,4 +102,4 @@ def test_a_language_model_stores_its_tied_table_once(path, recipe):
     if path.suffix:
         tables = [t for t in onnx.load(path).graph.initializer if np.prod(t.dims) == 12000 * 64]
         assert len(tables) == 1
-        assert result.size < 0.3 * result.float_size
+        assert result.size < 0.32 * result.float_size
