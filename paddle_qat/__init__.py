@@ -1,8 +1,9 @@
 """Quantization-aware training for PaddlePaddle's imperative mode."""
 
-from . import preprocess, quantizers, wrappers
+from . import preprocess, quantizers, slim, wrappers
 from ._calibration.batch_norm import reestimate_batch_norm
 from ._calibration.calibrate import calibrate
+from ._checkpoints import load_state_dict
 from ._distillation import Distillation
 from ._export.api import export
 from ._imperative import ImperativeQuantAware
@@ -23,6 +24,7 @@ __all__ = [
     "disabled",
     "export",
     "freeze",
+    "load_state_dict",
     "padding_mask",
     "preprocess",
     "quantize",
@@ -30,6 +32,7 @@ __all__ = [
     "reduce_precision",
     "reestimate_batch_norm",
     "search_bits",
+    "slim",
     "summary",
     "wrappers",
 ]

@@ -18,9 +18,6 @@ from ._rules import Rule, check_rules
 from ._settings import LayerSpec, Settings
 from .wrappers._catalog import STOCK_LAYERS
 
-# These are accepted because Paddle's default list has them. They are reported as left float.
-_PARALLEL_LAYERS = ("ColumnParallelLinear", "RowParallelLinear")
-
 
 class ImperativeQuantAware:
     """``paddle.quantization.ImperativeQuantAware``: the same arguments and the same numbers.
@@ -48,7 +45,8 @@ class ImperativeQuantAware:
             "Conv2D",
             "Linear",
             "Conv2DTranspose",
-            *_PARALLEL_LAYERS,
+            "ColumnParallelLinear",
+            "RowParallelLinear",
         ),
         weight_quantize_type: str = "abs_max",
         activation_quantize_type: str = "moving_average_abs_max",
@@ -76,7 +74,7 @@ class ImperativeQuantAware:
                 act_quantize_layer=act_quantize_layer,
             ),
             rules=check_rules(rules),
-            layer_types=_layer_types(quantizable_layer_type),
+            layer_types=layer_types(quantizable_layer_type),
             folds_without_examples=check_flag("fuse_conv_bn", fuse_conv_bn),
         )
 
@@ -95,15 +93,13 @@ class ImperativeQuantAware:
         return save_models(layer, path, input_spec, self._onnx_format, config)
 
 
-def _layer_types(requested: Any) -> tuple[type, ...]:
+def layer_types(requested: Any) -> tuple[type, ...]:
     by_name = {cls.__name__: cls for cls in STOCK_LAYERS}
-    valid = ", ".join(map(repr, (*by_name, *_PARALLEL_LAYERS)))
+    valid = ", ".join(map(repr, by_name))
     if isinstance(requested, str | type) or not isinstance(requested, Iterable):
         raise TypeError(f"quantizable_layer_type must be a list of {valid}, got {requested!r}.")
     classes = []
     for entry in requested:
-        if getattr(entry, "__name__", entry) in _PARALLEL_LAYERS:
-            continue
         cls = by_name.get(entry) if isinstance(entry, str) else entry
         if not (isinstance(cls, type) and issubclass(cls, STOCK_LAYERS)):
             raise ValueError(

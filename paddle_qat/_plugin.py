@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from ._checks import shown
 from ._compiling import entry_point
+from ._recompute import is_recomputing
 
 Role = Literal["weight", "input", "output"]
+
+
+class Shards(NamedTuple):
+    """A tensor is split along ``axis`` over the ranks of a communication group."""
+
+    group_id: int
+    axis: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +36,7 @@ class SiteInfo:
     channel_axis: int | None = None
     channels: int | None = None
     preprocessed: bool = False
+    shards: Shards | None = None
     has_heads: bool = False
     """Whether the tensor is an attention operand: ``[batch, heads, length, width]``."""
     bounds: tuple[float, float] | None = None
@@ -50,20 +61,55 @@ class ExactState(nn.Layer):
         return self.create_parameter(shape, attr=attr, dtype="float32")
 
 
+class Starter:
+    """State that starts from the first batch, which several ranks must then agree on."""
+
+    _SAMPLE_SIZE = 1 << 16
+    _samples: list[np.ndarray] | None = None
+
+    def has_started(self) -> bool:
+        raise NotImplementedError
+
+    def start_from(self, rows: np.ndarray) -> None:
+        """Start anew from values with a row for each channel."""
+        raise NotImplementedError
+
+    def keep_samples(self) -> None:
+        self.__dict__["_samples"] = []
+
+    def take_samples(self) -> list[np.ndarray]:
+        return self.__dict__.pop("_samples", None) or []
+
+    def note_sample(self, rows: np.ndarray) -> None:
+        if self._samples is None:
+            return
+        if rows.size > self._SAMPLE_SIZE:
+            finite = np.where(np.isfinite(rows), rows, 0)
+            chosen = np.random.default_rng(0).choice(
+                rows.shape[1], self._SAMPLE_SIZE // len(rows) + 1
+            )
+            rows = np.column_stack([rows[:, chosen], finite.min(axis=1), finite.max(axis=1)])
+        self._samples.append(rows)
+
+
 class Plugin(ExactState):
     """One of the package's own plug-ins. It computes in float32 and returns the input's dtype."""
 
     frozen = False
+    is_synced = False
     site: SiteInfo | None = None
     padding: Callable[[Tensor], Tensor | None] | None = None
     """While a padding mask is set: which elements of a tensor are real, if any are not."""
+
+    def is_updating(self) -> bool:
+        return self.training and not self.frozen and not is_recomputing()
 
     def unpadded(self, x: Tensor) -> Tensor:
         """``x`` for statistics, which all leave out NaN."""
         keep = None if self.padding is None else self.padding(x)
         if keep is None:
             return x
-        return paddle.where(keep.expand_as(x), x.detach(), paddle.full_like(x, float("nan")))
+        return paddle.where(keep.expand_as(x), x, paddle.full_like(x, float("nan")))
 
     def bind_site(self, site: SiteInfo) -> None:
         self.site = site
@@ -97,3 +143,14 @@ def is_set(owner: nn.Layer, name: str, flag: Tensor, row: int = 0) -> bool:
     if not vars(owner).get(name):
         vars(owner)[name] = bool(flag[row].max() > 0)
     return bool(vars(owner)[name])
+
+
+def warn_if_unstarted(owner: nn.Layer, buffer: str, row: int = 0) -> None:
+    """A traced program cannot search for a start. The buffer's eager values say if one is due."""
+    if not owner._buffers[buffer].numpy()[row].max() > 0:
+        warnings.warn(
+            "Under to_static(full_graph=True), a learned range cannot search for its start: "
+            "Learned takes the first batch's extremes, and DSQ stays float. Call "
+            "paddle_qat.calibrate(model, batches) before to_static.",
+            stacklevel=2,
+        )

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 
 from paddle import nn
 
-from ._checks import check_choice, check_number
+from ._checks import check_choice, check_integer, check_number
 from ._plugin import SiteInfo
 from .quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from .quantizers._layouts import Groups
 from .quantizers._learned import Lsq
+from .quantizers._ranges import WindowMax
 
 QuantizerFactory = Callable[[SiteInfo], nn.Layer]
 
 _GROUP_SIZE = 64
 
 PADDLE_WEIGHT_TYPES = ("abs_max", "channel_wise_abs_max", "lsq_weight", "channel_wise_lsq_weight")
-PADDLE_ACTIVATION_TYPES = ("moving_average_abs_max", "abs_max", "lsq_act")
+PADDLE_ACTIVATION_TYPES = ("moving_average_abs_max", "abs_max", "lsq_act", "range_abs_max")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,11 @@ def _paddle_quantizer(kind: str, moving_rate: float, bits: int) -> Quantizer:
     return Quantizer(IntGrid(bits, narrow=True), ends, per_channel, gradient="identity")
 
 
-def _paddle_site(kind: str, moving_rate: float, site: SiteInfo) -> Quantizer:
+def _paddle_site(kind: str, moving_rate: float, window_size: int, site: SiteInfo) -> Quantizer:
+    if kind == "range_abs_max":
+        return Quantizer(
+            IntGrid(site.bits, narrow=True), WindowMax(window_size), gradient="identity"
+        )
     return _paddle_quantizer(kind, moving_rate, site.bits)
 
 
@@ -89,13 +94,17 @@ def paddle_recipe(
     weight_quantize_type: str = "abs_max",
     activation_quantize_type: str = "moving_average_abs_max",
     moving_rate: float = 0.9,
+    window_size: int = 10000,
 ) -> Recipe:
     check_choice("weight_quantize_type", weight_quantize_type, PADDLE_WEIGHT_TYPES)
     check_choice("activation_quantize_type", activation_quantize_type, PADDLE_ACTIVATION_TYPES)
     moving_rate = check_number("moving_rate", moving_rate, "a number from 0 to 1", 0, 1)
+    window_size = check_integer("window_size", window_size, "1 or more", 1)
     return Recipe(
-        weight=functools.partial(_paddle_site, weight_quantize_type, moving_rate),
-        activation=functools.partial(_paddle_site, activation_quantize_type, moving_rate),
+        weight=functools.partial(_paddle_site, weight_quantize_type, moving_rate, window_size),
+        activation=functools.partial(
+            _paddle_site, activation_quantize_type, moving_rate, window_size
+        ),
         # Paddle gives these results 8 bits and a rate of 0.9 whatever its arguments say.
         functional_result=functools.partial(_paddle_quantizer, "moving_average_abs_max", 0.9, 8),
     )

@@ -11,6 +11,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from ._plugin import ExactState
+
 
 def set_class(layer: nn.Layer, cls: type) -> None:
     # Plain assignment would reach the read-only ``__class__`` of a wrapped subclass.
@@ -47,11 +49,14 @@ class Snapshot:
 
 
 def statistics(layers: Iterable[nn.Layer]) -> list[paddle.Tensor]:
-    """The tensors that a forward pass may update: buffers and untrained parameters."""
-    tensors = (
-        t for layer in layers for t in (*layer._buffers.values(), *layer._parameters.values())
-    )
-    return [t for t in tensors if t is not None and t.stop_gradient and t._is_initialized()]
+    """The tensors that a forward pass may update: buffers, and untrained or ranges' parameters."""
+    return [
+        tensor
+        for layer in layers
+        for tensor in (*layer._buffers.values(), *layer._parameters.values())
+        if tensor is not None and tensor._is_initialized()
+        if tensor.stop_gradient or isinstance(layer, ExactState)
+    ]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from .._checks import shown
 from .._kernels import host, plain
 from .._planning.scope import named_layers
+from .._ranks import replica_groups
 from .._snapshot import borrowed, eager
 from ..quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from ..wrappers._embedding import QuantizedEmbedding
@@ -56,6 +57,8 @@ def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
     quantizer, weight = layer.weight_site.quantizer, layer._parameters.get("weight")
     if not layer._is_stock():
         return "it has a forward of its own"
+    if layer.weight_site.info.shards is not None:
+        return "its weight is split over ranks"
     if weight is None or owners[id(weight)] > 1:
         return "its weight is computed or tied"
     if layer.weight_site.preprocess is not None:
@@ -82,7 +85,10 @@ def adapt(
             for index, call in enumerate(calls()):
                 run_batch(model, index, call)
         for layer in tqdm(share, "adapt weights", leave=False, delay=5):
-            if (gathered := moments.pop(layer)).count:
+            gathered = moments.pop(layer)
+            if groups := replica_groups():
+                gathered.merge(groups)
+            if gathered.count:
                 with paddle.no_grad():
                     _adapt_layer(layer, gathered)
 

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model
+from .._ranks import replica_groups, total
 from .._snapshot import borrowed, eager
 from ..wrappers._batch_norm import activation_of, is_batch_norm, is_channel_last
 from .batches import repeatable_calls, run_batch
@@ -42,6 +43,13 @@ class _Estimator:
         gain, shift = (part.astype(x.dtype).reshape(shape) for part in (gain, shift))
         return activation_of(norm, x * gain + shift)
 
+    def merge(self, groups: list[Any]) -> None:
+        zeros = paddle.zeros_like(self._norm._mean, "float64")
+        rows = total(
+            paddle.stack([zeros + self.count, zeros + self._sum, zeros + self._squares]), groups
+        )
+        self.count, self._sum, self._squares = int(rows[0, 0].item()), rows[1], rows[2]
+
     def statistics(self) -> tuple[Tensor, Tensor]:
         mean = self._sum / self.count
         return mean, (self._squares / self.count - mean.square()).clip(min=0)
@@ -70,6 +78,7 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
         for index, call in enumerate(calls()):
             run_batch(model, index, call)
     for norm, estimator in estimators.items():
+        estimator.merge(replica_groups())
         if estimator.count:
             for stored, value in zip(
                 (norm._mean, norm._variance), estimator.statistics(), strict=True

@@ -8,16 +8,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
+from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._checks import check_choice, check_flag, check_number
+from .._kernels import plain
 from .._modes import require_quantized, sites_of
-from .._plugin import Plugin
+from .._plugin import Plugin, Starter
+from .._ranks import gather_objects, replica_groups
 from .._snapshot import borrowed, eager, rollback_on_error
 from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
+from ..quantizers._shards import AcrossShards
 from ..wrappers._site import Site
+from ..wrappers._sync import share_starts
 from .adapting import adapt, adaptable_layers
 from .batches import Arguments, repeatable_calls, run_batch
 
@@ -34,6 +39,7 @@ def calibrate(
 
     The model runs over the batches in float and in eval mode. Its mode stays as it is, and so do
     its weights and BatchNorm statistics unless they are adapted. A failed call changes nothing.
+    Under several ranks, every rank calls it, and all get the ranges of all their batches.
 
     Args:
         batches: Each is a tensor, an array, or a tuple or dict of inputs. What ``forward`` has
@@ -59,6 +65,7 @@ def calibrate(
     ):
         observers = _observe(model, calls())
         for observer in observers:
+            observer.merge(replica_groups())
             observer.set_range(method, percentile)
         adapt(model, layers, calls)
     _warn_of_missing_ranges(model, observers)
@@ -80,13 +87,14 @@ def _plugins(model: nn.Layer) -> list[nn.Layer]:
 class _Observer:
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
-        self.histogram: Histogram | None = None
+        self.histogram: Any = None
         self.weight: Tensor | None = None
+        self.summaries: list[ndarray] = []
 
     def __call__(self, x: Tensor) -> None:
         source = self.quantizer.range
         if isinstance(source, GetBounds):
-            source.add_statistics(source.batch_summary(x))
+            self.summaries.append(paddle.stack(source.summarise(plain, x, False)).numpy())
         if not isinstance(source, StoredRange):
             return
         if source.of_weight:
@@ -95,12 +103,30 @@ class _Observer:
         self.histogram = self.histogram or Histogram(source.channels)
         self.histogram.add(by_channel(x, source.axis))
 
+    def merge(self, groups: list[Any]) -> None:
+        """Take in what the other ranks saw."""
+        source = self.quantizer.range
+        if source.shard_group is not None and not isinstance(source, GetBounds):
+            groups = [*groups, paddle.distributed.get_group(source.shard_group)]
+        if not groups or source.of_weight or not isinstance(source, StoredRange | GetBounds):
+            return
+        histograms, summaries = zip(
+            *gather_objects((self.histogram, self.summaries), groups), strict=True
+        )
+        self.summaries = [summary for rank in summaries for summary in rank]
+        self.histogram, *others = [each for each in histograms if each is not None] or [None]
+        for other in others:
+            self.histogram.merge(other)
+
     def set_range(self, method: str, percentile: float) -> None:
         source, grid, histogram = self.quantizer.range, self.quantizer.grid, self.histogram
         if isinstance(source, GetBounds):
+            for summary in self.summaries:
+                source.add_statistics(paddle.to_tensor(summary, place=source.bound.place))
             source.update_bounds()
         if self.weight is not None:
-            rows = by_channel(self.weight, source.axis)
+            rows, ops = by_channel(self.weight, source.axis), source.backend(self.weight)
+            rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
             if method == "mse" and isinstance(source, Learned):
                 source.set_ends(self.weight, *least_error_range(grid, rows), 1)
                 return
@@ -136,9 +162,20 @@ def _observing(model: nn.Layer) -> Iterator[list[_Observer]]:
 
 
 def _observe(model: nn.Layer, calls: Iterable[Arguments]) -> list[_Observer]:
+    groups = replica_groups()
+    starters = [
+        layer
+        for layer in _plugins(model)
+        if isinstance(layer, Plugin) and isinstance(layer, Starter)
+    ]
+    waiting = [starter for starter in starters if groups and not starter.has_started()]
     with _observing(model) as observers:
+        for starter in waiting:
+            starter.keep_samples()
         for index, call in enumerate(calls):
             run_batch(model, index, call)
+    if waiting:
+        share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
     return observers
 
 

@@ -11,6 +11,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels.spec import LARGEST
+from .._ranks import total
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._weighted import WeightedWrapper
 
@@ -94,6 +95,23 @@ class Moments:
         for index, block in enumerate(self.blocks):
             parts = np.ascontiguousarray(rows[:, :, block])
             self._products[index] += np.stack([part.T @ part for part in parts])
+
+    def merge(self, groups: list[Any]) -> None:
+        """Become the moments of all ranks' inputs."""
+
+        def summed(values: Any) -> ndarray:
+            return total(paddle.to_tensor(np.asarray(values, np.float64)), groups).numpy()
+
+        own, count = self.count, int(summed([self.count])[0])
+        if not count:
+            return
+        own_mean = self.mean() if own else self._sums
+        mean = summed(own_mean * own) / count
+        for index, block in enumerate(self.blocks):
+            shift = (own_mean - mean)[:, block]
+            spread = shift[:, :, None] * shift[:, None] + (self.second(index, True) if own else 0)
+            self._products[index] = summed(spread * own).astype(np.float32)
+        self.count, self._origin, self._sums = count, mean, np.zeros_like(mean)
 
     def mean(self) -> ndarray:
         return self._origin + self._sums / self.count

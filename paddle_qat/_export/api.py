@@ -143,7 +143,7 @@ def export_all(
 
 def _lacks_a_range(layer: nn.Layer) -> bool:
     if isinstance(layer, DSQ):
-        return not layer.is_known() and (layer.site is None or layer.site.role != "weight")
+        return not layer.has_started() and (layer.site is None or layer.site.role != "weight")
     if not isinstance(layer, Quantizer):
         return False
     source = layer.range

@@ -17,6 +17,14 @@ from .paddle_format import run_paddle, save_paddle
 Probes = dict[Probe, tuple[str, Any]]
 
 
+class OnnxUnavailableError(Exception):
+    """The model cannot be written as ONNX here, though it can in Paddle's format."""
+
+
+class MissingExtraError(OnnxUnavailableError, ImportError):
+    pass
+
+
 class Format(Protocol):
     form: PlainForm
     caution: str | None
@@ -85,7 +93,7 @@ def missing_onnx_packages() -> list[str]:
 
 def onnx_format(signed_weights: bool) -> Format:
     if missing := missing_onnx_packages():
-        raise ImportError(
+        raise MissingExtraError(
             f"ONNX export needs {' and '.join(missing)}, from the extra paddle-qat[onnx]. "
             'Run: pip install onnx onnxruntime (or, in a checkout, pip install ".[onnx]").'
         )

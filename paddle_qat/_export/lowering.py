@@ -18,9 +18,16 @@ from .._compiling import entry_point, is_tracing
 from .._kernels import backend_for, plain
 from .._modes import sites_of
 from .._planning.scope import named_layers
+from .._snapshot import set_class
 from ..preprocess import PACT
 from ..quantizers import Quantizer
-from ..wrappers._batch_norm import Fold, Handover, activation_of, is_channel_last
+from ..wrappers._batch_norm import (
+    Fold,
+    Handover,
+    QuantizedBatchNorm,
+    activation_of,
+    is_channel_last,
+)
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._recurrent import CellWrapper
 from ..wrappers._site import Site
@@ -78,19 +85,21 @@ def lower(model: nn.Layer, form: PlainForm) -> Lowered:
     return lowered
 
 
+class _LocalBatchNorm(nn.SyncBatchNorm):
+    @entry_point
+    def forward(self, x: Tensor) -> Tensor:
+        statistics = self._mean, self._variance, self.weight, self.bias
+        layout = "NHWC" if is_channel_last(self) else "NCHW"
+        return nn.functional.batch_norm(x, *statistics, epsilon=self._epsilon, data_format=layout)
+
+
 def use_plain_batch_norm(model: nn.Layer) -> None:
     """SyncBatchNorm has no CPU kernel, and in evaluation nothing to synchronise."""
     for norm in model.sublayers(include_self=True):
-        if isinstance(norm, nn.SyncBatchNorm):
-
-            def normalise(x: Tensor, norm: nn.Layer = norm) -> Tensor:
-                statistics = norm._mean, norm._variance, norm.weight, norm.bias
-                layout = "NHWC" if is_channel_last(norm) else "NCHW"
-                return nn.functional.batch_norm(
-                    x, *statistics, epsilon=norm._epsilon, data_format=layout
-                )
-
-            _replace_forward(norm, normalise)
+        if isinstance(norm, nn.SyncBatchNorm) and isinstance(norm, QuantizedBatchNorm):
+            QuantizedBatchNorm._adopt(norm, _LocalBatchNorm)
+        elif isinstance(norm, nn.SyncBatchNorm):
+            set_class(norm, _LocalBatchNorm)
 
 
 def _constant_clip(pact: PACT) -> Callable[[Tensor], Tensor]:

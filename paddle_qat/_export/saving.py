@@ -35,7 +35,7 @@ def save_models(
 
 def _compiled_spec(model: nn.Layer) -> Any:
     """The spec that the model was given in ``to_static``."""
-    function_spec = getattr(model.forward, "function_spec", None)
+    function_spec = getattr(model.forward, "_function_spec", None)
     if function_spec is None or function_spec.input_spec is None:
         raise ValueError(
             "input_spec is needed, since the model was not given one in paddle.jit.to_static. "

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy import divide, exp, floor, full_like, maximum, minimum, where
+from numpy import concatenate, divide, exp, floor, full_like, maximum, minimum, where
 
 __all__ = [
     "at_least",
+    "concatenate",
     "constant",
     "divide",
     "exp",

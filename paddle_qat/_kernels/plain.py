@@ -1,16 +1,21 @@
-"""The kernel in plain Paddle ops. It can be traced, and never copies to the host."""
+"""The kernel in plain Paddle ops. It can be traced, and on a device never waits for the host."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
+from paddle.autograd import PyLayer
 
+from .._compiling import is_tracing
 from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
 
 NAME = "plain Paddle ops"
 
+concatenate = paddle.concat
 exp = paddle.exp
 floor = paddle.floor
 maximum = paddle.maximum
@@ -39,13 +44,21 @@ def where(condition: Tensor, chosen: Tensor | float, other: Tensor | float) -> T
     return paddle.where(condition, chosen, other)
 
 
-def read(state: Tensor) -> Tensor:
-    return state.detach()
+def detached(x: Tensor) -> Tensor:
+    """In a traced program ``x.detach()`` shares memory that Paddle then feels free to overwrite."""
+    if not is_tracing():
+        return x.detach()
+    copy = paddle.assign(x)
+    copy.stop_gradient = True
+    return copy
+
+
+read = detached
 
 
 def write(state: Tensor, rows: Sequence[Tensor]) -> None:
     with paddle.no_grad():
-        paddle.assign(paddle.stack(list(rows)).reshape(state.shape).detach(), state)
+        paddle.assign(detached(paddle.stack(list(rows)).reshape(state.shape)), state)
 
 
 def along(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
@@ -61,24 +74,95 @@ def other_axes(x: Tensor, axis: int | None) -> list[int]:
 
 
 def _finite_part(x: Tensor) -> Tensor:
-    # The extra axis keeps the list of reduced axes from being empty, which would mean "all".
-    x = x.detach().unsqueeze(-1)
     return where(x.abs() < LARGEST, x, 0.0)
+
+
+def _reduced(x: Tensor, axis: int | None, reduce: Callable[[Tensor, Any], Tensor]) -> Tensor:
+    """A reduction that leaves out what is not finite."""
+    # The extra axis keeps the list of reduced axes from being empty, which would mean "all".
+    axes, x = other_axes(x, axis), detached(x).unsqueeze(-1)
+    if not is_tracing() and x.place.is_cpu_place():  # Here, looking at the result is free.
+        result = reduce(x, axes)
+        if (abs(result.numpy()) < LARGEST / max(x.size, 1)).all():
+            return result
+    return reduce(_finite_part(x), axes)
 
 
 def extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     """The smallest range that holds zero and every finite element."""
-    x, axes = _finite_part(x), other_axes(x, axis)
-    return x.min(axes).reshape([-1]).clip(max=0.0), x.max(axes).reshape([-1]).clip(min=0.0)
+    ends = _reduced(x, axis, lambda x, axes: paddle.stack([x.min(axes), x.max(axes)]))
+    low, high = ends.reshape([2, -1]).unbind()
+    return low.clip(max=0.0), high.clip(min=0.0)
 
 
 def mean_magnitude(x: Tensor, axis: int | None) -> Tensor:
-    x, axes = _finite_part(x), other_axes(x, axis)
-    return x.abs().astype("float64").mean(axes).reshape([-1]).astype("float32")
+    return (
+        _reduced(x, axis, lambda x, axes: x.abs().astype("float64").mean(axes))
+        .reshape([-1])
+        .astype("float32")
+    )
 
 
-def _zero_with_gradient(x: Tensor) -> Tensor:
-    return x - x.detach()
+class _WithGradient(PyLayer):
+    """In eager mode this costs no pass forward, where an expression would cost several."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, parameter: Tensor | None, job: Callable[[], Any]) -> Tensor:
+        # A result that is among the arguments would count as an in-place op.
+        y, ctx.passes, ctx.slopes = job()
+        ctx.input_learns = not x.stop_gradient
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        passed = None
+        if ctx.input_learns:
+            passed = gradient if ctx.passes is None else where(ctx.passes, gradient, 0.0)
+        return passed if ctx.slopes is None else (passed, ctx.slopes.gradient(gradient))
+
+
+class _Slopes(NamedTuple):
+    """How each element moves with each row of a parameter."""
+
+    rows: Callable[[], list[Tensor]]
+    learning: Learning
+    axis: int | None
+
+    def gradient(self, gradient: Tensor) -> Tensor:
+        axes = other_axes(gradient, self.axis)
+        sums = [(gradient * row).unsqueeze(-1).sum(axes).reshape([-1]) for row in self.rows()]
+        parameter = self.learning.parameter
+        return (
+            (paddle.stack(sums) * self.learning.rate)
+            .reshape(parameter.shape)
+            .astype(parameter.dtype)
+        )
+
+    def zeros_with_gradient(self, x: Tensor) -> Tensor:
+        parameter = self.learning.parameter
+        rows = self.rows()
+        moves = (parameter - detached(parameter)).reshape([len(rows), -1]) * self.learning.rate
+        return sum(row * along(moves[index], x, self.axis) for index, row in enumerate(rows))
+
+
+def _needs_gradient(x: Tensor, parameter: Tensor | None = None) -> bool:
+    learns = parameter is not None and not parameter.stop_gradient
+    return paddle.is_grad_enabled() and (learns or not x.stop_gradient)
+
+
+def straight_through(
+    y: Tensor, x: Tensor, passes: Tensor | None = None, slopes: _Slopes | None = None
+) -> Tensor:
+    """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
+    parameter = None if slopes is None else slopes.learning.parameter
+    if not _needs_gradient(x, parameter):
+        return y
+    if not is_tracing():
+        return _WithGradient.apply(x, parameter, lambda: (y, passes, slopes))
+    carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
+    carrier = carrier if passes is None else where(passes, carrier, 0.0)
+    y = y + (carrier - detached(carrier))
+    return y if slopes is None else y + slopes.zeros_with_gradient(x)
 
 
 def quantize(
@@ -88,55 +172,58 @@ def quantize(
     rounding: Rounding,
     learning: Learning | None = None,
 ) -> Tensor:
-    scale, low, high = (along(part, x, axis) for part in lattice)
-    unranged = scale == 0
-    value = x.detach()
-    steps = value / where(unranged, 1.0, scale)
+    # Without a range, endless limits and a tiny power of two as the scale change no value.
+    unranged = lattice.scale == 0
+    stand_ins = zip((2.0**-60, -math.inf, math.inf), lattice, strict=True)
+    scale, low, high = (along(where(unranged, new, old), x, axis) for new, old in stand_ins)
+    value = detached(x)
+    steps = value / scale
     level = paddle.minimum(paddle.maximum(steps, low), high)
     if rounding.half_steps:
-        level = level - (low - low.floor())
+        offset = along(lattice.low - lattice.low.floor(), x, axis)
+        level = level - offset
     level = (level + 0.5).floor() if rounding.half_up else level.round()
-    if rounding.half_steps:
-        level = level + (low - low.floor())
-    y = paddle.where(unranged.expand_as(value), value, level * scale)
-    if (x.stop_gradient and learning is None) or not paddle.is_grad_enabled():
+    y = (level + offset if rounding.half_steps else level) * scale
+    if not _needs_gradient(x, learning and learning.parameter):
         return y
-
     if rounding.margin is None and learning is None:
         return straight_through(y, x)
+
     margin = rounding.margin or 0.0
-    below = steps < where(unranged, -LARGEST, low * EDGE_TOLERANCE - margin)
-    above = steps > where(unranged, LARGEST, high * EDGE_TOLERANCE + margin)
-    outside = below | above
-    result = straight_through(y, x, None if rounding.margin is None else ~outside)
+    below, above = steps < low * EDGE_TOLERANCE - margin, steps > high * EDGE_TOLERANCE + margin
+    inside = ~(below | above)
+    passes = None if rounding.margin is None else inside
     if learning is None:
-        return result
+        return straight_through(y, x, passes)
 
-    moves = _zero_with_gradient(learning.parameter) * learning.rate
-    low_move, high_move = along(moves[0], x, axis), along(moves[-1], x, axis)
-    low_share = -low / (high - low)
-    error = where(outside | ~value.isfinite(), 0.0, y - value)
-    clipped = where(unranged.expand_as(y), 0.0, y)
-    return (
-        result
-        + (where(below, clipped, 0.0) + error * low_share) * low_move
-        + (where(above, clipped, 0.0) + error * (1 - low_share)) * high_move
-    )
+    def rows() -> list[Tensor]:
+        error = y - where(inside, value, 0.0)
+        error = where(error == error, error, 0.0)
+        if learning.parameter.shape[0] == 1:
+            return [error]
+        low_share = along(lattice.low / (lattice.low - lattice.high), x, axis)
+        low_end = error * (below.astype("float32") + inside.astype("float32") * low_share)
+        return [low_end, error - low_end]
 
-
-def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tensor:
-    """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
-    if x.stop_gradient or not paddle.is_grad_enabled():
-        return y
-    carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
-    return y + _zero_with_gradient(carrier if passes is None else where(passes, carrier, 0.0))
+    return straight_through(y, x, passes, _Slopes(rows, learning, axis))
 
 
 def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor:
     """Clip to ``[-bound, bound]`` or ``[0, bound]``; ``parameter`` gets the bound's gradient."""
-    top = (bound + _zero_with_gradient(parameter)).reshape([]).expand_as(x)
-    y = paddle.where(x >= top, top, x)
-    return paddle.where(x <= -top, -top, y) if two_sided else where(x < 0, 0.0, y)
+    value, top = detached(x), bound.reshape([])
+    y = paddle.minimum(
+        paddle.maximum(value, -top) if two_sided else paddle.maximum(value, paddle.zeros_like(top)),
+        top,
+    )
+    if not _needs_gradient(x, parameter):
+        return y
+    above, below = value >= top, value <= -top if two_sided else value < 0
+
+    def rows() -> list[Tensor]:
+        return [above.astype("float32") - below.astype("float32") * two_sided]
+
+    slopes = None if parameter.stop_gradient else _Slopes(rows, Learning(parameter, 1.0), None)
+    return straight_through(y, x, ~(above | below), slopes)
 
 
 def as_tensor(values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+import paddle
 from paddle import Tensor, nn
 
 from .._plugin import SiteInfo
@@ -16,7 +17,9 @@ from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._passes import ForwardPass, StepCounter
 from ..wrappers._ports import Ports
+from ..wrappers._replaced_norms import norm_watches
 from ..wrappers._site import Site, SiteBuilder, move_like, site_key
+from ..wrappers._sync import RangeSync
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
 from .plan import ALREADY_QUANTIZED, Plan, PlannedSite
@@ -32,7 +35,10 @@ class Applier:
         self._has_delay = request.quant_delay > 0 or request.freeze_bn_delay is not None
         self._folds_late = request.folds_without_examples and not plan.calls
         # A model that needs no hooks of its own gets none.
-        needs_pass = plan.calls or self._has_delay or self._folds_late
+        self._has_ranks = paddle.distributed.get_world_size() > 1
+        needs_pass = (
+            plan.calls or plan.folds or self._has_delay or self._folds_late or self._has_ranks
+        )
         self._pass = ForwardPass() if needs_pass else None
 
     def apply(self) -> None:
@@ -56,6 +62,9 @@ class Applier:
         self._pass.attach(model)
         if self._has_delay:
             self._add_counter(self._pass)
+        if self._has_ranks:
+            self._pass.sync = RangeSync(model)
+        self._pass.watches = norm_watches(self._layers)
         if self._folds_late:
             LateFolds(*fold_candidates(plan, self._scope), self._pass).attach(model)
 

@@ -42,7 +42,7 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
 def _is_unseen(site: Site) -> bool:
     quantizer = site.quantizer
     if isinstance(quantizer, DSQ):
-        return site.info.role != "weight" and not quantizer.is_known()
+        return site.info.role != "weight" and not quantizer.has_started()
     return isinstance(quantizer, Quantizer) and not quantizer.range.is_known()
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
 from .._checks import check_flag, check_number
+from .._compiling import is_tracing
 from .._kernels import Array, Backend, backend_for
-from .._plugin import Plugin
+from .._plugin import Plugin, Starter, is_set
 
 _SMALLEST_ALPHA = 1e-4
 
 
-class PACT(Plugin):
+class PACT(Plugin, Starter):
     """``clip(x, -alpha, alpha)``, or ``clip(x, 0, alpha)``, with ``alpha`` a parameter.
 
     ``x`` gets the gradient inside the clip. ``alpha`` gets it, times ``sign(x)``, where
@@ -56,6 +58,15 @@ class PACT(Plugin):
         if self.starts_from_data:
             self.register_buffer("started", paddle.zeros([1], "float32"))
 
+    def has_started(self) -> bool:
+        return not self.starts_from_data or is_set(self, "_has_started", self.started)
+
+    def start_from(self, rows: np.ndarray) -> None:
+        largest = (np.abs(rows) if self.two_sided else rows).max()
+        if largest > 0:
+            self.alpha.set_value(np.array([max(largest, _SMALLEST_ALPHA)], np.float32))
+            self.started.set_value(np.ones(1, np.float32))
+
     def bound(self, ops: Backend) -> Array:
         alpha = ops.at_least(ops.read(self.alpha), _SMALLEST_ALPHA)
         if self.starts_from_data:
@@ -64,14 +75,16 @@ class PACT(Plugin):
 
     def transform(self, x: Tensor) -> Tensor:
         ops = backend_for(x)
-        if self.training and not self.frozen:
+        if self.is_updating():
             self._update_alpha(ops, x)
         return ops.clip(x, self.bound(ops), self.alpha, self.two_sided)
 
     def _update_alpha(self, ops: Backend, x: Tensor) -> None:
         alpha = ops.read(self.alpha)
-        if self.starts_from_data:
+        if self.starts_from_data and (is_tracing() or not self.has_started()):
             low, high = ops.extremes(self.unpadded(x), None)
+            if self._samples is not None and not is_tracing():
+                self.note_sample(np.array([[low.item(), high.item()]], np.float32))
             largest = ops.maximum(high, -low) if self.two_sided else high
             started = ops.read(self.started)
             begin = (started == 0) & (largest > 0)

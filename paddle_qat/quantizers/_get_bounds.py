@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 
 from .._checks import check_flag, check_integer, check_number
 from .._kernels import Array, Backend, plain
 from .._plugin import is_set
+from .._ranks import gather
 from ._grids import Grid
-from ._ranges import Range
+from ._ranges import UpdatedRange
 
 _COEFFICIENTS = (
     *("stddev_coeff", "absdev_coeff", "mix_coeff", "fixed_bound"),
@@ -18,7 +21,7 @@ _COEFFICIENTS = (
 _FLAGS = ("reset_stats", "use_cams", "exclude_zeros", "use_mean_of_max", "use_old_code")
 
 
-class GetBounds(Range):
+class GetBounds(UpdatedRange):
     """The range ``[-B, B]``, with B computed from statistics of the training batches.
 
     It keeps averages of the batches' mean (mu), mean magnitude (a), mean square (v), minimum and
@@ -39,6 +42,10 @@ class GetBounds(Range):
         update_start: The training call, counted from 0, that first updates B; -1 for none.
         update_every: The calls between updates after that; -1 for no more.
     """
+
+    # A summary is the sums of x, |x| and x**2, the extremes, and the number of elements.
+    _SUMMED, _LEAST, _GREATEST = (0, 1, 2, 5), (3,), (4,)
+    _STATE = ("bound", "statistics", "calls")
 
     def __init__(
         self,
@@ -92,12 +99,16 @@ class GetBounds(Range):
     def has_seen_data(self) -> bool:
         return False
 
-    def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
-        self.take_in(self.batch_summary(x))
+    def _nothing_pending(self) -> list[float]:
+        return [0.0, 0.0, 0.0, plain.LARGEST, -plain.LARGEST, 0.0]
 
-    def batch_summary(self, x: Tensor) -> Tensor:
-        """Rows of sums: of x, |x| and x**2; the extremes; and the number of elements."""
-        axes, x = plain.other_axes(x, self.axis), x.detach().unsqueeze(-1)
+    def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
+        summary = self.summarise(ops, x, quantizing)
+        self.take_in(plain, summary)
+        self._add_pending(plain, summary)
+
+    def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
+        axes, x = plain.other_axes(x, self.axis), plain.detached(x).unsqueeze(-1)
         counted = x.abs() < plain.LARGEST**0.5
         if self.exclude_zeros:
             counted = counted & (x != 0)
@@ -105,10 +116,23 @@ class GetBounds(Range):
         rows = [values.sum(axes) for values in (kept, kept.abs(), kept.square())]
         rows += [plain.where(counted, x, plain.LARGEST).min(axes)]
         rows += [plain.where(counted, x, -plain.LARGEST).max(axes)]
-        return paddle.stack([*rows, counted.astype("float32").sum(axes)]).reshape([6, -1])
+        rows = [row.reshape([-1]) for row in (*rows, counted.astype("float32").sum(axes))]
+        if self.shard_group is None:
+            return rows
+        shards = gather(paddle.stack(rows), [paddle.distributed.get_group(self.shard_group)])
+        return super()._merged(plain, shards.reshape([-1, 6, self.channels]))
 
-    def add_statistics(self, summary: Tensor) -> None:
-        old, elements = self.statistics.detach(), summary[5]
+    def _merged(self, ops: Backend, summaries: Array) -> list[Array]:
+        """As in AQT, the extremes are averaged over the replicas that had any elements."""
+        summaries = ops.as_tensor(summaries)
+        rows, has_any = super()._merged(plain, summaries), summaries[:, 5] > 0
+        replicas = has_any.astype("float32").sum(axis=0).clip(min=1)
+        for row in (3, 4):
+            rows[row] = plain.where(has_any, summaries[:, row], 0.0).sum(axis=0) / replicas
+        return rows
+
+    def add_statistics(self, summary: Sequence[Tensor]) -> None:
+        old, elements = plain.detached(self.statistics), summary[5]
         batches = old[5] + 1
         weight = 1 / batches if self.ema_coeff is None else self.ema_coeff
         new = [summary[row] / elements.clip(min=1) for row in range(3)] + [summary[3], summary[4]]
@@ -118,7 +142,7 @@ class GetBounds(Range):
         ]
         plain.write(self.statistics, [*rows, batches])
 
-    def take_in(self, summary: Tensor) -> None:
+    def take_in(self, ops: Backend, summary: Sequence[Tensor]) -> None:
         self.add_statistics(summary)
         since = self.calls - self.update_start
         if self.update_start >= 0:
@@ -131,7 +155,7 @@ class GetBounds(Range):
         self._update(paddle.full([1], True))
 
     def _update(self, is_due: Tensor) -> None:
-        statistics = self.statistics.detach()
+        statistics = plain.detached(self.statistics)
         bound = self._bound_from(statistics)
         # Statistics of nothing, or of zeros, leave the bound that there is.
         plain.write(self.bound, [paddle.where(is_due & (bound > 0), bound, self.bound[0])])

@@ -60,6 +60,16 @@ class Histogram:
         self._zeros += is_zero.sum(axis=1)
         self._counts[:, half] -= (is_zero | ~usable).sum(axis=1)
 
+    def merge(self, other: Histogram) -> None:
+        """Add the counts of ``other``, which is widened on the way."""
+        self.low = other.low = np.minimum(self.low, other.low)
+        self.high = other.high = np.maximum(self.high, other.high)
+        self._widen()
+        other._widen()
+        self.batches = max(self.batches, other.batches)
+        for name in ("_counts", "_sums", "_zeros"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
     def _widen(self) -> None:
         # Ends are powers of two, so old bins merge into new ones exactly.
         bound = np.maximum(-self.low, self.high)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import paddle
@@ -10,16 +11,17 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._compiling import is_tracing
-from .._kernels import Array, Backend, Learning, host, plain
-from .._plugin import is_set
+from .._kernels import Array, Backend, Learning, host
+from .._plugin import Starter, is_set, warn_if_unstarted
 from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
 from ._ranges import StoredRange
+from ._shards import AcrossShards
 
 _TINY = 1e-30
 
 
-class Learned(StoredRange):
+class Learned(StoredRange, Starter):
     """Ends that are trained by gradient descent, with the gradients of LSQ and LSQ+.
 
     It starts on the first training batch, or in ``calibrate``, from the range with the least
@@ -30,6 +32,9 @@ class Learned(StoredRange):
     """
 
     grid: IntGrid
+    # The summary's last row says whether the start is for good.
+    _GREATEST = (1, 2, 3)
+    _STATE = ("state", "started")
 
     # Measured at 2 and 4 bits: 1 adapts too slowly for a short run, and 10 diverges under Momentum.
     GAIN = 3.0
@@ -44,32 +49,56 @@ class Learned(StoredRange):
     def _create_parameter(self) -> None:
         self.stretch = self.new_parameter([1 if self.grid.symmetric else 2, self.channels], 0.0)
 
+    def has_started(self) -> bool:
+        return is_set(self, "_has_started", self.started)
+
+    def start_from(self, rows: ndarray) -> None:
+        self.set_ends(None, *self._starting_ends(rows), batches=1)
+
+    def _start(self, ops: Backend, x: Tensor) -> None:
+        rows = by_channel(x, self.axis)
+        rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
+        self.note_sample(rows)
+        self._set_ends(self._unit(ops, x), *self._starting_ends(rows), batches=1)
+
+    def _starting_ends(self, rows: ndarray) -> tuple[ndarray, ndarray]:
+        return least_error_range(self.grid, rows)
+
     def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
         if is_tracing():
-            self._observe_extremes(ops, x, for_good=True)
-        elif not is_set(self, "_has_started", self.started):
+            warn_if_unstarted(self, "started")
+            super().observe(ops, x, quantizing)
+        elif not self.has_started():
             if quantizing:
-                self.set_ends(x, *self._starting_ends(x), batches=1)
+                self._start(ops, x)
             elif not self.of_weight:
-                self._observe_extremes(ops, x, for_good=False)
+                super().observe(ops, x, quantizing)
 
-    def _starting_ends(self, x: Tensor) -> tuple[ndarray, ndarray]:
-        return least_error_range(self.grid, by_channel(x, self.axis))
-
-    def _observe_extremes(self, ops: Backend, x: Tensor, for_good: bool) -> None:
+    def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
         """A start without a search, for a traced program and for evaluation during a delay."""
-        low, high = self._batch_ends(ops, x)
+        low, high, batches = super().summarise(ops, x, quantizing)
         unit = self._unit(ops, x)
+        return [low / unit, high / unit, batches, ops.full_like(low, float(quantizing))]
+
+    def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
+        low, high, batches, for_good = summary
         state, started = ops.read(self.state), ops.read(self.started)
         take = (high > low) & (started == 0)
-        new = (low / unit, high / unit, 1.0)
-        rows = [ops.where(take, value, state[row]) for row, value in enumerate(new)]
-        ops.write(self.state, [*rows, state[3] + 1])
-        if for_good:
-            ops.write(self.started, [ops.maximum(started, rows[2].max().reshape([1]))])
+        rows = [ops.where(take, value, state[row]) for row, value in enumerate((low, high, 1.0))]
+        self._restart_where(ops, take, low, high)
+        ops.write(self.state, [*rows, state[3] + batches])
+        ops.write(self.started, [ops.maximum(started, (rows[2] * for_good).max().reshape([1]))])
+
+    def _restart_where(self, ops: Backend, take: Array, low: Array, high: Array) -> None:
+        """The stretch is still zero before the start."""
 
     def set_ends(self, x: Tensor | None, low: ndarray, high: ndarray, batches: int) -> None:
-        unit = self._unit(plain, x).numpy() if self.of_weight else 1.0
+        self._set_ends(
+            self._unit(self.backend(x), x) if self.of_weight else 1.0, low, high, batches
+        )
+
+    def _set_ends(self, unit: Array, low: ndarray, high: ndarray, batches: int) -> None:
+        unit = np.asarray(unit, np.float32)
         low, high = self.grid.cover(host, low / unit, high / unit)
         alive = high > low
         if alive.any():  # A channel that is all zeros now may not stay so.
@@ -84,14 +113,14 @@ class Learned(StoredRange):
     def _unit(self, ops: Backend, x: Tensor | None) -> Array:
         return ops.at_least(ops.mean_magnitude(x, self.axis), _TINY) if self.of_weight else 1.0
 
-    def _start_unseen_weight(self, x: Tensor | None) -> None:
+    def _start_unseen_weight(self, ops: Backend, x: Tensor | None) -> None:
         """Evaluation needs ends for now; training or calibration will still choose their own."""
         if self.of_weight and not is_tracing() and not is_set(self, "_has_range", self.state, 2):
-            self.set_ends(x, *self._starting_ends(x), batches=1)
+            self._start(ops, x)
             self.started.set_value(np.zeros(1, np.float32))
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
-        self._start_unseen_weight(x)
+        self._start_unseen_weight(ops, x)
         state = ops.read(self.state)
         exponent = (ops.read(self.stretch) * self.GAIN).clip(-self._FURTHEST, self._FURTHEST)
         factor = ops.exp(exponent) * self._unit(ops, x)
@@ -116,28 +145,23 @@ class Lsq(Learned):
         return max(self.grid.signed_limits[1], 1)
 
     def _unit(self, ops: Backend, x: Tensor | None) -> Array:
-        return ops.constant(1)
+        return 1.0
 
-    def _first_step(self, ops: Backend, x: Tensor) -> Array:
-        return ops.mean_magnitude(x, self.axis) * (2 / math.sqrt(self._top_level()))
-
-    def _starting_ends(self, x: Tensor) -> tuple[ndarray, ndarray]:
-        step = self._first_step(plain, x).numpy()
+    def _starting_ends(self, rows: ndarray) -> tuple[ndarray, ndarray]:
+        magnitudes = np.ma.masked_invalid(np.abs(rows)).mean(axis=1).filled(0).astype(np.float32)
+        step = magnitudes * np.float32(2 / math.sqrt(self._top_level()))
         first, last = self.grid.signed_limits
         return step * first, step * last
 
     def _restart(self, low: ndarray, high: ndarray) -> None:
         self.step.set_value(self.grid.fit(host, low, high).scale[None].astype(np.float32))
 
-    def _observe_extremes(self, ops: Backend, x: Tensor, for_good: bool) -> None:
-        waiting = ops.read(self.started) == 0
-        step = ops.read(self.step)[0]
-        first_step = self._first_step(ops, x)
-        ops.write(self.step, [ops.where((first_step > 0) & waiting, first_step, step)])
-        super()._observe_extremes(ops, x, for_good)
+    def _restart_where(self, ops: Backend, take: Array, low: Array, high: Array) -> None:
+        step = self.grid.fit(ops, low, high).scale
+        ops.write(self.step, [ops.where(take, step, ops.read(self.step)[0])])
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
-        self._start_unseen_weight(x)
+        self._start_unseen_weight(ops, x)
         step = ops.read(self.step)[0]
         scale = ops.maximum(step, -step)
         first, last = self.grid.signed_limits

@@ -11,7 +11,7 @@ from paddle import Tensor
 from .._checks import check_bits, check_choice, check_number
 from .._compiling import is_tracing
 from .._kernels import host, plain
-from .._plugin import Plugin, is_set
+from .._plugin import Plugin, Starter, is_set, warn_if_unstarted
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
 from ._learned import Learned
@@ -28,7 +28,7 @@ class _SiteBits(Plugin):
         return self._bits or (self.site.bits if self.site else 8)
 
 
-class DSQ(_SiteBits):
+class DSQ(_SiteBits, Starter):
     """Differentiable soft quantization: it rounds, and backpropagates through a tanh staircase.
 
     ``x`` is clipped to learned ends ``[low, high]`` and rounded to ``2**bits`` even levels. In a
@@ -68,22 +68,29 @@ class DSQ(_SiteBits):
         # All start at zero, so weight decay pulls towards the start.
         self.change = self.new_parameter([3], 0.0)
 
-    def is_known(self) -> bool:
+    def has_started(self) -> bool:
         return is_set(self, "_has_started", self.start, row=1)
 
-    def _choose_start(self, x: Tensor) -> Tensor:
-        rows = by_channel(self.unpadded(x), None)
+    def start_from(self, rows: np.ndarray) -> None:
+        self.start.set_value(self._best_start(rows))
+
+    def _best_start(self, rows: np.ndarray) -> np.ndarray:
         grid = IntGrid(self.bits, symmetric=self.bits == 1 and bool((rows < 0).any()))
         scale, low, high = grid.fit(host, *least_error_range(grid, rows))
-        return paddle.to_tensor(np.concatenate([low, high - low]) * scale, "float32", x.place)
+        return (np.concatenate([low, high - low]) * scale).astype(np.float32)
 
     def transform(self, x: Tensor) -> Tensor:
         start = self.start
-        if not is_tracing() and not self.is_known():
-            if self.training and not self.frozen:
-                start.set_value(self._choose_start(x))
+        if is_tracing():
+            if self.training:
+                warn_if_unstarted(self, "start", row=1)
+        elif not self.has_started():
+            rows = by_channel(self.unpadded(x), None)
+            if self.is_updating():
+                self.note_sample(rows)
+                self.start_from(rows)
             elif self.site is not None and self.site.role == "weight":
-                start = self._choose_start(x)
+                start = paddle.to_tensor(self._best_start(rows), place=x.place)
             else:
                 self.notice.warn_unseen(f"DSQ on {self.site}" if self.site else "This DSQ")
         change = (self.change * Learned.GAIN).clip(-10, 10)
@@ -95,11 +102,11 @@ class DSQ(_SiteBits):
 
         unclipped = (x.clip(-plain.LARGEST, plain.LARGEST) - low) / width
         position = unclipped.clip(0, steps)
-        index = position.detach().floor().clip(max=steps - 1)
+        index = plain.detached(position).floor().clip(max=steps - 1)
         offset = position - index - 0.5
         soft = (offset * (2 / alpha - 1).log()).tanh() / (1 - alpha)
-        hard = (offset.detach() >= 0).astype("float32")
-        y = low + width * (index + hard + (soft - soft.detach()) / 2)
+        hard = (plain.detached(offset) >= 0).astype("float32")
+        y = low + width * (index + hard + (soft - plain.detached(soft)) / 2)
         if self.site is not None and self.site.preprocessed:  # PACT needs the gradient.
             beyond = (unclipped <= 0) | (unclipped >= steps)
             y = y + plain.straight_through(paddle.zeros_like(y), x, beyond)
@@ -134,13 +141,15 @@ class DoReFa(_SiteBits):
 
     def _round(self, share: Tensor) -> Tensor:
         steps = 2**self.bits - 1
-        return plain.straight_through(plain.divide((share.detach() * steps).round(), steps), share)
+        return plain.straight_through(
+            plain.divide((plain.detached(share) * steps).round(), steps), share
+        )
 
     def transform(self, x: Tensor) -> Tensor:
         if not self._is_for_weights():
             if self.site is not None and self.site.preprocessed:  # PACT needs the gradient.
-                return plain.straight_through(self._round(x.detach().clip(0, 1)), x)
-            clipped = plain.straight_through(x.detach().clip(0, 1), x, (x >= 0) & (x <= 1))
+                return plain.straight_through(self._round(plain.detached(x).clip(0, 1)), x)
+            clipped = plain.straight_through(plain.detached(x).clip(0, 1), x, (x >= 0) & (x <= 1))
             return self._round(clipped)
         if self.bits == 1:
             signs = (x >= 0).astype("float32") * 2 - 1

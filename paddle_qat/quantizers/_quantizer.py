@@ -13,8 +13,8 @@ from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._compiling import is_tracing
-from .._kernels import Backend, Lattice, Rounding, backend_for, plain
-from .._plugin import Plugin, SiteInfo
+from .._kernels import Backend, Lattice, Rounding, plain
+from .._plugin import Plugin, Shards, SiteInfo
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
@@ -67,8 +67,6 @@ class Quantizer(Plugin):
 
     collector: Callable[[Tensor], None] | None = None
     """While calibration sets this, tensors go to it and pass unchanged."""
-    recorder: Callable[[Quantizer, Backend, Tensor], None] | None = None
-    """Under several ranks, told of each batch before the range takes it in."""
 
     def __init__(
         self,
@@ -143,6 +141,18 @@ class Quantizer(Plugin):
             margin = _GRADIENT_MARGINS[self.gradient]
             self._rounding = Rounding(self.grid.rounding == "half_up", self.grid.half_steps, margin)
         self._prepared = True
+        if self.site is not None and self.site.shards is not None:
+            self._span_shards(self.site.shards)
+
+    def _span_shards(self, shards: Shards) -> None:
+        """A range either lies within a shard, and is the rank's own, or spans all of them."""
+        axis = self.range.axis
+        is_own = bool(self.group_size) or (
+            self.per_channel and axis is not None and (axis == 0) == (shards.axis == 0)
+        )
+        self.range.shard_group = None if is_own else shards.group_id
+        for tensor in self.range.state_dict().values():
+            tensor.is_distributed = is_own  # Fleet would copy the first rank's to the others.
 
     def _prepare_for_shape(self, shape: tuple[int, ...]) -> None:
         axis = self.axis
@@ -203,9 +213,9 @@ class Quantizer(Plugin):
             self.collector(sample)
             return x
         source, grid = self.range, self.grid
-        ops = backend_for(x) if isinstance(grid, IntGrid) else plain
-        if self.training and not self.frozen:
-            self._observe(ops, sample, quantizing=True)
+        ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
+        if self.is_updating():
+            source.observe(ops, sample, quantizing=True)
         elif not is_tracing() and not source.is_known():
             self.notice.warn_unseen(self._name(), only_zeros=source.has_seen_data())
         if isinstance(grid, IntGrid):
@@ -215,21 +225,18 @@ class Quantizer(Plugin):
             y = self._quantize_to_bound(grid, values, sample)
         return self.restore(y, x)
 
-    def _observe(self, ops: Backend, sample: Tensor, quantizing: bool) -> None:
-        if self.recorder is not None:
-            self.recorder(self, ops, sample)
-        self.range.observe(ops, sample, quantizing)
-
     def _quantize_to_bound(self, grid: BoundedGrid, x: Tensor, sample: Tensor) -> Tensor:
         bound = plain.along(self._bound(sample), x, self.range.axis)
-        y, inside = grid.quantize(x.detach(), bound)
+        y, inside = grid.quantize(plain.detached(x), bound)
         if not isinstance(self.range, Fixed):
             unranged = (bound == 0).expand_as(x)
-            y, inside = paddle.where(unranged, x.detach(), y), inside | unranged
+            y, inside = paddle.where(unranged, plain.detached(x), y), inside | unranged
         return plain.straight_through(y, x, None if self.gradient == "identity" else inside)
 
     def _bound(self, sample: Tensor | None) -> Tensor:
-        return self.grid.cover(plain, *self.range.ends(plain, sample))[1]
+        return self.grid.cover(plain, *self.range.ends(self.range.backend(sample, plain), sample))[
+            1
+        ]
 
     def _lattice(self, ops: Backend, sample: Tensor | None) -> Lattice:
         assert isinstance(self.grid, IntGrid)
@@ -239,16 +246,18 @@ class Quantizer(Plugin):
 
     def observe(self, x: Tensor) -> None:
         """Update the range from a training batch that will not be quantized."""
-        if self.frozen or 0 in x.shape:
+        if not self.is_updating() or 0 in x.shape:
             return
         if self.per_channel:
             self._check_channels(x)
         sample = self.arrange(self.unpadded(x.astype("float32")))
-        self._observe(backend_for(x), sample, quantizing=False)
+        self.range.observe(self.range.backend(x), sample, quantizing=False)
 
     def lattice(self, ops: Backend, x: Tensor | None = None) -> Lattice:
         """The lattice of an ``IntGrid`` in evaluation. A weight's or a dynamic one needs ``x``."""
-        return self._lattice(ops, None if x is None else self.arrange(x.astype("float32")))
+        return self._lattice(
+            self.range.backend(x, ops), None if x is None else self.arrange(x.astype("float32"))
+        )
 
     def step(self, x: Tensor | None = None) -> Tensor:
         """For each range, the unit of the grid's values in evaluation; 0 where there is none."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import paddle
 from numpy import ndarray
 from paddle import Tensor
 
 from .._checks import check_number
-from .._kernels import Array, Backend, Learning, host
+from .._kernels import Array, Backend, Learning, backend_for, host
 from .._plugin import ExactState, is_set
 from ._grids import Grid
+from ._shards import AcrossShards
 
 
 class Range(ExactState):
@@ -18,6 +22,13 @@ class Range(ExactState):
 
     dynamic = False
     """Whether the ends are taken from each tensor as it comes."""
+
+    shard_group: int | None = None
+    """The id of the group over whose ranks each of its ranges spans, if there is one."""
+
+    def backend(self, x: Tensor, ops: Backend | None = None) -> Any:
+        ops = ops or backend_for(x)
+        return ops if self.shard_group is None else AcrossShards(ops, self.shard_group)
 
     def default_axis(self, rank: int) -> int:
         """The channel axis for a quantizer that is used alone."""
@@ -28,6 +39,10 @@ class Range(ExactState):
 
     def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
         """Take in a training batch, which is then quantized unless a delay is running."""
+
+    def share(self) -> bool:
+        """Get ready to merge each pass's batches with other ranks', if they change any state."""
+        return False
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         """The ends for ``x``, which a static range of an activation does not need.
@@ -96,12 +111,88 @@ class MeanMagnitude(Range):
         return -magnitude, magnitude
 
 
-class StoredRange(Range):
+class UpdatedRange(Range):
+    """A range whose state is updated from a summary of each batch, a column for each channel."""
+
+    _LEAST: tuple[int, ...] = ()
+    _GREATEST: tuple[int, ...] = ()
+    _SUMMED: tuple[int, ...] = ()
+    """The rows of a summary by how those of two batches combine."""
+    _STATE: tuple[str, ...] = ()
+
+    def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
+        raise NotImplementedError
+
+    def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
+        raise NotImplementedError
+
+    def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
+        summary = self.summarise(ops, x, quantizing)
+        self.take_in(ops, summary)
+        self._add_pending(ops, summary)
+
+    def _add_pending(self, ops: Backend, summary: list[Array]) -> None:
+        if "pending" in self._buffers:
+            pending = ops.read(self.pending)
+            rows = [self._combined(ops, row, pending[row], new) for row, new in enumerate(summary)]
+            ops.write(self.pending, rows)
+
+    def _combined(self, ops: Backend, row: int, first: Array, second: Array) -> Array:
+        if row in self._SUMMED:
+            return first + second
+        return (ops.minimum if row in self._LEAST else ops.maximum)(first, second)
+
+    def _nothing_pending(self) -> list[float]:
+        return [0.0] * len(self._LEAST + self._GREATEST + self._SUMMED)
+
+    def share(self) -> bool:
+        if not hasattr(self, "channels"):
+            raise ValueError(
+                "Under several ranks, a per-channel activation range needs its site's channel "
+                "axis. Leave out axis=, or use a range for the whole tensor."
+            )
+        rows = np.repeat(np.array(self._nothing_pending(), np.float32)[:, None], self.channels, 1)
+        place = self._buffers[self._STATE[0]].place
+        self.register_buffer("pending", paddle.to_tensor(rows, place=place), persistable=False)
+        return True
+
+    def begin_pass(self) -> list[Array]:
+        """Empty what is pending, and return the state to go back to."""
+        ops, pending = backend_for(self.pending), self.pending
+        row = ops.read(pending)[0]
+        ops.write(pending, [ops.full_like(row, value) for value in self._nothing_pending()])
+        return [ops.read(self._buffers[name]) + 0 for name in self._STATE]
+
+    def end_pass(self, before: list[Array], summaries: Array) -> None:
+        """Redo the pass's update from all ranks' summaries, ``[ranks, rows, channels]``."""
+        ops = backend_for(self.pending)
+        for name, state in zip(self._STATE, before, strict=True):
+            ops.write(self._buffers[name], state.reshape([1, -1]))
+        self.take_in(ops, self._merged(ops, summaries))
+
+    def _merged(self, ops: Backend, summaries: Array) -> list[Array]:
+        least, greatest, summed = (getattr(summaries, f)(axis=0) for f in ("min", "max", "sum"))
+        return [
+            (least if row in self._LEAST else summed if row in self._SUMMED else greatest)[row]
+            for row in range(summaries.shape[1])
+        ]
+
+
+class StoredRange(UpdatedRange):
     """A range that comes from data and is kept in the checkpoint.
 
     The rows of ``state`` are the weighted sums of the low and of the high ends, the sum of the
     weights, and the number of batches seen. There is a column for each channel.
     """
+
+    # A summary is the low end, the high end, and 1 for "there was a batch".
+    _LEAST = (0,)
+    _GREATEST: tuple[int, ...] = (1, 2)
+    _STATE: tuple[str, ...] = ("state",)
+
+    def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
+        low, high = self._batch_ends(ops, x)
+        return [low, high, ops.full_like(low, 1)]
 
     def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         super().prepare(grid, axis, channels, of_weight)
@@ -141,8 +232,8 @@ class MovingAverage(StoredRange):
         self.momentum = check_number("momentum", momentum, "a number from 0 to 1", 0, 1)
         self.start = None if start is None else check_number("start", start, "None or >= 0", 0)
 
-    def observe(self, ops: Backend, x: Tensor, quantizing: bool) -> None:
-        low, high = self._batch_ends(ops, x)
+    def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
+        low, high, batches = summary
         state = ops.read(self.state)
         old = before = [state[0], state[1], state[2]]
         if self.start is not None:
@@ -154,7 +245,7 @@ class MovingAverage(StoredRange):
             ops.where(informative, total * self.momentum + term, kept)
             for total, term, kept in zip(before, (low, high, 1.0), old, strict=True)
         ]
-        ops.write(self.state, [*rows, state[3] + 1])
+        ops.write(self.state, [*rows, state[3] + batches])
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         low, high = self._stored_ends(ops)
@@ -170,3 +261,31 @@ class MovingAverage(StoredRange):
 
     def extra_repr(self) -> str:
         return f"{self.momentum}" + ("" if self.start is None else f", start={self.start}")
+
+
+class WindowMax(StoredRange):
+    """The largest magnitude of the last ``window_size`` batches: PaddleSlim's ``range_abs_max``."""
+
+    _STATE = ("state", "window")
+
+    def __init__(self, window_size: int) -> None:
+        super().__init__()
+        self.register_buffer("window", paddle.zeros([window_size], "float32"))
+
+    def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
+        _, high, batches = summary
+        old = ops.read(self.window)
+        window = ops.where(high > 0, ops.concatenate([high, old])[:-1], old)
+        bound = window.max().reshape([1])
+        ops.write(self.window, [window])
+        weight = ops.where(bound > 0, 1.0, bound)
+        ops.write(self.state, [-bound, bound, weight, ops.read(self.state)[3] + batches])
+
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        return self._stored_ends(ops)
+
+    def set_ends(self, x: Tensor | None, low: ndarray, high: ndarray, batches: int) -> None:
+        super().set_ends(x, low, high, batches)
+        window = np.zeros(self.window.shape, np.float32)
+        window[0] = max(-low.item(), high.item())
+        self.window.set_value(window)

@@ -11,9 +11,11 @@ from ._dense import (
 )
 from ._embedding import QuantizedEmbedding
 from ._functional import QuantizedAdd, QuantizedConcat, QuantizedMatmul, QuantizedMultiply
+from ._parallel import QuantizedColumnParallelLinear, QuantizedRowParallelLinear
 
 __all__ = [
     "QuantizedAdd",
+    "QuantizedColumnParallelLinear",
     "QuantizedConcat",
     "QuantizedConv1D",
     "QuantizedConv1DTranspose",
@@ -25,4 +27,5 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedMatmul",
     "QuantizedMultiply",
+    "QuantizedRowParallelLinear",
 ]

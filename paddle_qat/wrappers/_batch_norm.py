@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from .._compiling import entry_point
+from .._kernels import plain
 from ._base import Wrapper, has_own_forward
 from ._passes import StepCounter, add_hook
 
@@ -88,7 +89,7 @@ class Fold:
 
     def factor(self) -> Tensor:
         norm = self.norm
-        deviation = (norm._variance.detach().astype("float32") + norm._epsilon).sqrt()
+        deviation = (plain.detached(norm._variance).astype("float32") + norm._epsilon).sqrt()
         return 1 / deviation if norm.weight is None else norm.weight.astype("float32") / deviation
 
     def bias(self, layer_bias: Tensor | None) -> Tensor:
@@ -139,7 +140,7 @@ class QuantizedBatchNorm(Wrapper):
             mean = paddle.where(frozen, self._mean, mean)
             variance = paddle.where(frozen, self._variance, variance)
         for moving, batch in ((self._mean, mean), (self._variance, variance)):
-            paddle.assign((moving + (batch - moving) * (1 - self._momentum)).detach(), moving)
+            paddle.assign(plain.detached(moving + (batch - moving) * (1 - self._momentum)), moving)
         gain = (variance + self._epsilon).rsqrt()
         gain = gain if self.weight is None else gain * self.weight
         shift = -mean * gain if self.bias is None else self.bias - mean * gain

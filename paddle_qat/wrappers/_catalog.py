@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import nn
 
-from . import _dense, _recurrent
+from . import _dense, _parallel, _recurrent
 from ._embedding import QuantizedEmbedding
 from ._weighted import WeightedWrapper
 
@@ -17,6 +17,8 @@ WEIGHTED_WRAPPERS: tuple[type[WeightedWrapper], ...] = (
     _dense.QuantizedConv3D,
     _dense.QuantizedConv3DTranspose,
     QuantizedEmbedding,
+    _parallel.QuantizedColumnParallelLinear,
+    _parallel.QuantizedRowParallelLinear,
     _recurrent.QuantizedLSTM,
     _recurrent.QuantizedGRU,
     _recurrent.QuantizedSimpleRNN,

@@ -11,6 +11,8 @@ from paddle import Tensor, nn
 
 from .._compiling import entry_point, is_tracing
 from .._plugin import ExactState
+from .._recompute import is_recomputing
+from ._sync import RangeSync
 
 
 def add_hook(
@@ -52,6 +54,9 @@ class ForwardPass:
 
     def __init__(self) -> None:
         self.counter: StepCounter | None = None
+        self.sync: RangeSync | None = None
+        self.watches: list[Callable[[], None]] = []
+        """Checks to make before each pass."""
         self.enabled = True
         self.is_open = False
         self.repeated: list[Any] = []
@@ -70,18 +75,26 @@ class ForwardPass:
 
     @entry_point
     def begin(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
+        for watch in self.watches:
+            watch()
         self.is_open = self.enabled
         self.ran = {}
         for ports in self.repeated:
             ports.calls_made = 0
+        if is_recomputing():
+            return
         if self.counter is not None and model.training and self.enabled:
             self.counter.tick()
+        if self.sync is not None and model.training and self.enabled and not is_tracing():
+            self.sync.begin()
 
     @entry_point
     def end(self, model: nn.Layer, args: Any, output: Any) -> None:
         succeeded = self.is_open and output is not None
         self.is_open = False
         self.shared_results = {}
+        if self.sync is not None:
+            self.sync.end(succeeded)
         unfinished = [(ports, ports.calls_made) for ports in self.repeated]
         for ports in self.repeated:
             ports.calls_made = 0
@@ -91,7 +104,7 @@ class ForwardPass:
 
     def note_training_call(self, site: str) -> None:
         """Count steps when the model's hooks do not run: a step ends where a site comes again."""
-        if self.is_open or self.counter is None or is_tracing():
+        if self.is_open or self.counter is None or is_tracing() or is_recomputing():
             return
         if site in self._ran_in_step or not self._ran_in_step:
             self._ran_in_step = {}

@@ -22,7 +22,7 @@ class Precision:
         self.enabled = True
 
     def _cast(self, x: Tensor) -> Tensor:
-        y, inside = self._grid.quantize(x.detach(), paddle.ones([]))
+        y, inside = self._grid.quantize(plain.detached(x), paddle.ones([]))
         return plain.straight_through(y, x, inside)
 
     def _sum(self, x: Tensor) -> Tensor:
@@ -33,14 +33,14 @@ class Precision:
         if x.shape[-1] < 0:
             raise ValueError("A running sum needs an axis of fixed size: fix it in input_spec.")
         total = paddle.zeros_like(exact)
-        for term in x.detach().split(x.shape[-1], axis=-1):
+        for term in plain.detached(x).split(x.shape[-1], axis=-1):
             total = self._sum_grid.cast(total + term)
         return self._cast(plain.straight_through(total, exact))
 
     def softmax(self, x: Tensor, axis: int) -> Tensor:
         cast, axis = self._cast, axis % x.ndim
         values = cast(x.astype("float32").moveaxis(axis, -1))
-        powers = cast(cast(values - values.detach().max(-1, keepdim=True)).exp())
+        powers = cast(cast(values - plain.detached(values).max(-1, keepdim=True)).exp())
         return cast(powers * cast(1 / self._sum(powers))).moveaxis(-1, axis).astype(x.dtype)
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:

@@ -18,6 +18,7 @@ from .._settings import LayerSpec, Settings
 from .._structure import Path
 from ..quantizers import DSQ, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
+from ._format import describe
 from ._passes import ForwardPass, add_hook
 
 
@@ -56,6 +57,17 @@ class Site(nn.Layer):
         self.notes: dict[str, Any] = {}
         """What the plan said of it, for reports."""
         self._tried: dict[str, bool] = {}
+        self.register_buffer("format", paddle.zeros([len(self.describe())], "float32"))
+        self._state_dict_hooks["paddle_qat"] = self._refresh_format
+
+    def describe(self) -> list[int]:
+        return describe(self.quantizer, self.info.bits)
+
+    def _refresh_format(self, state: Any) -> None:
+        """``set_state_dict`` may have put another model's record here."""
+        record = self._buffers["format"]
+        if not is_tracing():
+            record.set_value(paddle.to_tensor(self.describe()).astype(record.dtype))
 
     def freeze(self) -> None:
         for plugin in self.children():

@@ -194,7 +194,7 @@ class WeightedWrapper(Wrapper):
         weights = self._weights(site)
         operands = {"weight": weights.unfolded}
         rounded = None if self.training else self._rounded_bias(weights)
-        change = None if rounded is None else (rounded - self._folded_bias()).detach()
+        change = None if rounded is None else plain.detached(rounded - self._folded_bias())
         if fold is None:
             if change is not None:
                 operands["bias"] = self.bias + change.astype(self.bias.dtype)

@@ -13,6 +13,7 @@ from paddle.autograd.backward_utils import ValueDict
 from paddle.pir import Operation, Value
 
 from paddle_qat._export.capture import Captured, claim_name, live_ops, operands, overwritten_value
+from paddle_qat._export.formats import OnnxUnavailableError
 from paddle_qat._export.to_onnx import ops  # noqa: F401
 from paddle_qat._export.to_onnx.graph import MARKER_DOMAIN, MARKER_OP, Graph, Node, Tensor
 from paddle_qat._export.to_onnx.registry import CONVERTERS, Unsupported, require
@@ -27,7 +28,7 @@ _DTYPES = (
 _LAYERS_SHOWN = 5
 
 
-class UnsupportedOpsError(ValueError):
+class UnsupportedOpsError(OnnxUnavailableError, ValueError):
     """Some ops have no ONNX form. ``problems`` maps (op, reason) to the layers that use it."""
 
     def __init__(self, problems: dict[tuple[str, str], list[str]]) -> None:

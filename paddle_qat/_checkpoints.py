@@ -1,0 +1,187 @@
+"""Loading checkpoints: float ones, ours, and those of Paddle's built-in and of PaddleSlim."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import nn
+
+from ._checks import check_model
+from ._snapshot import rollback_on_error
+from .quantizers import MinMax, MovingAverage, Quantizer
+from .wrappers._format import describe_mismatch
+from .wrappers._site import Site
+
+# Where the built-in keeps what, and where a site does.
+_THEIR_SLOTS = {
+    "_fake_quant_input": "input_site.quantizer",
+    "_fake_quant_weight": "weight_site.quantizer",
+    "_fake_quant_output": "output_site.quantizer",
+    "_act_preprocess": "input_site.preprocess",
+    "_weight_preprocess": "weight_site.preprocess",
+}
+_PADDLE_RECIPE = "Quantize with ImperativeQuantAware or slim.QAT and the original settings"
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    ignored: list[str]
+    """The checkpoint's keys that the model has no place for."""
+    missing: list[str]
+    """The model's keys that the checkpoint lacks, and that keep their values."""
+
+
+def load_state_dict(
+    model: nn.Layer, state: Mapping[str, Any] | str | os.PathLike[str]
+) -> LoadResult:
+    """Load a float checkpoint, one of this package, or one of Paddle's built-in or PaddleSlim.
+
+    A shape, bit width or grid that does not match is an error, and nothing is loaded then.
+    Keys that are ignored or missing are returned, and those that matter are warned of.
+
+    Args:
+        state: A state dict, or the path of one that ``paddle.save`` wrote.
+    """
+    check_model(model)
+    arrays, own = _read(state), model.state_dict()
+    layers = dict(model.named_sublayers(include_self=True, remove_duplicate=False))
+    values: dict[str, ndarray] = {}
+    ignored: list[str] = []
+    problems: list[str] = []
+    for key, array in arrays.items():
+        name = key if key in own else _our_name(key, layers)
+        owner, _, field = name.rpartition(".")
+        if name in own:
+            values[name] = array
+        elif field in ("_scale", "_accum", "_state") and "._fake_quant_" in f".{key}":
+            converted = _their_range(owner, layers.get(owner), key, arrays, problems)
+            values |= converted
+            ignored += [] if converted else [key]
+        else:
+            ignored.append(key)
+    for name, array in values.items():
+        site = layers.get(name.removesuffix(".format"))
+        if isinstance(site, Site):
+            problems += describe_mismatch(name.removesuffix(".format"), array, site.describe())
+        elif list(array.shape) != list(own[name].shape):
+            problems.append(f"{name} has shape {list(array.shape)}, not {list(own[name].shape)}")
+    if problems or not values:
+        raise ValueError(_refusal(list(dict.fromkeys(problems)), arrays, own))
+
+    with rollback_on_error(model, [own[name] for name in values]):
+        for name, array in values.items():
+            own[name].set_value(paddle.to_tensor(array).astype(own[name].dtype))
+    missing = [name for name in own if name not in values and not name.endswith("_site.format")]
+    _warn(ignored, missing, is_float=not any(_is_quantizer_key(name) for name in values))
+    return LoadResult(ignored, missing)
+
+
+def _read(state: Any) -> dict[str, ndarray]:
+    if isinstance(state, str | os.PathLike):
+        path = os.fspath(state)
+        if not os.path.isfile(path):
+            raise FileNotFoundError(f"There is no checkpoint at {path}.")
+        try:
+            state = paddle.load(path)
+        except Exception as error:
+            raise ValueError(
+                f"{path} is truncated, or was not written by paddle.save: {error!r}"
+            ) from error
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a state dict or its path, got {type(state).__name__}.")
+    state = {key: value for key, value in state.items() if key != "StructuredToParameterName@@"}
+    for key, value in state.items():
+        if not isinstance(value, paddle.Tensor | ndarray):
+            raise TypeError(
+                f"state must hold only tensors, but {key!r} is a {type(value).__name__}. If the "
+                "model's state dict is one entry of a larger checkpoint, pass that entry."
+            )
+    return {
+        key: np.asarray(value) if isinstance(value, ndarray) else value.numpy()
+        for key, value in state.items()
+    }
+
+
+def _our_name(key: str, layers: Mapping[str, nn.Layer]) -> str:
+    parts: list[str] = []
+    for part in key.split("."):
+        # The built-in nests each layer in another, unless the user's own has this name.
+        if part != "_layer" or ".".join([*parts, part]) in layers:
+            parts.append(_THEIR_SLOTS.get(part, part))
+    return ".".join(parts)
+
+
+def _their_range(
+    owner: str, quantizer: Any, key: str, arrays: dict[str, ndarray], problems: list[str]
+) -> dict[str, ndarray]:
+    """The state of our quantizer from the built-in's entries beside ``key``."""
+    prefix = key.rpartition(".")[0]
+    if quantizer is None:
+        return {}
+    scale, weight = arrays.get(f"{prefix}._scale"), arrays.get(f"{prefix}._state")
+    kind = MinMax if weight is None else MovingAverage
+    is_paddles = isinstance(quantizer, Quantizer) and quantizer.is_affine and quantizer.grid.narrow
+    if scale is None or not (
+        is_paddles and quantizer.grid.symmetric and type(quantizer.range) is kind
+    ):
+        problems.append(f"{prefix} has another grid or range than {owner}. {_PADDLE_RECIPE}")
+    elif scale.size != quantizer.range.channels:
+        counts = f"{scale.size} scales, not {quantizer.range.channels}"
+        problems.append(f"{prefix} has {counts}. Use its weight_quantize_type")
+    elif weight is not None:
+        # Their evaluation uses the stored bound. A weight of 1 is that of a range never updated.
+        seen = float(weight.item() != 1 or scale.item() != np.float32(0.001))
+        total = scale.item() * weight.item()
+        return {
+            f"{owner}.range.state": np.array([[-total], [total], [weight.item()], [1]], "f4") * seen
+        }
+    return {}
+
+
+def _refusal(problems: list[str], arrays: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    if not problems:
+        return (
+            f"No key of the checkpoint, such as {list(arrays)[:3]}, belongs to the model, which "
+            f"has {list(own)[:3]}. Check that it is this model's, without a prefix."
+        )
+    more = f"\n  and {len(problems) - 8} more" if len(problems) > 8 else ""
+    listed = "".join(f"\n  {problem}." for problem in problems[:8])
+    return (
+        f"The checkpoint does not fit the model, so nothing was loaded:{listed}{more}\n"
+        "Build and quantize the model as it was for the checkpoint. To take only the float "
+        "weights, load the checkpoint before calling quantize."
+    )
+
+
+def _is_quantizer_key(name: str) -> bool:
+    return "_site" in name and (
+        ".quantizer." in name or ".preprocess." in name or name.endswith(".format")
+    )
+
+
+def _warn(ignored: list[str], missing: list[str], is_float: bool) -> None:
+    # The built-in's records of output and weight scales never affected its results.
+    ignored = [
+        key
+        for key in ignored
+        if "_ma_output_scale" not in key and not key.endswith("_fake_quant_weight._scale")
+    ]
+    missing = [
+        name
+        for name in missing
+        if not (is_float and (_is_quantizer_key(name) or name.endswith("step_counter.steps")))
+    ]
+    notes = [
+        f"{what} {', '.join(keys[:4])}{f' and {len(keys) - 4} more' if len(keys) > 4 else ''}."
+        for what, keys in (("Ignored:", ignored), ("Not in the checkpoint:", missing))
+        if keys
+    ]
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=3)

@@ -1,0 +1,140 @@
+"""PaddleSlim's dygraph ``QAT``, on this package's engine."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from paddle import nn
+
+from . import _checks, _recipes
+from ._export import saving
+from ._export.api import ExportResult
+from ._export.formats import OnnxUnavailableError
+from ._imperative import layer_types
+from ._planning.planner import Request
+from ._quantize import Model, run
+from ._settings import LayerSpec, Settings
+from .preprocess import PACT
+
+__all__ = ["QAT"]
+
+_DEFAULTS: dict[str, Any] = {
+    "weight_preprocess_type": None,
+    "activation_preprocess_type": None,
+    "weight_quantize_type": "channel_wise_abs_max",
+    "activation_quantize_type": "moving_average_abs_max",
+    "weight_bits": 8,
+    "activation_bits": 8,
+    "dtype": "int8",
+    "window_size": 10000,
+    "moving_rate": 0.9,
+    "quantizable_layer_type": ["Conv2D", "Linear"],
+    "fuse_conv_bn": False,
+    "onnx_format": True,
+}
+_WORDS = {"none": None, "null": None, "true": True, "false": False}
+
+
+class QAT:
+    """Quantization-aware training from a PaddleSlim config.
+
+    Args:
+        config: Any of PaddleSlim's keys. Values may be spelled as YAML files have them.
+        weight_preprocess, act_preprocess, weight_quantize, act_quantize: Plug-ins, as for
+            ``paddle_qat.quantize``. They override the config.
+
+    Example:
+        >>> quanter = QAT({"activation_preprocess_type": "PACT"})
+        >>> model = quanter.quantize(paddle.vision.models.LeNet())
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | None = None,
+        weight_preprocess: LayerSpec = None,
+        act_preprocess: LayerSpec = None,
+        weight_quantize: LayerSpec = None,
+        act_quantize: LayerSpec = None,
+    ) -> None:
+        self.config = config = _completed(config)
+        _checks.check_choice("dtype", config["dtype"], ("int8", "uint8", "int16"))
+        presets = [
+            _preprocess(config, f"{kind}_preprocess_type") for kind in ("weight", "activation")
+        ]
+        self._onnx_format = _checks.check_flag("onnx_format", config["onnx_format"])
+        self._request = Request(
+            recipe=_recipes.paddle_recipe(
+                config["weight_quantize_type"],
+                config["activation_quantize_type"],
+                config["moving_rate"],
+                config["window_size"],
+            ),
+            settings=Settings(
+                weight_bits=config["weight_bits"],
+                activation_bits=config["activation_bits"],
+                weight_preprocess_layer=presets[0]
+                if weight_preprocess is None
+                else weight_preprocess,
+                act_preprocess_layer=presets[1] if act_preprocess is None else act_preprocess,
+                weight_quantize_layer=weight_quantize,
+                act_quantize_layer=act_quantize,
+            ),
+            layer_types=layer_types(config["quantizable_layer_type"]),
+            folds_without_examples=_checks.check_flag("fuse_conv_bn", config["fuse_conv_bn"]),
+        )
+
+    def quantize(self, model: Model, inplace: bool = True) -> Model:
+        """Quantize ``model``, or a copy of it, and return that. Make the optimizer afterwards."""
+        is_in_place = _checks.check_flag("inplace", inplace)
+        return run(model if is_in_place else copy.deepcopy(model), self._request, None)
+
+    def save_quantized_model(
+        self, model: nn.Layer, path: str | os.PathLike[str], input_spec: Any = None
+    ) -> ExportResult:
+        """Write a Paddle inference model and, with ``onnx_format``, ``path + ".onnx"``.
+
+        Where the ONNX file cannot be made, a warning says why and the Paddle model is written.
+        """
+        if self._onnx_format:
+            try:
+                return saving.save_models(model, path, input_spec, True, {})
+            except OnnxUnavailableError as error:
+                warnings.warn(f"{os.fspath(path)}.onnx was left out. {error}", stacklevel=2)
+        return saving.save_models(model, path, input_spec, False, {})
+
+
+def _completed(config: Any) -> dict[str, Any]:
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"config must be a dict or None, got {config!r}.")
+    completed = copy.deepcopy(_DEFAULTS)
+    for key, value in (config or {}).items():
+        if key in _DEFAULTS:
+            completed[key] = _parsed(value)
+        else:
+            hint = (
+                _checks.suggestion(str(key), _DEFAULTS) or f" The keys are {', '.join(_DEFAULTS)}."
+            )
+            warnings.warn(f"The config key {key!r} is unknown, and is ignored.{hint}", stacklevel=3)
+    return completed
+
+
+def _parsed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(word)
+    return _WORDS.get(word, word)
+
+
+def _preprocess(config: dict[str, Any], key: str) -> LayerSpec:
+    if config[key] not in (None, "pact"):
+        raise ValueError(f"{key} must be None or 'PACT', got {config[key]!r}.")
+    return config[key] and functools.partial(PACT, 100.0, learning_rate=1000.0)

@@ -1,0 +1,55 @@
+"""The record that each site leaves in a checkpoint: the format version, and what its state means.
+
+A checkpoint can hold only tensors, and casting a model casts them. So the record is a row of
+numbers below 256, which every float type holds exactly.
+"""
+
+from __future__ import annotations
+
+import zlib
+
+from numpy import ndarray
+from paddle import nn
+
+from .._plugin import Plugin
+from ..quantizers import AqtGrid, FloatGrid, Quantizer
+
+FORMAT_VERSION = 1
+
+
+def describe(quantizer: nn.Layer, bits: int) -> list[int]:
+    """The version, the bits, and two bytes each for the grid and for the range and granularity.
+
+    The texts that are hashed here are part of the format.
+    """
+    grid = source = type(quantizer).__name__ if isinstance(quantizer, Plugin) else "custom"
+    if isinstance(quantizer, Quantizer):
+        grid = _grid_text(quantizer)
+        source = f"{type(quantizer.range).__name__} {quantizer.per_channel} {quantizer.group_size}"
+        source += f" {quantizer.layout is not None} {quantizer.mode}"
+    own_bits = getattr(quantizer, "bits", None)
+    hashes = [zlib.crc32(text.encode()).to_bytes(4, "big")[:2] for text in (grid, source)]
+    return [FORMAT_VERSION, own_bits if isinstance(own_bits, int) else bits, *hashes[0], *hashes[1]]
+
+
+def _grid_text(quantizer: Quantizer) -> str:
+    grid = quantizer.grid
+    if isinstance(grid, AqtGrid):
+        return f"aqt {grid.kind}"
+    if isinstance(grid, FloatGrid):
+        exponents = f"{grid.exp_min} {grid.exp_max} {float(grid.largest or 0)}"
+        return f"float {exponents} {grid.sig_bits} {bool(grid.scaled)} {bool(grid.subnormals)}"
+    return f"int {bool(grid.symmetric)} {bool(grid.narrow)} {grid.rounding}"
+
+
+def describe_mismatch(site: str, stored: ndarray, own: list[int]) -> list[str]:
+    # An average over checkpoints, as EMA makes, can leave a whole number slightly off.
+    version, *rest = (round(float(number)) for number in stored.ravel())
+    if version != FORMAT_VERSION or len(rest) != len(own) - 1:
+        return [f"{site} has format version {version}, not {FORMAT_VERSION}. Upgrade paddle_qat"]
+    if rest[0] != own[1]:
+        return [f"{site} was saved with {rest[0]} bits, not {own[1]}"]
+    parts = (("grid", slice(1, 3)), ("range or granularity", slice(3, 5)))
+    return [
+        f"{site} was saved with another {name}" for name, at in parts if rest[at] != own[1:][at]
+    ]
