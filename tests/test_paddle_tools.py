@@ -29,9 +29,10 @@ LOW_BITS = {"weight_bits": 4, "activation_bits": 4, "act_preprocess_layer": PACT
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
-def test_to_static_with_learned_ranges(full_graph):
+@pytest.mark.parametrize("settings", [{}, LOW_BITS], ids=["8 bits", "4 bits"])
+def test_to_static(full_graph, settings):
     x, labels = paddle.randn([8, 6]), paddle.randint(0, 3, [8])
-    eager = paddle_qat.calibrate(paddle_qat.quantize(mlp(), x, **LOW_BITS), [x])
+    eager = paddle_qat.calibrate(paddle_qat.quantize(mlp(), x, **settings), [x / 2])
     static = paddle.jit.to_static(copy.deepcopy(eager), full_graph=full_graph)
     assert_close(train(static, x, labels, 4), train(eager, x, labels, 4), rtol=1e-4)
     assert_close(static.eval()(x).numpy(), eager.eval()(x).numpy(), atol=1e-4)

@@ -53,7 +53,17 @@ def detached(x: Tensor) -> Tensor:
     return copy
 
 
-read = detached
+def read(state: Tensor) -> Tensor:
+    if not is_tracing():
+        return state.detach()
+    # Paddle merges equal reads even across a write between them, so read what was written.
+    block = paddle.pir.get_current_insertion_point().block()
+    writes = [
+        op
+        for op in state.all_used_ops()
+        if op.name() == "pd_op.assign_out_" and op.get_parent_block() == block
+    ]
+    return detached(max(writes, key=lambda op: op.id()).operand_source(0) if writes else state)
 
 
 def write(state: Tensor, rows: Sequence[Tensor]) -> None:

@@ -132,7 +132,7 @@ class GetBounds(UpdatedRange):
         return rows
 
     def add_statistics(self, summary: Sequence[Tensor]) -> None:
-        old, elements = plain.detached(self.statistics), summary[5]
+        old, elements = plain.read(self.statistics), summary[5]
         batches = old[5] + 1
         weight = 1 / batches if self.ema_coeff is None else self.ema_coeff
         new = [summary[row] / elements.clip(min=1) for row in range(3)] + [summary[3], summary[4]]
@@ -155,10 +155,10 @@ class GetBounds(UpdatedRange):
         self._update(paddle.full([1], True))
 
     def _update(self, is_due: Tensor) -> None:
-        statistics = plain.detached(self.statistics)
+        statistics = plain.read(self.statistics)
         bound = self._bound_from(statistics)
         # Statistics of nothing, or of zeros, leave the bound that there is.
-        plain.write(self.bound, [paddle.where(is_due & (bound > 0), bound, self.bound[0])])
+        plain.write(self.bound, [paddle.where(is_due & (bound > 0), bound, plain.read(self.bound)[0])])
         if self.reset_stats:
             plain.write(self.statistics, [statistics * (~is_due).astype("float32")])
 

@@ -155,7 +155,10 @@ class DoReFa(_SiteBits):
             signs = (x >= 0).astype("float32") * 2 - 1
             return plain.straight_through(signs * plain.mean_magnitude(x, None).reshape([]), x)
         squashed = x.tanh()
-        return 2 * self._round(squashed / (2 * squashed.abs().max().clip(min=1e-30)) + 0.5) - 1
+        magnitudes = squashed.abs().flatten()
+        # The gradient of Paddle's max takes quadratic time on the CPU.
+        largest = paddle.gather(magnitudes, magnitudes.argmax()).clip(min=1e-30)
+        return 2 * self._round(squashed / (2 * largest) + 0.5) - 1
 
     def integer_grid(self, x: Tensor | None) -> tuple[float, int, int, int]:
         steps = 2**self.bits - 1
