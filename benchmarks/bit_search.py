@@ -95,7 +95,7 @@ def compare(task: Task, budgets: list[float]) -> tuple[float, list[Point], list[
 def plot(results: dict[str, tuple[float, list[Point], list[Point]]], path: Path) -> None:
     figure = Figure((4.4 * len(results), 3.2), layout="constrained")
     for axes, (name, (in_float, uniform, searched)) in zip(
-        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+        figure.subplots(1, len(results), squeeze=False)[0], results.items()
     ):
         axes.axhline(in_float, color="grey", linestyle=":", label="float")
         for label, points, style in (("uniform", uniform, "s--"), ("search_bits", searched, "o-")):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+
+from paddle_qat import _kernels
 
 
 def interleaved(
@@ -31,6 +34,17 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> str:
     """The median of the rounds' ratios, and their quartiles."""
     low, median, high = np.percentile(numerator / denominator, [25, 50, 75])
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+@contextmanager
+def plain_ops() -> Iterator[None]:
+    """Use the kernel that GPUs use, within a process that also times the fused one."""
+    original = _kernels._cpu_backend
+    _kernels._cpu_backend = lambda: _kernels.plain
+    try:
+        yield
+    finally:
+        _kernels._cpu_backend = original
 
 
 def processor() -> str:

@@ -1,57 +1,112 @@
-"""The time of a LeNet training step (batch 128) over the float one, on one thread."""
+"""The time of a training step over the float one, interleaved in one run.
+
+Each thread count runs in a process of its own, because libraries read it when they load.
+torch.ao and Brevitas join in where they are installed, each over PyTorch's own float step.
+"""
 
 from __future__ import annotations
 
-import os
-
-os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-
 import argparse
+import os
+import subprocess
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import paddle
 from paddle import nn
-from timing import interleaved, processor, ratio
+from timing import interleaved, plain_ops, processor, ratio
+from torch_peers import torch_steps
 
 import paddle_qat
 from paddle_qat.preprocess import PACT
 
 
-def training_step(model: nn.Layer, x: paddle.Tensor, labels: paddle.Tensor) -> Callable[[], None]:
-    optimizer = paddle.optimizer.Adam(1e-4, parameters=model.parameters())
+class DocumentedPact(nn.Layer):
+    """PACT as users of the built-in write it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alpha = self.create_parameter([1], default_initializer=nn.initializer.Constant(20))
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return x - nn.functional.relu(x - self.alpha) + nn.functional.relu(-self.alpha - x)
+
+
+def encoder() -> nn.Layer:
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, 0.0), 2)
+    return nn.Sequential(layers, nn.Flatten(0, 1))
+
+
+# The model, its input's shape, and the rounds that it gets.
+MODELS = {
+    "LeNet": (paddle.vision.models.LeNet, [128, 1, 28, 28], 100),
+    "ResNet-18": (paddle.vision.models.resnet18, [16, 3, 64, 64], 9),
+    "MobileNetV2": (paddle.vision.models.mobilenet_v2, [16, 3, 64, 64], 9),
+    "encoder": (encoder, [16, 64, 256], 15),
+}
+
+
+def ways(x: paddle.Tensor) -> dict[str, Callable[[nn.Layer], nn.Layer]]:
+    quantize, built_in = paddle_qat.quantize, paddle.quantization.ImperativeQuantAware
+    return {
+        "float": lambda model: model,
+        "8 bits": quantize,
+        "4 bits": lambda model: quantize(model, weight_bits=4, activation_bits=4),
+        "8 bits, example inputs": lambda model: quantize(model, x),
+        "8 bits, PACT": lambda model: quantize(model, act_preprocess_layer=PACT),
+        "8 bits, plain ops": quantize,
+        "built-in": built_in().quantize,
+        "built-in, PACT": built_in(act_preprocess_layer=DocumentedPact).quantize,
+    }
+
+
+def training_step(model: nn.Layer, x: paddle.Tensor, is_plain: bool = False) -> Callable[[], None]:
+    optimizer = paddle.optimizer.Adam(1e-5, parameters=model.parameters())
+    labels = paddle.randint(0, 10, model(x).shape[:1])
 
     def step() -> None:
-        nn.functional.cross_entropy(model(x), labels).backward()
+        with plain_ops() if is_plain else nullcontext():
+            nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
         optimizer.clear_grad()
 
     return step
 
 
+def measure(name: str, threads: int) -> None:
+    build, shape, rounds = MODELS[name]
+    paddle.seed(0)
+    x = paddle.randn(shape)
+    steps = {
+        way: training_step(prepare(build()), x, "plain" in way) for way, prepare in ways(x).items()
+    }
+    steps |= torch_steps(name, shape, threads)
+    seconds = interleaved(steps, rounds, warm_up=2)
+    print(f"{name}, {threads} thread(s): float step {np.median(seconds['float']) * 1e3:.0f} ms")
+    for way in steps:
+        if not way.endswith("float"):
+            reference = seconds["torch float" if way.startswith("torch") else "float"]
+            print(f"  {way:24} {ratio(seconds[way], reference)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
-    rounds = parser.parse_args().rounds
-    paddle.seed(0)
-    x, labels = paddle.rand([128, 1, 28, 28]), paddle.randint(0, 10, [128])
-    ways = {
-        "float": lambda model: model,
-        "default recipe": paddle_qat.quantize,
-        "default recipe, example inputs": lambda model: paddle_qat.quantize(model, x),
-        "default recipe, 4 bits": lambda model: paddle_qat.quantize(
-            model, weight_bits=4, activation_bits=4
-        ),
-        "default recipe, PACT": lambda model: paddle_qat.quantize(model, act_preprocess_layer=PACT),
-        "our ImperativeQuantAware": paddle_qat.ImperativeQuantAware().quantize,
-        "Paddle's ImperativeQuantAware": paddle.quantization.ImperativeQuantAware().quantize,
-    }
-    models = {name: prepare(paddle.vision.models.LeNet()) for name, prepare in ways.items()}
-    seconds = interleaved({n: training_step(m, x, labels) for n, m in models.items()}, rounds)
-    kernel = paddle_qat.summary(models["default recipe"]).to_dict()["kernel"]
-    print(f"{processor()}; kernel: {kernel}; float step {np.median(seconds['float']) * 1e3:.1f} ms")
-    for name in list(ways)[1:]:
-        print(f"{name:32} {ratio(seconds[name], seconds['float'])}")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        for name in options.models:
+            measure(name, options.threads[0])
+        return
+    print(processor(), flush=True)
+    for threads in map(str, options.threads):
+        names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "FLAGS_paddle_num_threads")
+        command = [sys.executable, __file__, "--child", "--threads", threads, "--models"]
+        environment = os.environ | dict.fromkeys(names, threads)
+        subprocess.run([*command, *options.models], env=environment, check=True)
 
 
 if __name__ == "__main__":

@@ -67,12 +67,13 @@ def load_gpt2() -> Gpt2:
             for theirs, ours in names.items():
                 state[f"blocks.{index}.{ours}.{kind}"] = source[f"h.{index}.{theirs}.{kind}"]
             thirds = np.split(source[f"h.{index}.attn.c_attn.{kind}"], 3, axis=-1)
-            for letter, third in zip("qkv", thirds, strict=True):
+            for letter, third in zip("qkv", thirds):
                 state[f"blocks.{index}.self_attn.{letter}_proj.{kind}"] = third.copy()
     model = Gpt2()
     if (unmatched := model.set_state_dict(state)) != ([], []):
         raise ValueError(f"The weights do not fit the model: {unmatched}")
-    return model.eval()
+    model.eval()
+    return model
 
 
 def read_windows(path: Path, count: int) -> np.ndarray:

@@ -38,7 +38,8 @@ def load_resnet18() -> nn.Layer:
     model = paddle.vision.models.resnet18()
     if (unmatched := model.set_state_dict(state)) != ([], []):
         raise ValueError(f"The weights do not fit ResNet-18: {unmatched}")
-    return model.eval()
+    model.eval()
+    return model
 
 
 def read_photograph(path: Path) -> np.ndarray:

@@ -84,7 +84,7 @@ def load_state_dict(
 
 
 def _read(state: Any) -> dict[str, ndarray]:
-    if isinstance(state, str | os.PathLike):
+    if isinstance(state, (str, os.PathLike)):
         path = os.fspath(state)
         if not os.path.isfile(path):
             raise FileNotFoundError(f"There is no checkpoint at {path}.")
@@ -98,7 +98,7 @@ def _read(state: Any) -> dict[str, ndarray]:
         raise TypeError(f"state must be a state dict or its path, got {type(state).__name__}.")
     state = {key: value for key, value in state.items() if key != "StructuredToParameterName@@"}
     for key, value in state.items():
-        if not isinstance(value, paddle.Tensor | ndarray):
+        if not isinstance(value, (paddle.Tensor, ndarray)):
             raise TypeError(
                 f"state must hold only tensors, but {key!r} is a {type(value).__name__}. If the "
                 "model's state dict is one entry of a larger checkpoint, pass that entry."

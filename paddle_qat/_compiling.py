@@ -6,11 +6,14 @@ bytecode and cannot follow this code, so there each quantized layer runs eagerly
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.jit.sot.psdb import fallback
+
+_CAN_FALL_BACK_WHOLLY = "recursive" in inspect.signature(fallback).parameters
 
 
 def is_tracing() -> bool:
@@ -27,8 +30,15 @@ def entry_point(method: Callable[..., Any]) -> Any:
 
     # No functools.wraps: Paddle would follow ``__wrapped__`` past this function.
     def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
-        fallback(recursive=True)
-        return method(self, *args, **kwargs)
+        if _CAN_FALL_BACK_WHOLLY:
+            fallback(recursive=True)
+            return method(self, *args, **kwargs)
+        fallback()  # In Paddle 3.0 that holds for this frame alone.
+        simulator = paddle.base.core.set_eval_frame(None)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            paddle.base.core.set_eval_frame(simulator)
 
     entered.__name__ = method.__name__  # Pickle finds a bound hook by it.
     return paddle.jit.not_to_static(entered)

@@ -96,7 +96,7 @@ class ImperativeQuantAware:
 def layer_types(requested: Any) -> tuple[type, ...]:
     by_name = {cls.__name__: cls for cls in STOCK_LAYERS}
     valid = ", ".join(map(repr, by_name))
-    if isinstance(requested, str | type) or not isinstance(requested, Iterable):
+    if isinstance(requested, (str, type)) or not isinstance(requested, Iterable):
         raise TypeError(f"quantizable_layer_type must be a list of {valid}, got {requested!r}.")
     classes = []
     for entry in requested:

@@ -20,7 +20,7 @@ def sites_of(model: nn.Layer) -> list[Site]:
 
 def require_quantized(model: nn.Layer, action: str) -> None:
     check_model(model)
-    if not any(isinstance(layer, Site | Plugin) for layer in model.sublayers(include_self=True)):
+    if not any(isinstance(layer, (Site, Plugin)) for layer in model.sublayers(include_self=True)):
         raise ValueError(
             f"There is nothing to {action}: this {type(model).__name__} has no quantizers. "
             "Call paddle_qat.quantize(model) first."
@@ -35,7 +35,7 @@ def freeze(model: nn.Layer) -> nn.Layer:
     """
     require_quantized(model, "freeze")
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, Plugin | Site):
+        if isinstance(layer, (Plugin, Site)):
             layer.freeze()
         elif is_batch_norm(layer):
             freeze_statistics(layer)
@@ -56,5 +56,5 @@ def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
     try:
         yield model
     finally:
-        for switch, enabled in zip(switches, before, strict=True):
+        for switch, enabled in zip(switches, before):
             vars(switch)["enabled"] = enabled

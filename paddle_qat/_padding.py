@@ -47,7 +47,7 @@ def padding_mask(model: nn.Layer, mask: Any, key_mask: Any = None) -> Iterator[n
 
 
 def _as_mask(name: str, mask: Any) -> Tensor:
-    if not isinstance(mask, Tensor | np.ndarray | list):
+    if not isinstance(mask, (Tensor, np.ndarray, list)):
         raise TypeError(f"{name} must be a tensor of shape [batch, length], got {mask!r}.")
     mask = mask if isinstance(mask, Tensor) else paddle.to_tensor(mask)
     if mask.dtype != paddle.bool and bool(((mask != 0) & (mask != 1)).any()):
@@ -73,7 +73,7 @@ def masking(layers: Iterable[nn.Layer], masks: Sequence[Tensor]) -> Iterator[Non
     try:
         yield
     finally:
-        for plugin, padding in zip(plugins, before, strict=True):
+        for plugin, padding in zip(plugins, before):
             del plugin.__dict__["padding"]
             if padding is not None:
                 plugin.__dict__["padding"] = padding
@@ -93,7 +93,7 @@ def _fitted(site: SiteInfo | None, masks: Sequence[Tensor], x: Tensor) -> Tensor
             if shape[0] == sizes[0]:  # No length axis.
                 return None
             spread = [sizes[0] * sizes[1], 1]
-        if len(spread) == x.ndim and all(n in (1, m) for n, m in zip(spread, shape, strict=True)):
+        if len(spread) == x.ndim and all(n in (1, m) for n, m in zip(spread, shape)):
             return mask.reshape(spread).astype("bool")
     raise ValueError(
         f"The padding mask of shape {' or '.join(str(list(mask.shape)) for mask in masks)} does "

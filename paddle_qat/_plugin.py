@@ -25,7 +25,7 @@ class Shards(NamedTuple):
     axis: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SiteInfo:
     """The argument of a plug-in's optional ``bind_site`` method."""
 

@@ -23,7 +23,7 @@ PADDLE_WEIGHT_TYPES = ("abs_max", "channel_wise_abs_max", "lsq_weight", "channel
 PADDLE_ACTIVATION_TYPES = ("moving_average_abs_max", "abs_max", "lsq_act", "range_abs_max")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Recipe:
     weight: QuantizerFactory
     activation: QuantizerFactory
@@ -31,6 +31,8 @@ class Recipe:
     """Whether the model's own output is put on a grid."""
     follows_dataflow: bool = True
     """Otherwise each layer quantizes its own input, even where there are example inputs."""
+    quantizes_query: bool = True
+    """Whether the query of ``Embedding.attend`` gets a site that no rule asked for."""
     functional_result: Callable[[], nn.Layer] | None = None
     """Without a trace, the only quantizer that ``paddle.nn.quant.add`` and its kin get."""
 
@@ -117,6 +119,10 @@ RECIPES = {
         weight=_tensorflow_weight, activation=_tensorflow_activation, quantizes_output=True
     ),
     "transformer": Recipe(
-        weight=_transformer_weight, activation=_transformer_activation, follows_dataflow=False
+        weight=_transformer_weight,
+        activation=_transformer_activation,
+        follows_dataflow=False,
+        # A language model's last hidden state has a few huge features, which would set the scale.
+        quantizes_query=False,
     ),
 }

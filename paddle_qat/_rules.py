@@ -70,7 +70,7 @@ def _predicate_arguments(match: Any) -> tuple[str, ...]:
         isinstance(cls, type) and issubclass(cls, nn.Layer) for cls in classes
     ):
         return ()
-    if callable(match) and not isinstance(match, type | nn.Layer):
+    if callable(match) and not isinstance(match, (type, nn.Layer)):
         signature = inspect.signature(match)
         required = [p for p in signature.parameters.values() if p.default is p.empty]
         if len(required) == 2 or any(p.kind is p.VAR_POSITIONAL for p in required):

@@ -5,16 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import Any, Union
 
 from paddle import nn
 
 from ._checks import check_bits
 
-LayerSpec: TypeAlias = nn.Layer | Callable[[], nn.Layer] | None
+LayerSpec = Union[nn.Layer, Callable[[], nn.Layer], None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Settings:
     weight_bits: int | None = 8
     activation_bits: int | None = 8

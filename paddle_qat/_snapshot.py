@@ -29,7 +29,7 @@ class Snapshot:
             (value, tuple(value.items() if isinstance(value, dict) else value))
             for _, _, attributes in self._layers
             for value in attributes.values()
-            if isinstance(value, dict | list | set)
+            if isinstance(value, (dict, list, set))
         ]
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Union
 
 import paddle
 from paddle import Tensor, nn
 
-Path = tuple[int | str, ...]
+Path = tuple[Union[int, str], ...]
 
 
 def is_float_tensor(value: Any) -> bool:
-    if not isinstance(value, paddle.Tensor | paddle.pir.Value):
+    if not isinstance(value, (paddle.Tensor, paddle.pir.Value)):
         return False
     return value.dtype == paddle.float32 or paddle.is_floating_point(value)
 
@@ -53,7 +53,7 @@ def replace_at(structure: Any, path: Path, function: Callable[[Tensor], Tensor])
     if not path:
         return function(structure) if is_float_tensor(structure) else structure
     key = path[0]
-    if isinstance(structure, tuple | list):
+    if isinstance(structure, (tuple, list)):
         present = isinstance(key, int) and key < len(structure)
     else:
         present = isinstance(structure, dict) and key in structure
@@ -101,7 +101,7 @@ def as_arguments(layer: nn.Layer, inputs: Any) -> tuple[tuple[Any, ...], dict[st
     kwargs: dict[str, Any] = {}
     if isinstance(inputs, dict):
         args, kwargs = (), inputs
-    elif isinstance(inputs, tuple | list):
+    elif isinstance(inputs, (tuple, list)):
         args = tuple(inputs)
     try:
         signature.bind(*args, **kwargs)

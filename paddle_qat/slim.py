@@ -110,7 +110,7 @@ class QAT:
 
 
 def _completed(config: Any) -> dict[str, Any]:
-    if not isinstance(config, Mapping | None):
+    if not isinstance(config, (Mapping, type(None))):
         raise TypeError(f"config must be a dict or None, got {config!r}.")
     completed = copy.deepcopy(_DEFAULTS)
     for key, value in (config or {}).items():

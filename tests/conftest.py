@@ -15,6 +15,12 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+if paddle.nn.Layer().train() is None:  # The tests chain these calls, as Paddle lets them after 3.0.
+    _train, _eval = paddle.nn.Layer.train, paddle.nn.Layer.eval
+    paddle.nn.Layer.train = lambda self, mode=True: (_train if mode else _eval)(self) or self
+    paddle.nn.Layer.eval = lambda self: _eval(self) or self
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     paddle.seed(0)

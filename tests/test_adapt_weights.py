@@ -18,7 +18,7 @@ from paddle import nn
 
 import paddle_qat
 from paddle_qat._calibration import adapting, moments
-from paddle_qat._calibration.rounding import Levels, round_with_feedback
+from paddle_qat._calibration.rounding import Levels, Rounder
 from paddle_qat.quantizers import DSQ, IntGrid, Learned, MinMax, Quantizer
 
 
@@ -51,7 +51,9 @@ def test_rounding_matches_the_textbook_algorithm():
     )
     second = x.T @ x / len(x)
     levels = Levels(*(np.full((1, 3, 150), value, "float32") for value in (0.9, -3, 3)))
-    rounded = round_with_feedback(weight[None], levels, second[None])
+    rounded, loss = Rounder(second[None])(weight[None], levels)
+    error, damped = weight - rounded[0], second + 0.01 * np.diag(second).mean() * np.eye(150)
+    assert_close(loss[0], np.einsum("oi,ij,oj->o", error, damped, error), rtol=1e-3)
     assert_close(rounded[0], textbook_gptq(weight, 0.9, second), atol=1e-4)
 
 
@@ -156,14 +158,14 @@ def test_layers_that_cannot_be_adapted_are_named():
 
 def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
     model = paddle_qat.quantize(mlp(), weight_bits=3)
-    before, adapt_layer = state_of(model), adapting._adapt_layer
+    before, adapt_layer = state_of(model), adapting.adapt_layer
 
     def interrupt_at_the_second(layer, gathered):
         if layer is model[2]:
             raise KeyboardInterrupt
         adapt_layer(layer, gathered)
 
-    monkeypatch.setattr(adapting, "_adapt_layer", interrupt_at_the_second)
+    monkeypatch.setattr(adapting, "adapt_layer", interrupt_at_the_second)
     with pytest.raises(KeyboardInterrupt):
         paddle_qat.calibrate(model, [correlated(8, 6)], adapt_weights=True)
     assert_state(model, before)

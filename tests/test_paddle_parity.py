@@ -57,7 +57,7 @@ def test_the_signature_is_paddles():
 def test_outputs_and_gradients_are_the_built_ins(kernel, options):
     theirs = mixed_model()
     ours = copy.deepcopy(theirs)
-    pairs = list(zip(ours.parameters(), theirs.parameters(), strict=True))
+    pairs = list(zip(ours.parameters(), theirs.parameters()))
     BuiltIn(**options).quantize(theirs)
     assert ImperativeQuantAware(**options).quantize(ours) is ours
     for step in range(4):

@@ -107,7 +107,7 @@ def test_gradients_accumulate(kernel):
     losses = [halves(half).square().sum() for half in x.split(2)]
     for loss in losses:
         loss.backward()
-    for own, other in zip(halves.parameters(), whole.parameters(), strict=True):
+    for own, other in zip(halves.parameters(), whole.parameters()):
         assert_close(own.grad, other.grad, atol=1e-4)
 
 
@@ -133,13 +133,12 @@ def test_other_dtypes(kernel, dtype, settings):
     layer.weight.set_value(layer.weight.astype(dtype).astype("float32"))
     sites, ranges = (layer.input_site, layer.weight_site), state_of(layer.input_site.quantizer)
     expected = [
-        site.eval()(y.astype("float32")).astype(dtype)
-        for site, y in zip(sites, (x, layer.weight), strict=True)
+        site.eval()(y.astype("float32")).astype(dtype) for site, y in zip(sites, (x, layer.weight))
     ]
     layer.to(dtype=dtype)
     assert_state(layer.input_site.quantizer, ranges)
     x.stop_gradient = False
-    for site, given, wanted in zip(sites, (x, layer.weight), expected, strict=True):
+    for site, given, wanted in zip(sites, (x, layer.weight), expected):
         y = site(given)
         y.astype("float32").sum().backward()
         assert y.dtype == given.grad.dtype == wanted.dtype

@@ -185,7 +185,7 @@ def test_sites(pattern):
     paddle_qat.calibrate(model, [x])
     levels = []
     for layer in model.sublayers():
-        if isinstance(layer, nn.Conv2D | nn.Linear):
+        if isinstance(layer, (nn.Conv2D, nn.Linear)):
             compute = layer._compute
             vars(layer)["_compute"] = lambda args, kwargs, compute=compute: (
                 levels.append(len(np.unique(args[0].numpy()))) or compute(args, kwargs)

@@ -99,7 +99,7 @@ def test_properties(bits, symmetric, narrow, rounding, magnitude, source):
 def test_each_channel_has_its_own_range(kernel, source, axis):
     x = np.moveaxis(np.random.randn(6, 7, 3) * [1e-3, 1, 1e3], -1, axis)
     y = Quantizer(IntGrid(8), source(), per_channel=True, axis=axis)(tensor(x)).numpy()
-    for given_slice, result in zip(np.moveaxis(x, axis, 0), np.moveaxis(y, axis, 0), strict=True):
+    for given_slice, result in zip(np.moveaxis(x, axis, 0), np.moveaxis(y, axis, 0)):
         assert 0 < np.abs(result - given_slice).max() < 0.02 * np.abs(given_slice).max()
 
 

@@ -86,6 +86,12 @@ def test_lookup_and_attend_share_one_rounding_and_the_weight_stays_readable():
     assert_same(table.weight.numpy(), weight)
 
 
+@pytest.mark.parametrize("rules", [[], [Rule(nn.Embedding, activation_bits=8)]])
+def test_the_transformer_recipe_leaves_the_query_float_unless_a_rule_names_it(rules):
+    table = paddle_qat.quantize(nn.Embedding(4, 2), recipe="transformer", rules=rules)
+    assert len(report(table, "sites")) == 1 + len(rules)
+
+
 def test_masked_queries_move_no_range():
     table = paddle_qat.quantize(nn.Embedding(4, 2))
     table.attend(tensor([[1, 2], [500, 500]]), paddle.to_tensor([True, False]))
@@ -105,7 +111,7 @@ RECURRENT = {
 @pytest.mark.parametrize("kind", RECURRENT)
 def test_recurrent_weights_and_their_gradients(kind):
     layer, twin, x = RECURRENT[kind](), RECURRENT[kind](), paddle.randn([3, 4, 5])
-    pairs = list(zip(layer.parameters(), twin.parameters(), strict=True))
+    pairs = list(zip(layer.parameters(), twin.parameters()))
     for own, other in pairs:
         other.set_value(rounded(own.numpy(), 0) if own.ndim == 2 else own.numpy())
     with no_warnings():
@@ -149,9 +155,9 @@ def test_attention_operands():
     q, k, v = attention._prepare_qkv(x, x, x)
     rules = [Rule(name, act_quantize_layer=Spy) for name in OPERANDS] + [Rule("*_proj", skip=True)]
     paddle_qat.quantize(attention, rules=rules)
-    for actual, wanted in zip(attention(x, attn_mask=mask), expected, strict=True):
+    for actual, wanted in zip(attention(x, attn_mask=mask), expected):
         assert_close(actual.numpy(), wanted)
-    for name, wanted in zip(OPERANDS, (q / 2, k, expected[1], v), strict=True):
+    for name, wanted in zip(OPERANDS, (q / 2, k, expected[1], v)):
         assert_close(getattr(attention, name).output_site.quantizer.seen, [np.asarray(wanted)])
 
 

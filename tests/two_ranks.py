@@ -175,7 +175,7 @@ def main(kind, folder):
     elif RANKS > 1:
         strategy = fleet.DistributedStrategy()
         degrees = (1, 2) if kind == "shards" else (2, 1)
-        strategy.hybrid_configs = dict(zip(("dp_degree", "mp_degree"), degrees, strict=True))
+        strategy.hybrid_configs = dict(zip(("dp_degree", "mp_degree"), degrees))
         strategy.find_unused_parameters = True
         fleet.init(is_collective=True, strategy=strategy)
         wrap = fleet.distributed_model

@@ -80,8 +80,6 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     for norm, estimator in estimators.items():
         estimator.merge(replica_groups())
         if estimator.count:
-            for stored, value in zip(
-                (norm._mean, norm._variance), estimator.statistics(), strict=True
-            ):
+            for stored, value in zip((norm._mean, norm._variance), estimator.statistics()):
                 stored.set_value(value.astype(stored.dtype))
     return model

@@ -21,9 +21,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
-    if isinstance(batches, paddle.Tensor | np.ndarray | Mapping):
+    if isinstance(batches, (paddle.Tensor, np.ndarray, Mapping)):
         batches = [batches]  # One batch: iterating over it would take its first axis or its keys.
-    if isinstance(batches, str | bytes | paddle.io.Dataset) and not isinstance(
+    if isinstance(batches, (str, bytes, paddle.io.Dataset)) and not isinstance(
         batches, paddle.io.IterableDataset
     ):
         raise TypeError(
@@ -51,7 +51,7 @@ def repeatable_calls(
     model: nn.Layer, batches: Any, repeats: bool
 ) -> Iterator[Callable[[], Iterable[Arguments]]]:
     """A function that goes through the batches. A generator's are kept on disk if they repeat."""
-    total = len(batches) if isinstance(batches, list | tuple) else None
+    total = len(batches) if isinstance(batches, (list, tuple)) else None
 
     def with_progress(source: Any) -> Iterable[Arguments]:
         return tqdm(calls_from(model, source), "batches", total, leave=False, delay=5)
@@ -80,7 +80,7 @@ def _without_labels(model: nn.Layer, batch: Any) -> Arguments:
         named = {key: value for key, value in batch.items() if key in parameters}
         args, kwargs = as_arguments(model, named)
         return (args, kwargs) if kwargs else ((batch,), {})
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, (tuple, list)):
         kinds = [p for p in parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         if isinstance(model, Plugin):
             return (batch[0],), {}

@@ -79,7 +79,7 @@ def _plugin_tensors(model: nn.Layer) -> list[Tensor]:
 def _plugins(model: nn.Layer) -> list[nn.Layer]:
     """The plug-ins of each site, and any of ours that the user put in the model directly."""
     layers = model.sublayers(include_self=True)
-    holders = [layer for layer in layers if isinstance(layer, Site | Plugin)]
+    holders = [layer for layer in layers if isinstance(layer, (Site, Plugin))]
     parts = (part for holder in holders for part in holder.sublayers(include_self=True))
     return [part for part in dict.fromkeys(parts) if not isinstance(part, Site)]
 
@@ -108,11 +108,9 @@ class _Observer:
         source = self.quantizer.range
         if source.shard_group is not None and not isinstance(source, GetBounds):
             groups = [*groups, paddle.distributed.get_group(source.shard_group)]
-        if not groups or source.of_weight or not isinstance(source, StoredRange | GetBounds):
+        if not groups or source.of_weight or not isinstance(source, (StoredRange, GetBounds)):
             return
-        histograms, summaries = zip(
-            *gather_objects((self.histogram, self.summaries), groups), strict=True
-        )
+        histograms, summaries = zip(*gather_objects((self.histogram, self.summaries), groups))
         self.summaries = [summary for rank in summaries for summary in rank]
         self.histogram, *others = [each for each in histograms if each is not None] or [None]
         for other in others:

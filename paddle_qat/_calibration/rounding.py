@@ -30,30 +30,38 @@ def nearest(values: ndarray, scale: ndarray, low: ndarray, high: ndarray) -> nda
     return (np.rint(steps - offset) + offset) * scale
 
 
-def round_with_feedback(weight: ndarray, levels: Levels, moments: ndarray) -> ndarray:
-    """``weight`` on its lattice, with little error in ``weight @ x`` for x of these moments."""
-    energy = np.einsum("gkk->gk", moments)
-    # The inputs that matter most come first, while there are still columns to make up for them.
-    order = np.argsort(-energy.sum(axis=0), kind="stable")
-    feedback = _feedback(moments[:, order][:, :, order])
-    weight, *lattice = (
-        np.ascontiguousarray(a[:, :, order].swapaxes(1, 2)) for a in (weight, *levels)
-    )
-    rounded, errors = np.empty_like(weight), np.zeros_like(weight)
-    for start in range(0, len(order), _CHUNK):
-        chunk = slice(start, start + _CHUNK)
-        targets = weight[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
-        for k in range(start, min(start + _CHUNK, len(order))):
-            recent = feedback[:, k, None, start:k] @ errors[:, start:k]
-            rounded[:, k] = nearest(
-                targets[:, k - start] + recent[:, 0], *(a[:, k] for a in lattice)
+class Rounder:
+    """Rounds weights for inputs of the given moments, ``[groups, inputs, inputs]``."""
+
+    def __init__(self, moments: ndarray) -> None:
+        energy = np.einsum("gkk->gk", moments)
+        # The inputs that matter most come first, while there are still columns to make up for them.
+        self._order = order = np.argsort(-energy.sum(axis=0), kind="stable")
+        self._feedback, self._pivots = _factorize(moments[:, order][:, :, order])
+
+    def __call__(self, weight: ndarray, levels: Levels) -> tuple[ndarray, ndarray]:
+        """``weight`` on its lattice, and the expected squared error of each output."""
+        order, feedback = self._order, self._feedback
+        weight, *lattice = (
+            np.ascontiguousarray(a.swapaxes(1, 2)[:, order]) for a in (weight, *levels)
+        )
+        rounded, errors = np.empty_like(weight), np.zeros_like(weight)
+        loss = np.zeros_like(weight[:, 0])
+        for start in range(0, len(order), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            targets = weight[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
+            for k in range(start, min(start + _CHUNK, len(order))):
+                targets[:, k - start] += (feedback[:, k, None, start:k] @ errors[:, start:k])[:, 0]
+                rounded[:, k] = nearest(targets[:, k - start], *(a[:, k] for a in lattice))
+                errors[:, k] = weight[:, k] - rounded[:, k]
+            loss += np.einsum(
+                "gko,gk->go", (targets - rounded[:, chunk]) ** 2, self._pivots[:, chunk]
             )
-            errors[:, k] = weight[:, k] - rounded[:, k]
-    return rounded[:, np.argsort(order)].swapaxes(1, 2)
+        return rounded[:, np.argsort(order)].swapaxes(1, 2), loss
 
 
-def _feedback(moments: ndarray) -> ndarray:
-    """U transposed. Damping makes dead inputs and singular moments plain rounding."""
+def _factorize(moments: ndarray) -> tuple[ndarray, ndarray]:
+    """U transposed, and D. Damping makes dead inputs and singular moments plain rounding."""
     size = moments.shape[-1]
     typical = np.einsum("gkk->g", moments) / size
     typical = np.where(typical > 0, typical, 1)
@@ -66,5 +74,7 @@ def _feedback(moments: ndarray) -> ndarray:
             break
         except np.linalg.LinAlgError:
             continue
-    factor /= np.einsum("gkk->gk", factor)[:, None].copy()
-    return np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)
+    roots = np.einsum("gkk->gk", factor).copy()
+    factor /= roots[:, None]
+    feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)
+    return feedback, (roots[:, ::-1] ** 2 * typical[:, None]).astype(np.float32)

@@ -31,7 +31,7 @@ from .lowering import lower, use_plain_batch_norm
 _PADDLE_SUFFIXES = (".pdiparams", ".pdiparams.info")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ExportResult:
     """What ``export`` wrote, and how it compared with the model."""
 
@@ -103,7 +103,7 @@ def export(
 
 
 def check_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a string or a Path, got {path!r}.")
     if os.path.basename(path) in ("", ".", ".."):
         raise ValueError(f"path must name a file, such as 'out/model.onnx', got {str(path)!r}.")
@@ -194,6 +194,8 @@ def _write(
     if target.caution:
         warnings.warn(target.caution, stacklevel=2)
     layers, integer = named_layers(model), target.integer_layers()
+    ran = {site for site, _ in lowered.probes}
+    unused = {str(s.info) for s in sites_of(model) if s.is_optional and s not in ran}
     used = set(captured.layers.values())
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
@@ -205,7 +207,7 @@ def _write(
         relative_difference=max(relative for _, relative in gaps),
         integer_layers=[name for name in weighted if name in integer],
         float_layers=[name for name in weighted if name not in integer],
-        float_sites=lowered.float_sites,
+        float_sites={k: why for k, why in lowered.float_sites.items() if k not in unused},
         advice=target.caution
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )

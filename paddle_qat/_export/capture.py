@@ -15,7 +15,6 @@ import paddle
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.autograd.backward_utils import ValueDict, ValueSet
-from paddle.jit.dy2static.parameter_recorder import _global_inplace_map, _global_parameter_recorder
 from paddle.jit.dy2static.program_translator import (
     ProgramTranslator,
     StaticFunction,
@@ -28,6 +27,11 @@ from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
 from paddle_qat._snapshot import borrowed
+
+try:
+    from paddle.jit.dy2static import parameter_recorder
+except ImportError:  # Where Paddle 3.0 has it.
+    from paddle.jit.pir_dy2static import parameter_recorder
 
 MARKER_ATTRIBUTE = "paddle_qat_marker"
 
@@ -63,7 +67,7 @@ class Marker:
         return marked
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Captured:
     """A traced model. Inputs and outputs are flat, in ``paddle.utils.flatten`` order."""
 
@@ -84,7 +88,7 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
     if not paddle.in_dynamic_mode():
         raise CaptureError("Export needs dynamic mode: call paddle.disable_static() first.")
     arguments = [input_spec] if isinstance(input_spec, InputSpec) else input_spec
-    if not isinstance(arguments, list | tuple):
+    if not isinstance(arguments, (list, tuple)):
         raise TypeError(
             f"input_spec must be a list with one entry for each argument of forward, such as "
             f"[InputSpec([None, 3, 224, 224])], not {type(input_spec).__name__}."
@@ -131,8 +135,8 @@ def _trace(model: nn.Layer, arguments: Sequence[Any], specs: list[InputSpec]) ->
             )
         except BaseException:
             # Paddle keeps these by the program's address, where a later program could find them.
-            _global_parameter_recorder.pop(program)
-            _global_inplace_map.pop(program)
+            parameter_recorder._global_parameter_recorder.pop(program)
+            parameter_recorder._global_inplace_map.pop(program)
             raise
         return paddle.utils.map_structure(_convert_into_value, outputs)
 
@@ -176,7 +180,11 @@ def _tracer_repaired() -> Iterator[None]:
             for name in _OPERATORS
             if name in vars(cls)
         ),
-        (_global_parameter_recorder, "get", _with_distinct_names(_global_parameter_recorder.get)),
+        (
+            parameter_recorder._global_parameter_recorder,
+            "get",
+            _with_distinct_names(parameter_recorder._global_parameter_recorder.get),
+        ),
         (PyLayer, "apply", classmethod(_apply_inline)),
         (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
@@ -246,9 +254,7 @@ def _named_specs(model: nn.Layer, arguments: Sequence[Any]) -> list[InputSpec]:
     ]
     names += [f"input_{index}" for index in range(len(names), len(arguments))]
     found = [
-        pair
-        for name, argument in zip(names, arguments, strict=False)
-        for pair in _specs_by_path(argument, name)
+        pair for name, argument in zip(names, arguments) for pair in _specs_by_path(argument, name)
     ]
     if not found:
         raise ValueError("input_spec holds no InputSpec: give one for each tensor input.")
@@ -268,7 +274,7 @@ def _specs_by_path(structure: Any, path: str) -> Iterator[tuple[str, InputSpec]]
     elif isinstance(structure, dict):
         for key in sorted(structure):  # The order of ``flatten``.
             yield from _specs_by_path(structure[key], f"{path}_{key}")
-    elif isinstance(structure, list | tuple):
+    elif isinstance(structure, (list, tuple)):
         for index, item in enumerate(structure):
             yield from _specs_by_path(item, f"{path}_{index}")
 
@@ -283,7 +289,7 @@ def claim_name(name: str, taken: set[str]) -> str:
 
 def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict[str, np.ndarray]:
     arrays = {}
-    for tensor, value in zip(tensors, values, strict=True):
+    for tensor, value in zip(tensors, values):
         value.persistable = True
         # Recurrent layers hold a dropout state that has no data outside training.
         arrays[value.name] = tensor.numpy() if tensor._is_initialized() else np.zeros((), np.uint8)

@@ -51,7 +51,7 @@ def difference(actual: list[ndarray], expected: list[ndarray]) -> tuple[float, f
     if shapes[0] != shapes[1]:
         raise ExportMismatchError(f"its outputs have shapes {shapes[0]}, not {shapes[1]}")
     gaps = []
-    for got, wanted in zip(actual, expected, strict=True):
+    for got, wanted in zip(actual, expected):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         # Integers have no NaN, so where the model has one there is nothing to compare.
         differs = (got != wanted) & ~np.isnan(wanted)
@@ -105,7 +105,7 @@ def _agree(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> 
         difference([got], [wanted])[1] <= tolerance
         if wanted.dtype.kind == "f"
         else np.count_nonzero(got != wanted) <= 0.01 * wanted.size
-        for got, wanted in zip(actual, expected, strict=True)
+        for got, wanted in zip(actual, expected)
     )
 
 

@@ -81,7 +81,7 @@ class PaddleFormat:
             dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
         )
         results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
-        return results[:count], dict(zip(values, results[count:], strict=True))
+        return results[:count], dict(zip(values, results[count:]))
 
     def integer_layers(self) -> set[str]:
         return set()

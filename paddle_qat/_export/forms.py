@@ -10,6 +10,7 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor
 
+from .._kernels import plain
 from .capture import Marker
 from .integers import Bias, IntegerWeight
 
@@ -47,7 +48,9 @@ class PlainForm:
 
         def quantize(x: Tensor) -> Tensor:
             steps = paddle.clip(x / scale, grid.low, grid.high)
-            return (paddle.floor(steps + 0.5) if grid.half_up else paddle.round(steps)) * scale
+            return (
+                paddle.floor(steps + 0.5) if grid.half_up else plain.round_to_even(steps)
+            ) * scale
 
         return quantize
 

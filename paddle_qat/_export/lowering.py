@@ -201,7 +201,7 @@ def _lower_own_weight(
 
 def _lower_wrapper(name: str, layer: WeightedWrapper, form: PlainForm, lowered: Lowered) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
-        is_baked = isinstance(hook, WeightNorm | SpectralNorm)
+        is_baked = isinstance(hook, (WeightNorm, SpectralNorm))
         if is_baked and f"{hook.name}_site" in layer._sub_layers:
             del layer._forward_pre_hooks[key]
     site = layer.weight_site
@@ -238,7 +238,7 @@ def _lower_product(
 
     def compute(args: Any, kwargs: Any) -> Any:
         ports = layer._ports
-        bias = next(b for b, call in zip(biases, ports.calls, strict=True) if call is ports.current)
+        bias = next(b for b, call in zip(biases, ports.calls) if call is ports.current)
         y = run({"weight": weight, "bias": bias}, args, kwargs)
         if fold is None:
             return y

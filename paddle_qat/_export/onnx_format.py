@@ -48,7 +48,7 @@ class OnnxFormat:
         return [path]
 
     def _run(self, model: str | bytes, feeds: list[ndarray]) -> list[ndarray]:
-        return list(_session(model).run(None, dict(zip(self._input_names, feeds, strict=True))))
+        return list(_session(model).run(None, dict(zip(self._input_names, feeds))))
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         return self._run(str(self._path), feeds)
@@ -64,7 +64,7 @@ class OnnxFormat:
         outputs = [output.name for output in model.graph.output]
         names = list(dict.fromkeys([*outputs, *wanted.values()]))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names[len(outputs) :])
-        results = dict(zip(names, self._run(model.SerializeToString(), feeds), strict=True))
+        results = dict(zip(names, self._run(model.SerializeToString(), feeds)))
         return [results[name] for name in outputs], {k: results[n] for k, n in wanted.items()}
 
     def integer_layers(self) -> set[str]:

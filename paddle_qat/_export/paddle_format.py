@@ -48,7 +48,7 @@ def run_paddle(
     names = predictor.get_input_names()
     if len(feeds) != len(names):
         raise ValueError(f"The model takes the inputs {names}, but {len(feeds)} were given.")
-    for name, feed in zip(names, feeds, strict=True):
+    for name, feed in zip(names, feeds):
         predictor.get_input_handle(name).copy_from_cpu(np.array(feed, order="C"))
     predictor.run()
     return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]

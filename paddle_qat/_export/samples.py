@@ -31,7 +31,7 @@ def _dtype(spec: InputSpec) -> np.dtype:
 
 def read_spec(input_spec: Any) -> tuple[list[Any], list[ndarray] | None]:
     """The arguments of ``forward`` with an InputSpec for each tensor, and any example tensors."""
-    listed = input_spec if isinstance(input_spec, list | tuple) else [input_spec]
+    listed = input_spec if isinstance(input_spec, (list, tuple)) else [input_spec]
     given = as_tensors(list(listed))
     arguments = map_leaves(
         given, lambda _, x: InputSpec(x.shape, x.dtype) if isinstance(x, paddle.Tensor) else x
@@ -53,11 +53,11 @@ def read_inputs(inputs: Any, arguments: list[Any]) -> list[ndarray]:
             f"inputs must hold a tensor for each InputSpec, of shapes {[s.shape for s in specs]}, "
             f"but has shapes {[feed.shape for feed in feeds]}."
         )
-    return [feed.astype(_dtype(spec)) for feed, spec in zip(feeds, specs, strict=True)]
+    return [feed.astype(_dtype(spec)) for feed, spec in zip(feeds, specs)]
 
 
 def _fits(feed: ndarray, spec: InputSpec) -> bool:
-    sizes = zip(spec.shape, feed.shape, strict=False)
+    sizes = zip(spec.shape, feed.shape)
     return feed.ndim == len(spec.shape) and all(wanted in (-1, size) for wanted, size in sizes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +14,22 @@ from numpy import float32, ndarray
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from . import loops
+from . import loops, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .spec import Lattice, Learning, Rounding
 
 NAME = "fused (numba)"
 
+_UNRANGED = Lattice(*np.zeros((3, 1), float32))
+_ANY_ROUNDING = Rounding(half_up=False, half_steps=False, margin=None)
+
 # One array type serves every tensor: ctypes keeps a class for each length that it has seen.
 _Memory: Any = ctypes.c_char * (1 << 40 if ctypes.sizeof(ctypes.c_void_p) == 8 else 2**31 - 1)
 
 
-def _view(x: Tensor, shape: Sequence[int]) -> ndarray:
-    """The memory of a contiguous float32 tensor. The caller keeps the tensor alive."""
-    return np.ndarray(shape, float32, _Memory.from_address(x.data_ptr()))
+def _view(x: Tensor, shape: Sequence[int], dtype: type = float32) -> ndarray:
+    """The memory of a contiguous tensor. The caller keeps the tensor alive."""
+    return np.ndarray(shape, dtype, _Memory.from_address(x.data_ptr()))
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -62,7 +66,11 @@ def write(state: Tensor, rows: Sequence[ndarray] | ndarray) -> None:
 
 def extremes(x: Tensor, axis: int | None) -> tuple[ndarray, ndarray]:
     x = _contiguous(x)
-    return loops.extremes(_view(x, _layout(x, axis)).view(np.int32))
+    bits = _view(x, _layout(x, axis), np.int32)
+    if axis is not None or not threads.are_worth_it(bits.size):
+        return loops.extremes(bits)
+    lows, highs = zip(*threads.over_parts(loops.extremes, (bits,)))
+    return np.min(lows, axis=0), np.max(highs, axis=0)
 
 
 def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
@@ -70,23 +78,27 @@ def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
     return loops.mean_magnitude(_view(x, _layout(x, axis)))
 
 
+def fingerprint(x: Tensor) -> tuple[Any, ...]:
+    """Changes whenever the tensor does. Paddle's version counter misses optimizer steps."""
+    x, size = _contiguous(x), math.prod(x.shape) * x.element_size()
+    if size % 4:
+        return x.dtype, x.numpy().tobytes()
+    return x.dtype, loops.fingerprint(_view(x, (size // 4,), np.uint32))
+
+
 def _run(
-    x: Tensor, lattice: Lattice, axis: int | None, rounding: Rounding, keep_codes: bool
+    x: Tensor, lattice: Lattice, axis: int | None, rounding: Rounding, notes: type | None
 ) -> tuple[Tensor, Any]:
+    """The result, and what backward needs: nothing, a mask or codes."""
     x = _contiguous(x)
     layout = _layout(x, axis)
     y = _blank(x)
-    codes = np.empty(layout, np.int16) if keep_codes else None
-    margin = float32(rounding.margin or 0)
-    loops.quantize(_view(x, layout), _view(y, layout), codes, *lattice, rounding.half_up, margin)
-    return y, codes
-
-
-def _masked(gradient: Tensor, codes: ndarray) -> Tensor:
-    masked = _blank(gradient)
-    flat = (codes.size,)
-    loops.mask_gradient(_view(gradient, flat), codes.reshape(flat), _view(masked, flat))
-    return masked
+    kept: Any = None if notes is None else np.empty(layout, notes)
+    inside, codes = (None, kept) if notes is np.int16 else (kept, None)
+    arrays = _view(x, layout), _view(y, layout), inside, codes
+    options = *lattice, rounding.half_up, float32(rounding.margin or 0)
+    threads.run(loops.quantize, arrays, options)
+    return y, kept
 
 
 def _as_float32(gradient: Tensor) -> Tensor:
@@ -99,15 +111,29 @@ def _tensor_like(values: ndarray, like: Tensor) -> Tensor:
     return tensor
 
 
+def _split(gradient: Tensor, codes: ndarray, masks: bool) -> tuple[ndarray, Tensor]:
+    gradient = _as_float32(gradient)
+    masked = _blank(gradient) if masks else gradient
+    target = _view(masked, codes.shape) if masks else None
+    return loops.split_gradient(_view(gradient, codes.shape), codes, target), masked
+
+
 class _Quantize(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Lattice, int | None, Rounding]) -> Tensor:
-        y, ctx.codes = _run(x, *job, keep_codes=job[2].margin is not None)
+        y, ctx.inside = _run(x, *job, None if job[2].margin is None else np.bool_)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient if ctx.codes is None else _masked(_as_float32(gradient), ctx.codes)
+        inside = ctx.inside
+        if inside is None:
+            return gradient
+        gradient = _as_float32(gradient)
+        masked = _blank(gradient)
+        arrays = _view(gradient, inside.shape), inside, _view(masked, inside.shape)
+        threads.run(loops.mask_gradient, arrays)
+        return masked
 
 
 class _QuantizeLearned(PyLayer):
@@ -115,24 +141,17 @@ class _QuantizeLearned(PyLayer):
     def forward(
         ctx: Any, x: Tensor, parameter: Tensor, job: tuple[Lattice, int | None, Rounding], rate: Any
     ) -> Tensor:
-        y, ctx.codes = _run(x, *job, keep_codes=True)
+        y, ctx.codes = _run(x, *job, np.int16)
         ctx.job, ctx.rate, ctx.parameter = job, rate, parameter
         ctx.input_learns = not x.stop_gradient
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
-        gradient = _as_float32(gradient)
-        (scale, low, high), _, rounding = ctx.job
-        below, inside, above = loops.gradient_sums(_view(gradient, ctx.codes.shape), ctx.codes)
-        inside = inside / (high - low)
-        ends = [low * (below - inside), high * (above + inside)]
-        if ctx.parameter.shape[0] == 1:
-            ends = [ends[0] + ends[1]]
-        learned = _tensor_like(np.array(ends) * (scale * ctx.rate), ctx.parameter)
-        if not ctx.input_learns:
-            return None, learned
-        return gradient if rounding.margin is None else _masked(gradient, ctx.codes), learned
+        lattice, _, rounding = ctx.job
+        sums, passed = _split(gradient, ctx.codes, ctx.input_learns and rounding.margin is not None)
+        ends = loops.end_gradients(sums, *lattice, ctx.parameter.shape[0])
+        return passed if ctx.input_learns else None, _tensor_like(ends * ctx.rate, ctx.parameter)
 
 
 def quantize(
@@ -144,7 +163,7 @@ def quantize(
 ) -> Tensor:
     job = lattice, axis, rounding
     if (x.stop_gradient and learning is None) or not paddle.is_grad_enabled():
-        return _run(x, *job, keep_codes=False)[0]
+        return _run(x, *job, None)[0]
     if learning is None:
         return _Quantize.apply(x, job)
     return _QuantizeLearned.apply(x, learning.parameter, job, learning.rate)
@@ -152,26 +171,48 @@ def quantize(
 
 class _Clip(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parameter: Tensor, bound: float32, two_sided: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, parameter: Tensor, options: tuple[Any, ...]) -> Tensor:
         ctx.input_learns, ctx.bound_learns = not x.stop_gradient, not parameter.stop_gradient
-        ctx.parameter, ctx.two_sided = parameter, two_sided
+        ctx.parameter, ctx.two_sided = parameter, options[1]
         x = _contiguous(x)
-        y = _blank(x)
-        ctx.codes = np.empty(_layout(x, None), np.int16)
-        flat = (ctx.codes.size,)
-        loops.clip(_view(x, flat), _view(y, flat), ctx.codes.reshape(flat), bound, two_sided)
+        y, layout = _blank(x), _layout(x, None)
+        ctx.codes = np.empty(layout, np.int16)
+        threads.run(loops.clip, (_view(x, layout), _view(y, layout), ctx.codes), options)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        gradient = _as_float32(gradient)
-        below, _, above = loops.gradient_sums(_view(gradient, ctx.codes.shape), ctx.codes)
+        (below, above, _), masked = _split(gradient, ctx.codes, ctx.input_learns)
         total = above - below if ctx.two_sided else above
         return (
-            _masked(gradient, ctx.codes) if ctx.input_learns else None,
+            masked if ctx.input_learns else None,
             _tensor_like(total[None], ctx.parameter) if ctx.bound_learns else None,
         )
 
 
 def clip(x: Tensor, bound: ndarray, parameter: Tensor, two_sided: bool) -> Tensor:
-    return _Clip.apply(x, parameter, float32(bound[0]), two_sided)
+    return Clipped(bound, parameter, two_sided).quantize(x, _UNRANGED, None, _ANY_ROUNDING)
+
+
+class Clipped:
+    """This backend as it would be behind a clip, so that clip and quantizer make one pass.
+
+    It serves a range for the whole tensor that is not learned, with the identity gradient.
+    """
+
+    def __init__(self, bound: ndarray, parameter: Tensor, two_sided: bool) -> None:
+        self._bound, self._parameter, self._two_sided = bound.astype(float32), parameter, two_sided
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules[__name__], name)
+
+    def extremes(self, x: Tensor, axis: None) -> tuple[ndarray, ndarray]:
+        (low, high), bound = extremes(x, axis), self._bound
+        return np.maximum(low, -bound * self._two_sided), np.minimum(high, bound)
+
+    def quantize(
+        self, x: Tensor, lattice: Lattice, axis: None, rounding: Rounding, learning: None = None
+    ) -> Tensor:
+        scale, low, high = lattice
+        options = self._bound[0], self._two_sided, scale[0], low[0], high[0], rounding.half_up
+        return _Clip.apply(x, self._parameter, options)

@@ -15,7 +15,7 @@ from numpy import float32, int16, int32, ndarray
 
 from .spec import EDGE_TOLERANCE, LARGEST
 
-# Backward needs one int16 per element: clipped below, clipped above, or the rounding error.
+# A learned range needs one int16 per element: clipped below, clipped above, or the rounding error.
 BELOW, ABOVE = int16(-32767), int16(32767)
 ERROR_UNITS = float32(32768)
 
@@ -92,26 +92,34 @@ def mean_magnitude(x: ndarray) -> ndarray:
 
 
 @_compiled()
-def _quantize_one(
-    x: float32, scale: float32, low: float32, high: float32, half_up: bool, margin: float32
-) -> tuple[float32, int16]:
-    steps = x / scale
+def _level(steps: float32, low: float32, high: float32, half_up: bool) -> float32:
     offset = low - np.floor(low)
     level = low if steps < low else steps
     level = (high if level > high else level) - offset
-    level = (np.floor(level + _HALF) if half_up else np.rint(level)) + offset
-    code = (level - steps) * ERROR_UNITS
-    code = code if code == code else _ZERO
-    code = float32(BELOW) if steps < low * float32(EDGE_TOLERANCE) - margin else code
-    code = float32(ABOVE) if steps > high * float32(EDGE_TOLERANCE) + margin else code
+    return (np.floor(level + _HALF) if half_up else np.rint(level)) + offset
+
+
+@_compiled()
+def _quantize_one(
+    x: float32, scale: float32, low: float32, high: float32, half_up: bool, margin: float32
+) -> tuple[float32, bool, int16]:
+    """The value, whether it was inside the range, and its code."""
+    steps = x / scale
+    level = _level(steps, low, high, half_up)
     unranged = scale == _ZERO
-    return (x if unranged else level * scale), int16(np.rint(_ZERO if unranged else code))
+    is_below = (steps < low * float32(EDGE_TOLERANCE) - margin) & ~unranged
+    is_above = (steps > high * float32(EDGE_TOLERANCE) + margin) & ~unranged
+    code = (level - steps) * ERROR_UNITS
+    code = code if (code == code) & ~unranged else _ZERO
+    code = float32(BELOW) if is_below else (float32(ABOVE) if is_above else code)
+    return (x if unranged else level * scale), not (is_below | is_above), int16(np.rint(code))
 
 
 @_compiled()
 def quantize(
     x: ndarray,
     y: ndarray,
+    inside: ndarray | None,
     codes: ndarray | None,
     scale: ndarray,
     low: ndarray,
@@ -119,34 +127,43 @@ def quantize(
     half_up: bool,
     margin: float32,
 ) -> None:
+    """Numba compiles a version for each choice of ``inside`` and ``codes``, with no dead work."""
     outer, channels, inner = x.shape
     for i in range(outer):
         if inner == 1:
             source, target = x[i].reshape(channels), y[i].reshape(channels)
+            if inside is not None:
+                flags = inside[i].reshape(channels)
             if codes is not None:
                 notes = codes[i].reshape(channels)
             for c in range(channels):
-                target[c], code = _quantize_one(
-                    source[c], scale[c], low[c], high[c], half_up, margin
-                )
+                lattice = scale[c], low[c], high[c]
+                target[c], is_inside, code = _quantize_one(source[c], *lattice, half_up, margin)
+                if inside is not None:
+                    flags[c] = is_inside
                 if codes is not None:
                     notes[c] = code
             continue
         for c in range(channels):
-            source, target, step, first, last = x[i, c], y[i, c], scale[c], low[c], high[c]
+            source, target, lattice = x[i, c], y[i, c], (scale[c], low[c], high[c])
+            if inside is not None:
+                flags = inside[i, c]
             if codes is not None:
                 notes = codes[i, c]
             for k in range(inner):
-                target[k], code = _quantize_one(source[k], step, first, last, half_up, margin)
+                target[k], is_inside, code = _quantize_one(source[k], *lattice, half_up, margin)
+                if inside is not None:
+                    flags[k] = is_inside
                 if codes is not None:
                     notes[k] = code
 
 
 @_compiled()
-def mask_gradient(gradient: ndarray, codes: ndarray, masked: ndarray) -> None:
+def mask_gradient(gradient: ndarray, inside: ndarray, masked: ndarray) -> None:
+    gradient, inside, masked = gradient.ravel(), inside.ravel(), masked.ravel()
     for k in range(gradient.size):
         value = gradient[k]
-        masked[k] = value if (codes[k] != BELOW) & (codes[k] != ABOVE) else _ZERO
+        masked[k] = value if inside[k] else _ZERO
 
 
 @_compiled()
@@ -154,44 +171,87 @@ def _split_gradient(gradient: float32, code: int16) -> tuple[float32, float32, f
     inside = (code != BELOW) & (code != ABOVE)
     return (
         gradient if code == BELOW else _ZERO,
-        gradient * float32(code) if inside else _ZERO,
+        gradient if inside else _ZERO,
         gradient if code == ABOVE else _ZERO,
     )
 
 
 @_compiled(reorder_sums=True)
-def gradient_sums(gradient: ndarray, codes: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """Per channel: the gradient below the range, times the rounding error inside it, and above."""
+def split_gradient(gradient: ndarray, codes: ndarray, masked: ndarray | None) -> ndarray:
+    """Sums for each channel: of the gradient below the range, above it, and times the error."""
     outer, channels, inner = gradient.shape
-    below, inside, above = np.zeros((3, channels), float32)
+    sums = np.zeros((3, channels), float32)
+    below, above, errors = sums[0], sums[1], sums[2]
     for i in range(outer):
         if inner == 1:
             row, notes = gradient[i].reshape(channels), codes[i].reshape(channels)
+            if masked is not None:
+                target = masked[i].reshape(channels)
             for c in range(channels):
                 first, middle, last = _split_gradient(row[c], notes[c])
                 below[c] += first
-                inside[c] += middle
                 above[c] += last
+                errors[c] += middle * float32(notes[c])
+                if masked is not None:
+                    target[c] = middle
             continue
         for c in range(channels):
             row, notes = gradient[i, c], codes[i, c]
-            first_sum = middle_sum = last_sum = _ZERO
+            if masked is not None:
+                target = masked[i, c]
+            first_sum = last_sum = error_sum = _ZERO
             for k in range(inner):
                 first, middle, last = _split_gradient(row[k], notes[k])
                 first_sum += first
-                middle_sum += middle
                 last_sum += last
+                error_sum += middle * float32(notes[k])
+                if masked is not None:
+                    target[k] = middle
             below[c] += first_sum
-            inside[c] += middle_sum
             above[c] += last_sum
-    return below, inside / ERROR_UNITS, above
+            errors[c] += error_sum
+    errors /= ERROR_UNITS
+    return sums
 
 
 @_compiled()
-def clip(x: ndarray, y: ndarray, codes: ndarray, bound: float32, two_sided: bool) -> None:
-    bottom = -bound if two_sided else _ZERO
+def end_gradients(sums: ndarray, scale: ndarray, low: ndarray, high: ndarray, rows: int) -> ndarray:
+    """The gradients of the logarithms of the two ends, or of both together."""
+    gradients = np.zeros((rows, scale.size), float32)
+    for c in range(scale.size):
+        error = sums[2, c] / (high[c] - low[c])
+        gradients[0, c] += scale[c] * low[c] * (sums[0, c] - error)
+        gradients[rows - 1, c] += scale[c] * high[c] * (sums[1, c] + error)
+    return gradients
+
+
+@_compiled()
+def clip(
+    x: ndarray,
+    y: ndarray,
+    codes: ndarray,
+    bound: float32,
+    two_sided: bool,
+    scale: float32,
+    low: float32,
+    high: float32,
+    half_up: bool,
+) -> None:
+    """Clip, and quantize in the same pass unless ``scale`` is 0. The codes are the clip's."""
+    x, y, codes, bottom = x.ravel(), y.ravel(), codes.ravel(), -bound if two_sided else _ZERO
     for k in range(x.size):
         value = x[k]
         is_below, is_above = (value < bottom) | (two_sided & (value == bottom)), value >= bound
-        y[k] = bound if is_above else (bottom if is_below else value)
+        value = bound if is_above else (bottom if is_below else value)
+        y[k] = value if scale == _ZERO else _level(value / scale, low, high, half_up) * scale
         codes[k] = ABOVE if is_above else (BELOW if is_below else int16(0))
+
+
+@_compiled()
+def fingerprint(words: ndarray) -> int:
+    """A hash of 32-bit words that any one change, and almost any set of changes, alters."""
+    total = np.uint64(0)
+    for k in range(words.size):
+        position = np.uint32(np.uint32(k) * np.uint32(2654435761))
+        total += np.uint64(np.uint32(words[k] ^ position)) * np.uint64(position | np.uint32(1))
+    return int(total >> np.uint64(1)) ^ int(total & np.uint64(1))

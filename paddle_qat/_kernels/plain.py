@@ -15,6 +15,8 @@ from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
 
 NAME = "plain Paddle ops"
 
+_IS_PADDLE_3_0 = paddle.__version__.startswith("3.0")
+
 concatenate = paddle.concat
 exp = paddle.exp
 floor = paddle.floor
@@ -36,10 +38,24 @@ def divide(x: Tensor, divisor: float) -> Tensor:
     return x / paddle.full_like(x, divisor)
 
 
+def _mended_round(x: Tensor) -> Tensor:
+    """Ties to even, from a ``paddle.round`` that sends them away from zero, as 3.0's does."""
+    nearest = x.round()
+    return paddle.where((nearest - x).abs() == 0.5, (x * 0.5).round() * 2, nearest)
+
+
+round_to_even = _mended_round if _IS_PADDLE_3_0 else paddle.round
+
+
+def _clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    y = paddle.minimum(paddle.maximum(x, low), high)
+    return paddle.where(x.isnan(), x, y) if _IS_PADDLE_3_0 else y  # Its maximum drops NaN.
+
+
 def where(condition: Tensor, chosen: Tensor | float, other: Tensor | float) -> Tensor:
-    if isinstance(chosen, int | float):
+    if isinstance(chosen, (int, float)):
         chosen = paddle.full_like(other, chosen)
-    if isinstance(other, int | float):
+    if isinstance(other, (int, float)):
         other = paddle.full_like(chosen, other)
     return paddle.where(condition, chosen, other)
 
@@ -91,7 +107,8 @@ def _reduced(x: Tensor, axis: int | None, reduce: Callable[[Tensor, Any], Tensor
     """A reduction that leaves out what is not finite."""
     # The extra axis keeps the list of reduced axes from being empty, which would mean "all".
     axes, x = other_axes(x, axis), detached(x).unsqueeze(-1)
-    if not is_tracing() and x.place.is_cpu_place():  # Here, looking at the result is free.
+    # On the CPU, looking at the result is free, and NaN shows in it.
+    if not (is_tracing() or _IS_PADDLE_3_0) and x.place.is_cpu_place():
         result = reduce(x, axes)
         if (abs(result.numpy()) < LARGEST / max(x.size, 1)).all():
             return result
@@ -184,15 +201,15 @@ def quantize(
 ) -> Tensor:
     # Without a range, endless limits and a tiny power of two as the scale change no value.
     unranged = lattice.scale == 0
-    stand_ins = zip((2.0**-60, -math.inf, math.inf), lattice, strict=True)
+    stand_ins = zip((2.0**-60, -math.inf, math.inf), lattice)
     scale, low, high = (along(where(unranged, new, old), x, axis) for new, old in stand_ins)
     value = detached(x)
     steps = value / scale
-    level = paddle.minimum(paddle.maximum(steps, low), high)
+    level = _clamp(steps, low, high)
     if rounding.half_steps:
         offset = along(lattice.low - lattice.low.floor(), x, axis)
         level = level - offset
-    level = (level + 0.5).floor() if rounding.half_up else level.round()
+    level = (level + 0.5).floor() if rounding.half_up else round_to_even(level)
     y = (level + offset if rounding.half_steps else level) * scale
     if not _needs_gradient(x, learning and learning.parameter):
         return y
@@ -221,10 +238,7 @@ def quantize(
 def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor:
     """Clip to ``[-bound, bound]`` or ``[0, bound]``; ``parameter`` gets the bound's gradient."""
     value, top = detached(x), bound.reshape([])
-    y = paddle.minimum(
-        paddle.maximum(value, -top) if two_sided else paddle.maximum(value, paddle.zeros_like(top)),
-        top,
-    )
+    y = _clamp(value, -top if two_sided else paddle.zeros_like(top), top)
     if not _needs_gradient(x, parameter):
         return y
     above, below = value >= top, value <= -top if two_sided else value < 0

@@ -139,7 +139,7 @@ class Applier:
         host, leaf = self._layers[name], None
         for inner_name, layer in walk(host):
             depth = inner_name.count(".") + bool(inner_name)
-            is_container = isinstance(layer, nn.Sequential | nn.LayerList | nn.LayerDict)
+            is_container = isinstance(layer, (nn.Sequential, nn.LayerList, nn.LayerDict))
             if isinstance(layer, WeightedWrapper) and not is_container:
                 return depth, layer
             if leaf is None and not is_container and not children(layer):

@@ -28,7 +28,7 @@ from .scope import Scope
 from .trace import trace
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     """All that an entry point can ask of the engine."""
 
@@ -131,7 +131,7 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request) -> list[Skip]:
 def _unregistered_layers(name: str, owner: nn.Layer, registered: set[int]) -> Iterator[Skip]:
     for key, value in vars(owner).items():
         found: list[Any] = []
-        if isinstance(value, list | tuple | dict) and key != "_sub_layers":
+        if isinstance(value, (list, tuple, dict)) and key != "_sub_layers":
             map_leaves(value, lambda _, item, found=found: found.append(item) or item)  # type: ignore
         layers = [item for item in found if isinstance(item, nn.Layer)]
         parts = (part for layer in layers for part in layer.sublayers(include_self=True))
@@ -175,6 +175,9 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
     if scope.settings(name).activation_bits is None:
         return
     layer = scope.layers[name]
+    has_float_query = isinstance(layer, nn.Embedding) and not recipe.quantizes_query
+    if has_float_query and scope.deciding_rule("input", name) is None:
+        return
     if wrapper := wrapper_for(layer):
         for path in wrapper._input_paths(layer):
             plan.add(_own_site(scope, name, "input", path, "layer input"))

@@ -25,7 +25,7 @@ def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
     return [
         (key, child)
         for key, child in layer._sub_layers.items()
-        if child is not None and not isinstance(child, Site | StepCounter)
+        if child is not None and not isinstance(child, (Site, StepCounter))
     ]
 
 

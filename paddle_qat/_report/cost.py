@@ -19,7 +19,7 @@ from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
 from ..wrappers._site import Site
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, weights_of
-from .probing import as_array, intercepted, temporary_hooks, tensors_in
+from .probing import after_each_call, as_array, intercepted, temporary_hooks, tensors_in
 
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSES = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
@@ -67,8 +67,7 @@ class CostCounter:
                     count = self._count_weights
                 else:
                     continue
-                hook = functools.partial(count, name)
-                handles.append(layer.register_forward_post_hook(hook, with_kwargs=True))
+                handles += after_each_call(layer, functools.partial(count, name))
             if any(functional_op(layer) == "matmul" for layer in layers.values()):
                 for site in {s for layer in layers.values() for s in activation_sites(layer)}:
                     handles.append(site.register_forward_post_hook(self._keep_result))
@@ -105,7 +104,7 @@ class CostCounter:
         return type(table)._attend(table, args, kwargs)
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
-        given = dict(zip(("x", "y", "transpose_x"), args, strict=False)) | kwargs
+        given = dict(zip(("x", "y", "transpose_x"), args)) | kwargs
         left, right = given["x"], given["y"]
         contracted = left.shape[-2 if given.get("transpose_x") and left.ndim > 1 else -1]
         product = _Product(name, "matmul", *(bits_of(self._grid_of(x)) for x in (left, right)))
@@ -127,7 +126,7 @@ class CostCounter:
         )
 
     def _count_attention(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
-        given = dict(zip(("query", "key", "value", "attn_mask", "cache"), args, strict=False))
+        given = dict(zip(("query", "key", "value", "attn_mask", "cache"), args))
         given |= kwargs
         query, key, cache = given["query"], given.get("key"), given.get("cache")
         keys = (key if isinstance(key, Tensor) else query).shape[1]
@@ -176,7 +175,7 @@ def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
         return math.prod(x.shape) // layer._in_channels
     if isinstance(layer, _CONVOLUTIONS):
         return math.prod(y.shape) // layer._out_channels
-    is_dense = isinstance(layer, nn.Linear | nn.RNNCellBase) or "ParallelLinear" in "".join(
+    is_dense = isinstance(layer, (nn.Linear, nn.RNNCellBase)) or "ParallelLinear" in "".join(
         cls.__name__ for cls in type(layer).__mro__
     )
     return math.prod(x.shape[:-1]) if is_dense else 0
@@ -222,7 +221,7 @@ def _with_ratios(costs: dict[str, Any]) -> dict[str, Any]:
     in_float = (count * FLOAT_BITS**2, count * FLOAT_BITS, weights * FLOAT_BITS)
     return costs | {
         f"{kind}_ratio": costs[kind] / whole if whole else 1.0
-        for kind, whole in zip(_KINDS, in_float, strict=True)
+        for kind, whole in zip(_KINDS, in_float)
     }
 
 

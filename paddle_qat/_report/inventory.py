@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 from paddle import Tensor, nn
 
@@ -19,7 +19,7 @@ FLOAT_BITS = 16
 """What the cost model charges for an operand that is not quantized."""
 
 
-Switch = Site | Precision
+Switch = Union[Site, Precision]
 """Whatever makes a model differ from float while it is ``enabled``."""
 
 

@@ -16,7 +16,7 @@ def least_harm(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> l
     sizes, harms = np.zeros(1, np.int64), np.zeros(1)
     history = []
     for item in options:
-        item_sizes, item_harms = (np.array(column) for column in zip(*item, strict=True))
+        item_sizes, item_harms = (np.array(column) for column in zip(*item))
         still_needed -= item_sizes.min()
         sizes = np.add.outer(sizes, item_sizes).ravel()
         harms = np.add.outer(harms, item_harms).ravel()

@@ -88,7 +88,7 @@ def _table(table: tables.Table) -> str:
     lines = ["".join(f"<th>{escape(header)}</th>" for header in table.header)]
     for index, row in enumerate(table.rows):
         cells = []
-        for header, cell in zip(table.header, row, strict=True):
+        for header, cell in zip(table.header, row):
             bar = table.bars.get(header)
             style = (
                 f' class="bar" style="background-size: {bar[index] * 0.95:.1%} 80%"' if bar else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -42,7 +42,7 @@ def lent(model: nn.Layer) -> Iterator[None]:
             for forward_pass in passes:
                 forward_pass.enabled = True
             for plugin in plugins:
-                if isinstance(plugin, Quantizer | DSQ):
+                if isinstance(plugin, (Quantizer, DSQ)):
                     plugin.notice = silenced
             yield
     finally:
@@ -74,7 +74,7 @@ def intercepted(
 
 
 def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0) -> tqdm:
-    count = 1 if isinstance(batches, Tensor | ndarray | dict) else None
+    count = 1 if isinstance(batches, (Tensor, ndarray, dict)) else None
     if count is None and isinstance(batches, Sized):
         with suppress(ValueError, TypeError):  # A DataLoader of an IterableDataset has no length.
             count = len(batches)
@@ -174,3 +174,12 @@ def check_comparable(reference: dict[Path, ndarray], index: int, fix: str = "") 
             f"The model's float output on batch {index} holds NaN, so the harm of quantizing "
             "cannot be measured. Check that batch and the weights for NaN and infinity."
         )
+
+
+def after_each_call(layer: nn.Layer, hook: Callable[..., None]) -> list[Any]:
+    """Call ``hook(layer, args, kwargs, output)``; Paddle 3.0 gives post-hooks no keywords."""
+    keywords: list[dict[str, Any]] = []
+    return [
+        layer.register_forward_pre_hook(lambda _, a, kw: keywords.append(kw), with_kwargs=True),
+        layer.register_forward_post_hook(lambda _, args, y: hook(layer, args, keywords.pop(), y)),
+    ]

@@ -76,7 +76,7 @@ def search_bits(
                 "convolutions or Linear layers that are not marked skip_quant."
             )
         plan = _Search(model, stored, groups, average).run()
-    bits = {name: width for group, width in zip(groups, plan, strict=True) for name in group.names}
+    bits = {name: width for group, width in zip(groups, plan) for name in group.names}
     # Parents come first, because a rule also covers the layers inside the one that it names.
     return [rule_for(name, weight_bits=bits[name]) for name in layers if name in bits]
 
@@ -145,7 +145,7 @@ class _Search:
             if not unmeasured:
                 break
             harms = self._measure([[pair] for pair in unmeasured])
-            for (group, bits), harm in zip(unmeasured, harms, strict=True):
+            for (group, bits), harm in zip(unmeasured, harms):
                 group.harms[bits] = min(harm, _WORST_HARM)
             plan = self._best_plan()
         self._warn_of_silent_layers()
@@ -156,7 +156,7 @@ class _Search:
         return plan if searched_harm <= uniform_harm else uniform
 
     def _trial(self, plan: list[int]) -> _Trial:
-        return list(zip(self._groups, plan, strict=True))
+        return list(zip(self._groups, plan))
 
     def _is_silent(self, group: _Group) -> bool:
         return group.harms[self._uniform] == 0
@@ -165,10 +165,10 @@ class _Search:
         widths = [[self._uniform] if self._is_silent(g) else self._widths for g in self._groups]
         options = [
             [(group.size * bits, group.expected_harm(bits)) for bits in allowed]
-            for group, allowed in zip(self._groups, widths, strict=True)
+            for group, allowed in zip(self._groups, widths)
         ]
         choices = least_harm(options, self._budget)
-        return [allowed[choice] for allowed, choice in zip(widths, choices, strict=True)]
+        return [allowed[choice] for allowed, choice in zip(widths, choices)]
 
     def _measure(self, trials: list[_Trial]) -> list[float]:
         prober, errors = self._prober, [OutputError() for _ in trials]
@@ -176,7 +176,7 @@ class _Search:
             for index, call in enumerate(calls_from(prober.model, self._batches)):
                 reference = prober.outputs(index, call, ())
                 check_comparable(reference, index)
-                for trial, error in zip(trials, errors, strict=True):
+                for trial, error in zip(trials, errors):
                     sites = [site for group, bits in trial for site in group.sites_at(bits)]
                     error.add(prober.outputs(index, call, sites), reference)
                     progress.update()

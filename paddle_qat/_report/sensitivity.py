@@ -42,7 +42,7 @@ def score(prober: Prober, metric: Metric, switches: Collection[Switch]) -> float
         except Exception as error:
             add_context(error, "This came from metric(model). The model is unchanged.")
             raise
-    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+    if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, numbers.Real):
         raise TypeError(f"metric(model) must return one number, higher if better, got {value!r}.")

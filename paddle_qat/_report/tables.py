@@ -71,7 +71,7 @@ def _table(
         for header, read in ({"layer": layer_name} | columns).items()
     }
     cells = {header: column for header, column in cells.items() if any(column)}
-    lines = [list(line) for line in zip(*cells.values(), strict=True)]
+    lines = [list(line) for line in zip(*cells.values())]
     return Table(title, note, list(cells), lines, bars or {})
 
 

@@ -21,7 +21,7 @@ def as_text(data: dict[str, Any]) -> str:
 
 def _table(table: tables.Table) -> str:
     cells = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
     lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
     return "\n".join([table.title, *textwrap.wrap(table.note, _WIDTH), *lines])
 

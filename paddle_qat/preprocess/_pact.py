@@ -44,7 +44,7 @@ class PACT(Plugin, Starter):
         super().__init__()
         if alpha is not None:
             check_number("alpha", alpha, f"None or at least {_SMALLEST_ALPHA}", _SMALLEST_ALPHA)
-        if not isinstance(regularizer, WeightDecayRegularizer | None):
+        if not isinstance(regularizer, (WeightDecayRegularizer, type(None))):
             valid = "None, a paddle.regularizer or a number >= 0"
             regularizer = L2Decay(check_number("regularizer", regularizer, valid, 0))
         self.two_sided = check_flag("two_sided", two_sided)
@@ -75,9 +75,13 @@ class PACT(Plugin, Starter):
 
     def transform(self, x: Tensor) -> Tensor:
         ops = backend_for(x)
+        return ops.clip(x, *self.clip_for(ops, x))
+
+    def clip_for(self, ops: Backend, x: Tensor) -> tuple[Array, Tensor, bool]:
+        """The bound, the parameter that gets its gradient, and whether there are two sides."""
         if self.is_updating():
             self._update_alpha(ops, x)
-        return ops.clip(x, self.bound(ops), self.alpha, self.two_sided)
+        return self.bound(ops), self.alpha, self.two_sided
 
     def _update_alpha(self, ops: Backend, x: Tensor) -> None:
         alpha = ops.read(self.alpha)

@@ -147,7 +147,7 @@ class FloatGrid(BoundedGrid):
         magnitude = x.abs().clip(max=self.largest)
         floor = smallest if self.subnormals else max(smallest / 2, 2.0**-126)
         binade = _binade(magnitude.clip(min=floor))
-        steps = (magnitude / binade * 2.0**self.sig_bits).round()
+        steps = plain.round_to_even(magnitude / binade * 2.0**self.sig_bits)
         rounded = steps * 2.0**-self.sig_bits * binade
         if not self.subnormals:
             rounded = plain.where(rounded < smallest, 0.0, rounded)

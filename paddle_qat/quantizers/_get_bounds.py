@@ -158,7 +158,9 @@ class GetBounds(UpdatedRange):
         statistics = plain.read(self.statistics)
         bound = self._bound_from(statistics)
         # Statistics of nothing, or of zeros, leave the bound that there is.
-        plain.write(self.bound, [paddle.where(is_due & (bound > 0), bound, plain.read(self.bound)[0])])
+        plain.write(
+            self.bound, [paddle.where(is_due & (bound > 0), bound, plain.read(self.bound)[0])]
+        )
         if self.reset_stats:
             plain.write(self.statistics, [statistics * (~is_due).astype("float32")])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Union
 
 from .._checks import check_bits, check_choice, check_flag
 from .._kernels import Array, Backend, Lattice
@@ -82,4 +82,4 @@ class SignOrStepGrid(IntGrid):
         return ops.floor(zero_point * 2 + 0.5) * 0.5
 
 
-Grid: TypeAlias = IntGrid | BoundedGrid
+Grid = Union[IntGrid, BoundedGrid]

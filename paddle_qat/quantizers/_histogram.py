@@ -102,20 +102,27 @@ class Histogram:
         return np.minimum(means[channels, first], 0), np.maximum(means[channels, last], 0)
 
 
-def least_error_range(grid: IntGrid, rows: ndarray) -> tuple[ndarray, ndarray]:
-    """The range of each row on which ``grid`` makes the least squared error."""
+def least_error_range(
+    grid: IntGrid, rows: ndarray, importance: ndarray | None = None
+) -> tuple[ndarray, ndarray]:
+    """The range of each row on which ``grid`` makes the least squared error, or weighted one."""
     at_once = max(_CHUNK // 4 // rows.shape[1], 1)
     if len(rows) > at_once:  # The search reads its rows many times, so they should stay in cache.
-        chunks = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
-        low, high = zip(*(least_error_range(grid, chunk) for chunk in chunks), strict=True)
+        chunks = (slice(start, start + at_once) for start in range(0, len(rows), at_once))
+        ends = (
+            least_error_range(grid, rows[at], None if importance is None else importance[at])
+            for at in chunks
+        )
+        low, high = zip(*ends)
         return np.concatenate(low), np.concatenate(high)
-    if rows.shape[1] > _TENSOR_BINS:
+    if rows.shape[1] > _TENSOR_BINS and importance is None:
         histogram = Histogram(len(rows))
         histogram.add(rows)
         return histogram.least_error(grid)
     usable = np.abs(rows) < LARGEST
     rows = np.where(usable, rows, 0)
-    return _search(grid, rows, usable, rows.min(axis=1, initial=0), rows.max(axis=1, initial=0))
+    counts = usable if importance is None else usable * importance
+    return _search(grid, rows, counts, rows.min(axis=1, initial=0), rows.max(axis=1, initial=0))
 
 
 def _search(

@@ -19,7 +19,7 @@ from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
 from ._learned import Learned
-from ._ranges import Fixed, MeanMagnitude, Range
+from ._ranges import Fixed, MeanMagnitude, MinMax, MovingAverage, Range
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
 
@@ -203,7 +203,14 @@ class Quantizer(Plugin):
     def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
-    def transform(self, x: Tensor) -> Tensor:
+    def can_share_a_pass(self) -> bool:
+        """Whether a clip in front can be left to the kernel, through ``transform``'s backend."""
+        source = self.range
+        is_simple = type(source) in (MovingAverage, MinMax, Fixed) and source.shard_group is None
+        is_idle = self.collector is None and self.padding is None
+        return is_simple and is_idle and self.is_affine and not self.per_channel
+
+    def transform(self, x: Tensor, backend: Any = None) -> Tensor:
         if self.per_channel:
             self._check_channels(x)
         values = self.arrange(x)
@@ -213,7 +220,7 @@ class Quantizer(Plugin):
             self.collector(sample)
             return x
         source, grid = self.range, self.grid
-        ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
+        ops = source.backend(x, backend if isinstance(grid, IntGrid) else plain)
         if self.is_updating():
             source.observe(ops, sample, quantizing=True)
         elif not is_tracing() and not source.is_known():
@@ -273,7 +280,7 @@ class Quantizer(Plugin):
 
 
 def _checked_range(grid: Any, source: Any) -> Range:
-    if not isinstance(grid, IntGrid | BoundedGrid):
+    if not isinstance(grid, (IntGrid, BoundedGrid)):
         raise TypeError(f"grid must be a grid such as IntGrid(8), got {grid!r}.")
     if isinstance(grid, BoundedGrid) and not grid.needs_range:
         return Fixed(-1, 1)

@@ -166,7 +166,7 @@ class UpdatedRange(Range):
     def end_pass(self, before: list[Array], summaries: Array) -> None:
         """Redo the pass's update from all ranks' summaries, ``[ranks, rows, channels]``."""
         ops = backend_for(self.pending)
-        for name, state in zip(self._STATE, before, strict=True):
+        for name, state in zip(self._STATE, before):
             ops.write(self._buffers[name], state.reshape([1, -1]))
         self.take_in(ops, self._merged(ops, summaries))
 
@@ -238,12 +238,12 @@ class MovingAverage(StoredRange):
         old = before = [state[0], state[1], state[2]]
         if self.start is not None:
             unseen, start = old[2] == 0, (-self.start, self.start, 1.0)
-            before = [ops.where(unseen, a, b) for a, b in zip(start, old, strict=True)]
+            before = [ops.where(unseen, a, b) for a, b in zip(start, old)]
         # A batch of zeros says nothing about the range, and many would shrink it to nothing.
         informative = high > low
         rows = [
             ops.where(informative, total * self.momentum + term, kept)
-            for total, term, kept in zip(before, (low, high, 1.0), old, strict=True)
+            for total, term, kept in zip(before, (low, high, 1.0), old)
         ]
         ops.write(self.state, [*rows, state[3] + batches])
 

@@ -40,7 +40,9 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
 
     def _table(self) -> Tensor:
         site = self.weight_site
-        return self.weight if site is None else site(self.weight)
+        if site is None or not site.enabled:
+            return self.weight
+        return self._remembered(site, lambda site: site(self.weight))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         # A sparse gradient cannot pass through a quantizer.

@@ -30,7 +30,7 @@ def add_hook(
     hooks.move_to_end(key, last=not first)
     if pre:
         layer._forward_pre_hooks_with_kwargs_flag[key] = True
-    elif always:
+    elif always and hasattr(layer, "_forward_post_hooks_always_called"):  # Not in Paddle 3.0.
         layer._forward_post_hooks_always_called[key] = True
 
 

@@ -25,6 +25,11 @@ class Call:
     source: Site | None = None
     """The site, here or upstream, on whose grid the input of a weighted layer lies."""
     source_is_model_input: bool = False
+    remembered: tuple[Any, Any] | None = None
+    """In inference, a fingerprint of all that a weighted layer's operands come from, and those."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"remembered": None}
 
 
 class Ports:

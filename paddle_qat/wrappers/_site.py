@@ -12,11 +12,13 @@ from paddle import Tensor, nn
 
 from .._checks import add_context
 from .._compiling import entry_point, is_tracing, traceable
+from .._kernels import backend_for, plain
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from .._settings import LayerSpec, Settings
 from .._structure import Path
-from ..quantizers import DSQ, Fixed, IntGrid, Quantizer
+from ..preprocess import PACT
+from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
 from ._format import describe
 from ._passes import ForwardPass, add_hook
@@ -78,7 +80,34 @@ class Site(nn.Layer):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        return self.prepare_and_quantize(x)[1] if self.enabled else x
+        if not self.enabled:
+            return x
+        preprocess = self.preprocess
+        if preprocess is not None and self._makes_one_pass(x):
+            ops = backend_for(x)
+            return self.quantizer.transform(x, ops.Clipped(*preprocess.clip_for(ops, x)))
+        return self.prepare_and_quantize(x)[1]
+
+    def is_ours_alone(self) -> bool:
+        """Whether only the package's own code takes part, so that it may take short cuts."""
+        return "prepare_and_quantize" not in self.__dict__ and all(
+            type(plugin) in (PACT, Quantizer, Binary)
+            and not (plugin._forward_pre_hooks or plugin._forward_post_hooks)
+            for plugin in self._sub_layers.values()
+        )
+
+    def _makes_one_pass(self, x: Tensor) -> bool:
+        if not self.training or backend_for(x) is plain or x.dtype != paddle.float32:
+            return False
+        is_fusable = self.is_ours_alone() and type(self.preprocess) is PACT and 0 not in x.shape
+        has_counter = self.forward_pass is not None and self.forward_pass.counter is not None
+        quantizer = self.quantizer
+        return (
+            is_fusable
+            and not has_counter
+            and type(quantizer) is not PACT
+            and quantizer.can_share_a_pass()
+        )
 
     def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
         """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""
@@ -163,7 +192,7 @@ class SiteBuilder:
         for plugin in site.sublayers():
             if hasattr(plugin, "bind_site"):
                 plugin.bind_site(info)
-            if isinstance(plugin, Quantizer | DSQ):
+            if isinstance(plugin, (Quantizer, DSQ)):
                 plugin.notice = self._notice
         for layer in site.sublayers(include_self=True):
             layer.training = training

@@ -60,7 +60,7 @@ class RangeSync:
             flags = [ops.constant(any(began))]
             everyone = ops.read(gather(ops.as_tensor(ops.concatenate(parts + flags)), groups))
             start = 0
-            for source, state, part in zip(self._ranges, before, parts, strict=True):
+            for source, state, part in zip(self._ranges, before, parts):
                 stop = start + part.shape[0]
                 source.end_pass(state, everyone[:, start:stop].reshape([-1, *source.pending.shape]))
                 start = stop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import paddle
@@ -11,7 +12,7 @@ from paddle import Tensor, nn
 from .._checks import check_keywords
 from .._compiling import entry_point
 from .._kernels import Array, Backend, backend_for, plain
-from .._plugin import Role, SiteInfo
+from .._plugin import Plugin, Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._settings import SETTING_NAMES, LayerSpec, Settings
 from .._structure import Path
@@ -107,7 +108,7 @@ class WeightedWrapper(Wrapper):
             weight_bits=weight_bits, activation_bits=activation_bits, **(layers | settings)
         )
         for name, value in vars(layer).items():
-            is_own = isinstance(value, dict | set) and name != "_parameters"
+            is_own = isinstance(value, (dict, set)) and name != "_parameters"
             self.__dict__[name] = copy.copy(value) if is_own else value
         cls._adopt(self, type(layer))
 
@@ -191,10 +192,8 @@ class WeightedWrapper(Wrapper):
         site, fold = self.weight_site, self._fold
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
-        weights = self._weights(site)
-        operands = {"weight": weights.unfolded}
-        rounded = None if self.training else self._rounded_bias(weights)
-        change = None if rounded is None else plain.detached(rounded - self._folded_bias())
+        weights, weight, change = self._remembered(site, self._operands)
+        operands = {"weight": weight}
         if fold is None:
             if change is not None:
                 operands["bias"] = self.bias + change.astype(self.bias.dtype)
@@ -205,6 +204,40 @@ class WeightedWrapper(Wrapper):
         if float_y is not None or change is not None:
             fold.handover = Handover(y, float_y, change)
         return y
+
+    def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
+        """The weights, the one to compute with, and what rounding adds to the folded bias."""
+        weights = self._weights(site)
+        rounded = None if self.training else self._rounded_bias(weights)
+        change = None if rounded is None else plain.detached(rounded - self._folded_bias())
+        return weights, weights.unfolded, change
+
+    def _remembered(self, site: Site, work_out: Callable[[Site], Any]) -> Any:
+        """In inference on the fused kernel, ``work_out(site)`` is kept until its inputs change."""
+        call = self._ports.current
+        fingerprint = None if self.training or paddle.is_grad_enabled() else self._fingerprint(site)
+        if fingerprint is None:
+            call.remembered = None
+            return work_out(site)
+        if call.remembered is None or call.remembered[0] != fingerprint:
+            call.remembered = fingerprint, work_out(site)
+        return call.remembered[1]
+
+    def _fingerprint(self, site: Site) -> list[Any] | None:
+        weight, source = self.weight, self._ports.current.source
+        ops = backend_for(weight)
+        if ops is plain or site.training or not site.is_ours_alone():
+            return None
+        holders = [site.quantizer, *site.quantizer._sub_layers.values(), site.preprocess]
+        if source is not None and (self._rounds_bias or self._is_aqt_mode()):
+            holders += [source.quantizer, *source.quantizer._sub_layers.values()]
+        holders += [] if self._fold is None else [self._fold.norm]
+        tensors = [weight, getattr(self, "bias", None)]
+        for holder in filter(None, holders):
+            if vars(holder).get("collector") or (holder.training and isinstance(holder, Plugin)):
+                return None
+            tensors += [*holder._parameters.values(), *holder._buffers.values()]
+        return [self._fold, *holders, *(ops.fingerprint(x) for x in tensors if x is not None)]
 
     def _weights(self, site: Site) -> Weights:
         factor = self._weight_factor()

@@ -39,14 +39,12 @@ def run_onnx(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(
-        None, {x.name: feed for x, feed in zip(model.graph.input, feeds, strict=True)}
-    )
+    return session.run(None, {x.name: feed for x, feed in zip(model.graph.input, feeds)})
 
 
 def assert_same(actual, expected, tolerance=1e-5):
     expected = [tensor.numpy() for tensor in paddle.utils.flatten(expected)]
-    for ours, theirs in zip(actual, expected, strict=True):
+    for ours, theirs in zip(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
 
 

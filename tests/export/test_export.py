@@ -59,9 +59,7 @@ def run_file(path, *feeds, onednn=True):
     if path.suffix != ".onnx":
         return run_paddle(path, feeds, onednn)[0]
     session = onnxruntime.InferenceSession(str(path))
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), feeds, strict=True)})[
-        0
-    ]
+    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), feeds)})[0]
 
 
 def with_biases(model):

@@ -235,7 +235,7 @@ def test_vision_family(family):
     images = paddle.randn([2, *size])
     actual = run_onnx(to_onnx(model, [None, *size]), [images.numpy()])
     # Untrained networks give outputs of any magnitude.
-    for ours, theirs in zip(actual, paddle.utils.flatten(model(images)), strict=True):
+    for ours, theirs in zip(actual, paddle.utils.flatten(model(images))):
         peak = theirs.abs().max()
         assert_same([ours / peak.numpy()], theirs / peak, 1e-4)
 

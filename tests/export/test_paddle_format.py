@@ -24,7 +24,7 @@ def assert_round_trip(model, prefix, *shapes):
         expected = [y.numpy() for y in paddle.utils.flatten(model(*inputs))]
         from_jit = [y.numpy() for y in paddle.utils.flatten(loaded(*inputs))]
         for outputs in (from_jit, run_paddle(prefix, [x.numpy() for x in inputs])):
-            for actual, wanted in zip(outputs, expected, strict=True):
+            for actual, wanted in zip(outputs, expected):
                 tolerance = 1e-4 * np.abs(wanted).max()
                 np.testing.assert_allclose(actual, wanted, atol=tolerance, strict=True)
     return paths

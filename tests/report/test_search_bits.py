@@ -116,9 +116,7 @@ def test_the_knapsack_agrees_with_trying_everything(seed):
     budget = sum(item[1][0] for item in options)
     fitting = (p for p in itertools.product(*options) if sum(size for size, _ in p) <= budget)
     best = min(fitting, key=lambda plan: sum(harm for _, harm in plan))
-    assert (
-        tuple(item[i] for item, i in zip(options, least_harm(options, budget), strict=True)) == best
-    )
+    assert tuple(item[i] for item, i in zip(options, least_harm(options, budget))) == best
 
 
 def test_embeddings_and_recurrent_layers_are_searched():

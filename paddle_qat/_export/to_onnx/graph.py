@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Union
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -79,9 +79,9 @@ class BiasSlot:
 
 
 # An integer that is known now, or a one-element tensor that holds it at run time.
-Int: TypeAlias = int | Tensor
+Int = Union[int, Tensor]
 # Paddle passes a list of integers as one tensor or as a list of one-element tensors.
-Ints: TypeAlias = Tensor | Sequence[Int]
+Ints = Union[Tensor, Sequence[Int]]
 
 
 def channels_last(data_format: str) -> bool:
@@ -121,7 +121,7 @@ class Graph:
     def _as_input(self, item: Any, dtype: np.dtype) -> Tensor | None:
         if item is None or isinstance(item, Tensor):
             return item
-        if isinstance(item, list | tuple):
+        if isinstance(item, (list, tuple)):
             return self.vector(item)
         return self.constant(item, item.dtype if isinstance(item, np.ndarray) else dtype)
 

@@ -147,7 +147,7 @@ class _Rewriter:
         names = [*node.input[1:], "", ""][:2]
         low, high = (
             self._editor.value(name) if name else np.array(default)
-            for name, default in zip(names, (-np.inf, np.inf), strict=True)
+            for name, default in zip(names, (-np.inf, np.inf))
         )
         if low is None or high is None or low.dtype.kind != "f":
             return None

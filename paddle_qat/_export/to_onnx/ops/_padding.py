@@ -23,13 +23,13 @@ def window_pads(
     if algorithm == "EXPLICIT":
         if len(paddings) == len(sizes):
             return [(pad, pad) for pad in paddings]
-        return list(zip(paddings[::2], paddings[1::2], strict=True))
+        return list(zip(paddings[::2], paddings[1::2]))
     pads = []
-    for size, width, stride in zip(sizes, kernel, strides, strict=True):
+    for size, width, stride in zip(sizes, kernel, strides):
         if size is None and width > 1 and stride > 1:
             # Paddle never pads by a negative amount, and ONNX's rule can.
             require(
-                all(k >= s for k, s in zip(kernel, strides, strict=True)),
+                all(k >= s for k, s in zip(kernel, strides)),
                 "SAME padding of a dynamic size with a stride above the kernel size",
             )
             return None

@@ -132,7 +132,7 @@ def transposed_convolution(
         extra = [
             target - ((size - 1) * stride - sum(pad) + dilation * (width - 1) + 1)
             for target, size, stride, pad, dilation, width in zip(
-                wanted, conv.sizes, strides, pads, dilations, conv.kernel, strict=True
+                wanted, conv.sizes, strides, pads, dilations, conv.kernel
             )
             if size is not None and isinstance(target, int)
         ]

@@ -26,7 +26,7 @@ def plain_slice(
             return _entry(g, picked[0]) if decrease_axis else g.vector(picked)
     last = [
         _past(g, start) if axis in decrease_axis and isinstance(start, Tensor) else end
-        for axis, start, end in zip(axes, first, last, strict=True)
+        for axis, start, end in zip(axes, first, last)
     ]
     y = g.emit("Slice", x, first, last, axes)
     return g.emit("Squeeze", y, decrease_axis) if decrease_axis else y
@@ -58,7 +58,7 @@ def flip(g: Graph, x: Tensor, *, axis: list[int]) -> Tensor:
 @converts("roll")
 def roll(g: Graph, x: Tensor, shifts: Ints, *, axis: list[int]) -> Tensor:
     y = x if axis else g.emit("Reshape", x, [-1])
-    for along, shift in zip(axis or [0], g.entries(shifts), strict=True):
+    for along, shift in zip(axis or [0], g.entries(shifts)):
         size = g.scalar(g.size(x, along)) if axis else g.emit("Size", x)
         cut = g.emit("Mod", g.emit("Neg", g.scalar(shift)), size)
         tail, head = (g.emit("Slice", y, [a], [b], [along]) for a, b in ((cut, size), (0, cut)))

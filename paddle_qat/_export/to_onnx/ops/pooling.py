@@ -62,9 +62,7 @@ def _refuse_empty_windows(
     x: Tensor, widths: list[int], strides: list[int], pads: Pads, ceil_mode: bool
 ) -> None:
     """ONNX drops a window that holds only padding; Paddle keeps it and gives NaN or -3e38."""
-    for size, width, stride, (before, after) in zip(
-        x.shape[2:], widths, strides, pads, strict=True
-    ):
+    for size, width, stride, (before, after) in zip(x.shape[2:], widths, strides, pads):
         overhang = stride - 1 if size is None else -(size + before + after - width) % stride
         require(
             max(before, after + overhang * ceil_mode) < width,
@@ -95,7 +93,7 @@ def _adaptive(g: Graph, x: Tensor, targets: list[Int], pooling_type: str) -> Ten
     # An output size of None on a dynamic axis arrives as -1.
     widths = [
         size // target if size and target > 0 else 1
-        for size, target in zip(x.shape[2:], targets, strict=True)
+        for size, target in zip(x.shape[2:], targets)
         if isinstance(target, int) and (target == -1 or (size and size % target == 0))
     ]
     if len(widths) == len(targets):

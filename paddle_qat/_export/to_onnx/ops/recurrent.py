@@ -67,4 +67,4 @@ def rnn(
         )
         x = g.emit("Reshape", g.emit("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
         final_states.append(states)
-    return x, None, [g.emit("Concat", *kind, axis=0) for kind in zip(*final_states, strict=True)]
+    return x, None, [g.emit("Concat", *kind, axis=0) for kind in zip(*final_states)]

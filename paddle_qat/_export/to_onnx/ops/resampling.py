@@ -93,7 +93,7 @@ def _resize(
 def _nearest(g: Graph, x: Tensor, sizes: list[Int], scale: list[float]) -> Tensor:
     factors = scale or [
         new / old if isinstance(new, int) and old else math.nan
-        for old, new in zip(x.shape[2:], sizes, strict=True)
+        for old, new in zip(x.shape[2:], sizes)
     ]
     if all(factor % 1 == 0 and factor <= _EXACT_FACTOR for factor in factors):
         return _resize(g, x, sizes, factors, "nearest", "asymmetric")

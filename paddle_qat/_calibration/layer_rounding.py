@@ -1,0 +1,162 @@
+"""Adapting one layer's range, weight and bias to the moments of its input."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor
+
+from .._kernels import host, plain
+from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
+from ..quantizers._histogram import by_channel, least_error_range
+from ..quantizers._layouts import Groups
+from ..wrappers._weighted import WeightedWrapper
+from .moments import Moments, as_matrices, as_weight
+from .rounding import Levels, Rounder, nearest
+
+# Making up for errors moves weights outwards, so the best range is wider than for plain rounding.
+_WIDTHS = (1.0, 1.2, 1.45, 1.75)
+
+
+def _array(x: Tensor) -> ndarray:
+    return x.astype("float32").numpy()
+
+
+def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
+    assert layer.weight_site is not None
+    quantizer, original = layer.weight_site.quantizer, _array(layer.weight)
+    factor = layer._weight_factor()
+    seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
+    offset = layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
+    seconds = [moments.second(index, offset is not None) for index in range(len(moments.blocks))]
+    is_learned = isinstance(quantizer.range, Learned)
+    if is_learned:
+        _choose_range(layer, quantizer, seen, seconds)
+    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, seen))
+    pinned = _range_setters(quantizer, seen)
+    levels = _levels(layer, quantizer, seen, (scale, low, high), pinned)
+    rounders = [(Rounder(second), block) for second, block in zip(seconds, moments.blocks)]
+    widths = _WIDTHS if is_learned else (1.0,)
+    rounded, width = _round_best(
+        layer, quantizer, as_matrices(layer, seen.numpy()), levels, rounders, widths
+    )
+
+    adapted = as_weight(layer, rounded)
+    latent = _keeping_range(quantizer, seen, adapted, pinned)
+    if is_learned:  # Its ends are relative to the weight's magnitude, which has changed.
+        each = as_weight(layer, np.broadcast_to(width[:, :, None], rounded.shape))
+        scale = scale * _by_range(quantizer, each)[:, 0]
+        new_weight = quantizer.arrange(paddle.to_tensor(latent, place=seen.place))
+        quantizer.range.set_ends(new_weight, scale * low, scale * high, 1)
+    if factor is not None:
+        divisor = np.broadcast_to(_array(factor), original.shape)
+        adapted, latent = (
+            np.divide(part, divisor, out=original.copy(), where=divisor != 0)
+            for part in (adapted, latent)
+        )
+    layer.weight.set_value(paddle.to_tensor(latent).astype(layer.weight.dtype))
+    if offset is not None:
+        lost = np.einsum("goi,gi->go", as_matrices(layer, original - adapted), moments.mean())
+        shift = paddle.to_tensor(lost.ravel(), offset.dtype, offset.place)
+        offset.set_value(offset + shift if layer._fold is None else offset - shift)
+
+
+def _levels(
+    layer: WeightedWrapper,
+    quantizer: Quantizer,
+    weight: Tensor,
+    lattice: tuple[ndarray, ...],
+    pinned: ndarray,
+) -> Levels:
+    """Each weight's lattice. A pinned weight has only the level nearest to it."""
+    scale, low, high = (_for_each_weight(quantizer, part, weight) for part in lattice)
+    if pinned.any():
+        level = nearest(weight.numpy(), scale, low, high) / np.where(scale > 0, scale, 1)
+        low, high = (np.where(pinned, np.rint(level * 2) / 2, end) for end in (low, high))
+    return Levels(*(as_matrices(layer, part) for part in (scale, low, high)))
+
+
+def _round_best(
+    layer: WeightedWrapper,
+    quantizer: Quantizer,
+    weight: ndarray,
+    levels: Levels,
+    rounders: list[tuple[Rounder, slice]],
+    widths: tuple[float, ...],
+) -> tuple[ndarray, ndarray]:
+    """The rounding with the least error among the widths of the range, and each output's width."""
+    axis = quantizer.layout.axis if isinstance(quantizer.layout, Groups) else quantizer.range.axis
+    outputs_are_apart = axis == layer._weight_axis and not layer._shares_scales
+    best, chosen = np.zeros_like(weight), np.ones(weight.shape[:2], np.float32)
+    least = np.full(weight.shape[:2], np.inf)
+    for width in widths:
+        wider = levels._replace(scale=levels.scale * np.float32(width))
+        parts = [
+            rounder(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)))
+            for rounder, at in rounders
+        ]
+        loss = np.sum([loss for _, loss in parts], axis=0)
+        loss = loss if outputs_are_apart else np.full_like(loss, loss.sum())
+        is_better = ~(loss >= least)
+        best[is_better] = np.concatenate([rounded for rounded, _ in parts], axis=2)[is_better]
+        least[is_better], chosen[is_better] = loss[is_better], width
+    return best, chosen
+
+
+def _choose_range(
+    layer: WeightedWrapper, quantizer: Quantizer, weight: Tensor, seconds: list[ndarray]
+) -> None:
+    """An error counts as much as the input that it multiplies varies.
+
+    Trained networks have large weights on nearly dead inputs, which must not set the range.
+    """
+    energy = np.concatenate([np.einsum("gkk->gk", second) for second in seconds], axis=1)
+    typical = energy.mean(axis=1, keepdims=True)
+    energy = np.maximum(energy / np.where(typical > 0, typical, 1), 1e-6)
+    shape = as_matrices(layer, np.broadcast_to(False, weight.shape)).shape
+    importance = as_weight(layer, np.broadcast_to(energy[:, None], shape))
+    rows = (_by_range(quantizer, values) for values in (weight.numpy(), importance))
+    quantizer.range.set_ends(
+        quantizer.arrange(weight), *least_error_range(quantizer.grid, *rows), 1
+    )
+
+
+def _by_range(quantizer: Quantizer, values: ndarray) -> ndarray:
+    return by_channel(quantizer.arrange(paddle.to_tensor(values)), quantizer.range.axis)
+
+
+def _for_each_weight(quantizer: Quantizer, per_range: ndarray, weight: Tensor) -> ndarray:
+    arranged = quantizer.arrange(weight)
+    values = plain.along(
+        paddle.to_tensor(per_range, place=weight.place), arranged, quantizer.range.axis
+    )
+    return quantizer.restore(values.expand_as(arranged), weight).numpy()
+
+
+def _follows_extremes(quantizer: Quantizer) -> bool:
+    return isinstance(quantizer.range, (MinMax, MovingAverage))
+
+
+def _extremes(quantizer: Quantizer, weight: Tensor) -> list[ndarray]:
+    ends = plain.extremes(quantizer.arrange(weight), quantizer.range.axis)
+    covered = quantizer.grid.cover(host, *(end.numpy() for end in ends))
+    return [_for_each_weight(quantizer, end, weight) for end in covered]
+
+
+def _range_setters(quantizer: Quantizer, weight: Tensor) -> ndarray:
+    """The weights that must stay, because the range is found from them anew."""
+    if not _follows_extremes(quantizer):
+        return np.zeros(weight.shape, bool)
+    values = weight.numpy()
+    low, high = _extremes(quantizer, weight)
+    return ((values <= low) | (values >= high)) & (values != 0)
+
+
+def _keeping_range(
+    quantizer: Quantizer, weight: Tensor, adapted: ndarray, pinned: ndarray
+) -> ndarray:
+    """Float weights that the quantizer rounds to ``adapted``."""
+    if not _follows_extremes(quantizer):
+        return adapted
+    return np.where(pinned, weight.numpy(), np.clip(adapted, *_extremes(quantizer, weight)))
