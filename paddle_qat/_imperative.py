@@ -20,7 +20,7 @@ from .wrappers._catalog import STOCK_LAYERS
 
 
 class ImperativeQuantAware:
-    """``paddle.quantization.ImperativeQuantAware``: the same arguments and the same numbers.
+    """Paddle's built-in class of this name: the same arguments and the same numbers.
 
     Args:
         quantizable_layer_type: The layers to quantize, as names or classes.
@@ -41,13 +41,13 @@ class ImperativeQuantAware:
 
     def __init__(
         self,
-        quantizable_layer_type: Iterable[str | type] = (
+        quantizable_layer_type: Iterable[str | type] = [
             "Conv2D",
             "Linear",
             "Conv2DTranspose",
             "ColumnParallelLinear",
             "RowParallelLinear",
-        ),
+        ],
         weight_quantize_type: str = "abs_max",
         activation_quantize_type: str = "moving_average_abs_max",
         weight_bits: int | None = 8,

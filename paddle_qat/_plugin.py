@@ -37,6 +37,8 @@ class SiteInfo:
     channels: int | None = None
     preprocessed: bool = False
     shards: Shards | None = None
+    of_table: bool = False
+    """Whether the layer is an Embedding."""
     has_heads: bool = False
     """Whether the tensor is an attention operand: ``[batch, heads, length, width]``."""
     bounds: tuple[float, float] | None = None

@@ -54,9 +54,12 @@ def _default_activation(site: SiteInfo) -> Quantizer:
 
 def _transformer_weight(site: SiteInfo) -> Quantizer:
     fan_in = Groups.fan_in(site.weight_shape or (), site.channel_axis or 0)
-    if 2 <= site.bits <= 4 and fan_in % _GROUP_SIZE == 0:
+    # As a tied head, a table multiplies a few huge features, so it needs groups at 8 bits too.
+    if fan_in % _GROUP_SIZE or not 2 <= site.bits <= (8 if site.of_table else 4):
+        return _default_weight(site)
+    if site.bits < 8:
         return Quantizer(IntGrid(site.bits), Learned(), group_size=_GROUP_SIZE)
-    return _default_weight(site)
+    return Quantizer(IntGrid(8, narrow=True), MinMax(), group_size=_GROUP_SIZE, gradient="identity")
 
 
 def _transformer_activation(site: SiteInfo) -> Quantizer:

@@ -36,8 +36,7 @@ def test_the_signature_is_paddles():
     ours, theirs = (inspect.signature(cls).parameters for cls in (ImperativeQuantAware, BuiltIn))
     assert list(ours) == [*theirs, "rules"]
     for name, parameter in theirs.items():
-        default = ours[name].default
-        assert (list(default) if isinstance(default, tuple) else default) == parameter.default
+        assert ours[name].default == parameter.default
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,12 @@ def test_the_transformer_recipe_leaves_the_query_float_unless_a_rule_names_it(ru
     assert len(report(table, "sites")) == 1 + len(rules)
 
 
+@pytest.mark.parametrize(("width", "unit"), [(128, "group of 64"), (100, "channel")])
+def test_the_transformer_recipe_groups_a_table_where_it_can(width, unit):
+    table = paddle_qat.quantize(nn.Embedding(4, width), recipe="transformer")
+    assert unit in report(table, "sites")[0]["quantizer"]
+
+
 def test_masked_queries_move_no_range():
     table = paddle_qat.quantize(nn.Embedding(4, 2))
     table.attend(tensor([[1, 2], [500, 500]]), paddle.to_tensor([True, False]))

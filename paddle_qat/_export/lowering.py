@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -48,19 +49,11 @@ class Lowered:
     """The marker and the traced value of each result of an activation site."""
 
 
-class _Forward:
-    """Holds a function that takes the place of a layer's ``forward``."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    @entry_point
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-
 def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
-    vars(layer)["forward"] = _Forward(function).run
+    def forward(self: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(layer)["forward"] = types.MethodType(entry_point(forward), layer)
 
 
 def lower(model: nn.Layer, form: PlainForm) -> Lowered:

@@ -43,7 +43,8 @@ def run_paddle(
     config = inference.Config(*map(str, _paths(prefix)))
     config.disable_glog_info()
     if not onednn:
-        config.disable_onednn()
+        # Paddle 3.0 knows it by its older name.
+        (getattr(config, "disable_onednn", None) or config.disable_mkldnn)()
     predictor = inference.create_predictor(config)
     names = predictor.get_input_names()
     if len(feeds) != len(names):

@@ -161,6 +161,7 @@ class WeightedWrapper(Wrapper):
             weight_shape=shape,
             channel_axis=axis,
             channels=channels,
+            of_table=isinstance(layer, nn.Embedding),
         )
 
     def _bind_input(self, path: Path, site: Site) -> None:
