@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import copy
+import functools
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 from numpy import ndarray
+from onnx import TensorProto, helper
 
 from .capture import Captured
 from .formats import Probes
-from .forms import MarkedForm, PlainForm
+from .forms import MarkedForm, PlainForm, WeightMark
 from .lowering import Probe
 from .to_onnx import convert
+from .to_onnx.converter import IR_VERSION, OPSET
 from .to_onnx.qdq import insert_qdq
+from .to_onnx.weights import Storage
 
 _INTEGER_KERNELS = {
     *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
@@ -31,9 +36,29 @@ def _session(model: str | bytes, optimized: Path | None = None) -> onnxruntime.I
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+@functools.cache
+def _can_unpack() -> bool:
+    packed = helper.make_tensor("packed", TensorProto.INT4, [2], [1, 2])
+    cast = helper.make_node("Cast", ["packed"], ["y"], to=TensorProto.INT8)
+    y = helper.make_tensor_value_info("y", TensorProto.INT8, [2])
+    graph, opset = (
+        helper.make_graph([cast], "probe", [], [y], [packed]),
+        helper.make_opsetid("", OPSET),
+    )
+    try:
+        _session(
+            helper.make_model(
+                graph, opset_imports=[opset], ir_version=IR_VERSION
+            ).SerializeToString()
+        )
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+        return False
+    return True
+
+
 class OnnxFormat:
     def __init__(self, signed_weights: bool) -> None:
-        self._form, self._signed_weights = MarkedForm(), signed_weights
+        self._form, self._storage = MarkedForm(), Storage(signed_weights, _can_unpack())
         self.form: PlainForm = self._form
         self.caution: str | None = None
 
@@ -41,7 +66,15 @@ class OnnxFormat:
         return False
 
     def write(self, captured: Captured, path: Path) -> list[Path]:
-        self._graph = insert_qdq(convert(captured), self._form.marks, self._signed_weights)
+        self._graph = insert_qdq(convert(captured), self._form.marks, self._storage)
+        weights = (
+            mark.weight for mark in self._form.marks.values() if isinstance(mark, WeightMark)
+        )
+        if not self._storage.packed and any(np.ptp(weight.levels) < 16 for weight in weights):
+            self.caution = (
+                f"onnxruntime {onnxruntime.__version__} cannot read packed 4-bit weights, so they "
+                "take a byte each. For half the size, run: pip install --upgrade onnxruntime"
+            )
         self._path, self._input_names = path, captured.input_names
         path.write_bytes(self._graph.model.SerializeToString())
         onnx.checker.check_model(str(path))

@@ -31,7 +31,7 @@ from vision_families import FAMILIES
 
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
-from paddle_qat._export import check, integers
+from paddle_qat._export import check, integers, onnx_format
 from paddle_qat._export.paddle_format import run_paddle
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import IntGrid, MinMax, MovingAverage, Quantizer
@@ -210,6 +210,13 @@ def test_default_weights_cannot_saturate_without_vnni(onnx_path, recipe, bits):
     for tensor in onnx.load(onnx_path).graph.initializer:
         if tensor.data_type == onnx.TensorProto.INT8:
             assert 2 * 255 * np.abs(onnx.numpy_helper.to_array(tensor).astype(int)).max() < 2**15
+
+
+def test_an_old_runtime_gets_unpacked_weights_and_a_warning(onnx_path, monkeypatch):
+    monkeypatch.setattr(onnx_format, "_can_unpack", lambda: False)
+    with pytest.warns(UserWarning, match="upgrade onnxruntime"):
+        assert_ships(calibrated(small_cnn(), images(), weight_bits=4), onnx_path, images())
+    assert weight_types(onnx_path) == {"INT8"}
 
 
 def test_linears_run_on_integers_without_example_inputs(onnx_path):
@@ -409,18 +416,18 @@ def test_bad_arguments(tmp_path, name, spec, options, error, words):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("onnx_format", [False, True])
+@pytest.mark.parametrize("with_onnx", [False, True])
 @pytest.mark.parametrize("activations", ["moving_average_abs_max", "abs_max", "lsq_act"])
-def test_save_quantized_model(tmp_path, onnx_format, activations):
+def test_save_quantized_model(tmp_path, with_onnx, activations):
     qat = ImperativeQuantAware(
-        activation_quantize_type=activations, fuse_conv_bn=True, onnx_format=onnx_format
+        activation_quantize_type=activations, fuse_conv_bn=True, onnx_format=with_onnx
     )
     model, x = qat.quantize(nn.Sequential(conv(4, 128), batch_norm(128), conv(128, 128))), images()
     paddle_qat.calibrate(model, [x])
     prefix = tmp_path / "new" / "v1.5"
     qat.save_quantized_model(layer=model, path=str(prefix), input_spec=FIXED)
     files = {file.name: file.stat().st_size for file in prefix.parent.iterdir()}
-    assert set(files) == {"v1.5.json", "v1.5.pdiparams", *["v1.5.onnx"][:onnx_format]}
+    assert set(files) == {"v1.5.json", "v1.5.pdiparams", *["v1.5.onnx"][:with_onnx]}
     assert files["v1.5.pdiparams"] < 0.27 * 4 * 9 * 128 * 132
     expected = model.eval()(x).numpy()
     assert relative_error(paddle.jit.load(str(prefix))(x).numpy(), expected) < 1e-3

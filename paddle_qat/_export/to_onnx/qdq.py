@@ -17,7 +17,7 @@ from onnx import NodeProto, helper
 from ..forms import BiasMark, Grid, WeightMark
 from .editing import Editor
 from .graph import MARKER_OP
-from .weights import WeightWriter
+from .weights import Storage, WeightWriter
 
 # Quantizing before or after one of these gives the same values.
 _KEEP_GRID = {
@@ -38,9 +38,9 @@ class QuantizedGraph:
 
 
 def insert_qdq(
-    model: onnx.ModelProto, marks: dict[str, Grid | WeightMark | BiasMark], signed_weights: bool
+    model: onnx.ModelProto, marks: dict[str, Grid | WeightMark | BiasMark], storage: Storage
 ) -> QuantizedGraph:
-    return _Rewriter(model, marks, signed_weights).run()
+    return _Rewriter(model, marks, storage).run()
 
 
 class _Rewriter:
@@ -48,10 +48,10 @@ class _Rewriter:
         self,
         model: onnx.ModelProto,
         marks: dict[str, Grid | WeightMark | BiasMark],
-        signed_weights: bool,
+        storage: Storage,
     ) -> None:
         self._editor, self._marks = Editor(model), marks
-        self._weights = WeightWriter(self._editor, signed_weights)
+        self._weights = WeightWriter(self._editor, storage)
         self._pair_inputs: dict[Grid, list[str]] = {}
         self._grids: dict[str, Grid] = {}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
@@ -10,10 +12,16 @@ from ..integers import IntegerWeight
 from .editing import Editor
 
 
+class Storage(NamedTuple):
+    signed: bool
+    packed: bool
+    """Whether two weights of 4 bits or fewer share a byte."""
+
+
 class WeightWriter:
-    def __init__(self, editor: Editor, signed: bool) -> None:
-        self._editor, self._signed = editor, signed
-        self._stored: dict[int, tuple[str, np.generic]] = {}
+    def __init__(self, editor: Editor, storage: Storage) -> None:
+        self._editor, self._storage = editor, storage
+        self._tensors: dict[int, tuple[str, np.generic]] = {}
         self.layers: dict[str, str] = {}
         """The layer that each tensor of integers belongs to."""
 
@@ -46,18 +54,18 @@ class WeightWriter:
 
     def _store(self, marker: NodeProto, mark: WeightMark) -> tuple[str, np.generic]:
         editor, weight = self._editor, mark.weight
-        if id(weight) not in self._stored:
-            stored, zero_point = _storage(weight, self._signed)
+        if id(weight) not in self._tensors:
+            stored, zero_point = _stored(weight, self._storage)
             name = editor.constant(f"{mark.layer}.weight", stored)
             if stored.data_type == TensorProto.INT4:
                 # The runtime unpacks these when it loads; DQ on int4 has no integer kernels.
                 name = editor.add("Cast", [name], marker, to=TensorProto.INT8).output[0]
             self.layers[name] = mark.layer
-            self._stored[id(weight)] = name, zero_point
-        return self._stored[id(weight)]
+            self._tensors[id(weight)] = name, zero_point
+        return self._tensors[id(weight)]
 
 
-def _storage(weight: IntegerWeight, signed: bool) -> tuple[TensorProto, np.integer]:
+def _stored(weight: IntegerWeight, storage: Storage) -> tuple[TensorProto, np.integer]:
     """The weight in the smallest type that holds it, and the zero point.
 
     x86 without VNNI adds two uint8 * int8 products in 16 bits, which saturates unless the weights
@@ -67,7 +75,7 @@ def _storage(weight: IntegerWeight, signed: bool) -> tuple[TensorProto, np.integ
         float8 = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, weight.float8))
         return numpy_helper.from_array(weight.levels.astype(float8)), np.int8(0)
     levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
-    byte = (np.int8, -128, 127) if signed else (np.uint8, 0, 255)
+    byte = (np.int8, -128, 127) if storage.signed else (np.uint8, 0, 255)
     choices = [(np.int8, -8, 7), (np.int8, -64, 63), byte, (np.int16, -(2**15), 2**15 - 1)]
     low, high = min(low, 0), max(high, 0)
     dtype, first, last = next(
@@ -76,7 +84,7 @@ def _storage(weight: IntegerWeight, signed: bool) -> tuple[TensorProto, np.integ
     )
     zero_point = int(np.clip((first + last + 1) // 2, first - low, last - high))
     stored = (levels + zero_point).astype(dtype)
-    if last > 7:
+    if last > 7 or not storage.packed:
         return numpy_helper.from_array(stored), dtype(zero_point)
     nibbles = np.append(stored.ravel(), [0] * (stored.size % 2)).astype(np.uint8) & 0xF
     packed = (nibbles[::2] | nibbles[1::2] << 4).tobytes()
