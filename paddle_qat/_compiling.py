@@ -6,14 +6,11 @@ bytecode and cannot follow this code, so there each quantized layer runs eagerly
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.jit.sot.psdb import fallback
-
-_CAN_FALL_BACK_WHOLLY = "recursive" in inspect.signature(fallback).parameters
 
 
 def is_tracing() -> bool:
@@ -30,10 +27,8 @@ def entry_point(method: Callable[..., Any]) -> Any:
 
     # No functools.wraps: Paddle would follow ``__wrapped__`` past this function.
     def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _CAN_FALL_BACK_WHOLLY:
-            fallback(recursive=True)
-            return method(self, *args, **kwargs)
-        fallback()  # In Paddle 3.0 that holds for this frame alone.
+        # This holds for one frame. Its ``recursive`` option does nothing on Python 3.13.
+        fallback()
         simulator = paddle.base.core.set_eval_frame(None)
         try:
             return method(self, *args, **kwargs)
