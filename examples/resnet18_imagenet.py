@@ -96,7 +96,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="photographs; 123.jpg is taken to be class 123")
     parser.add_argument("--weight-bits", type=int, choices=range(1, 17), default=8, metavar="1..16")
     parser.add_argument(
-        "--adapt-weights", action="store_true", help="round weights to suit the data"
+        "--adapt-weights",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="round weights to suit the photographs, which takes a minute or two",
     )
     parser.add_argument("--report", type=Path, help="write a report to this .html or .json file")
     parser.add_argument("--output", type=Path, default=Path("resnet18.onnx"))
