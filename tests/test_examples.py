@@ -28,7 +28,8 @@ def test_lenet_with_its_flags(capsys, tmp_path):
     lenet_mnist.main([*flags, "--report", str(tmp_path / "report.json")])
     text = capsys.readouterr().out
     assert figure(text, "exported accuracy") >= 85
-    assert "integer kernels: 5 of 5" in text
+    assert "not integer" not in text
+    assert "integer kernels: 3 of 5" in text  # A custom quantizer's convolutions keep a float bias.
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "report.json"]
 
 

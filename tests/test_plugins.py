@@ -144,7 +144,7 @@ def test_a_plugin_that_makes_nan_gets_one_warning():
     with pytest.warns(RuntimeWarning, match="Soft on the input of '0'") as caught:
         for _ in range(3):
             model(paddle.randn([2, 6]))
-    assert sum("'0'" in str(warning.message) for warning in caught) == 1
+    assert len(caught) == 1
 
 
 def test_nan_in_the_data_is_not_blamed_on_a_plugin():

@@ -59,6 +59,8 @@ class Site(nn.Layer):
         self.notes: dict[str, Any] = {}
         """What the plan said of it, for reports."""
         self._tried: dict[str, bool] = {}
+        self.blamed: dict[str, bool] = {}
+        """The plug-in classes that were warned of, at any site of the model."""
         self.register_buffer("format", paddle.zeros([len(self.describe())], "float32"))
         self._state_dict_hooks["paddle_qat"] = self._refresh_format
 
@@ -154,7 +156,9 @@ class Site(nn.Layer):
             )
         if slot not in self._tried and _is_finite(x):
             self._tried[slot] = True
-            if not _is_finite(y):
+            kind = type(plugin).__qualname__
+            if kind not in self.blamed and not _is_finite(y):
+                self.blamed[kind] = True
                 warnings.warn(
                     f"{self._describe(slot)} turned finite input into NaN or infinity on its "
                     "first call. Look for a division by zero, such as a range whose upper and "
@@ -174,6 +178,7 @@ class SiteBuilder:
     def __init__(self, weight: QuantizerFactory, activation: QuantizerFactory) -> None:
         self._weight, self._activation = weight, activation
         self._notice = Notice()
+        self._blamed: dict[str, bool] = {}
         self._used: dict[int, nn.Layer] = {}
 
     def build(
@@ -189,6 +194,7 @@ class SiteBuilder:
             quantizer = (self._weight if info.role == "weight" else self._activation)(info)
         info = dataclasses.replace(info, preprocessed=preprocess is not None)
         site = Site(info, preprocess, quantizer)
+        site.blamed = self._blamed
         for plugin in site.sublayers():
             if hasattr(plugin, "bind_site"):
                 plugin.bind_site(info)
