@@ -234,7 +234,8 @@ def main(argv: list[str] | None = None) -> None:
     train(model, training, options.epochs, 3e-3, options.seed, "float")
     print(f"float accuracy: {accuracy(model, held_out):.2f}%")
 
-    float_model = copy.deepcopy(model)
+    # The copy is the one to train on: parameters can go through DataParallel only once.
+    float_model, model = model, copy.deepcopy(model)
     sample = np.random.default_rng(options.seed).permutation(len(training.labels))[:512]
     paddle_qat.quantize(
         model,
