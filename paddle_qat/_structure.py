@@ -117,3 +117,8 @@ def shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         return list(value.shape) if isinstance(value, Tensor) else type(value).__name__
 
     return ", ".join(str(map_leaves(value, describe)) for value in (*args, *kwargs.values()))
+
+
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The input of a layer that takes one, whether it came by position or by keyword."""
+    return args[0] if args else next(iter(kwargs.values()))

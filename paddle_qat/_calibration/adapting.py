@@ -15,6 +15,7 @@ from .._checks import shown
 from .._planning.scope import named_layers
 from .._ranks import replica_groups
 from .._snapshot import borrowed, eager
+from .._structure import first_argument
 from ..quantizers import IntGrid, MinMax, Quantizer
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._site import Site
@@ -109,7 +110,7 @@ def _watch(layer: WeightedWrapper, moments: Moments) -> None:
     compute = getattr(layer, name)
 
     def watched(args: Any, kwargs: Any) -> Any:
-        moments.add(args[0] if args else next(iter(kwargs.values())))
+        moments.add(first_argument(args, kwargs))
         return compute(args, kwargs)
 
     layer.__dict__[name] = watched

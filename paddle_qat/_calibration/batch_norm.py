@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from .._checks import check_model
 from .._ranks import replica_groups, total
 from .._snapshot import borrowed, eager
+from .._structure import first_argument
 from ..wrappers._batch_norm import activation_of, is_batch_norm, is_channel_last
 from .batches import repeatable_calls, run_batch
 
@@ -25,7 +26,7 @@ class _Estimator:
         self._squares: Any = 0.0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        x, norm = args[0] if args else next(iter(kwargs.values())), self._norm
+        x, norm = first_argument(args, kwargs), self._norm
         axis = x.ndim - 1 if is_channel_last(norm) else 1
         rows = x.astype("float64").moveaxis(axis, -1).reshape([-1, x.shape[axis]])
         finite = rows[rows.isfinite().all(axis=1)]

@@ -20,6 +20,7 @@ from .._kernels import backend_for, plain
 from .._modes import sites_of
 from .._planning.scope import named_layers
 from .._snapshot import set_class
+from .._structure import first_argument
 from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..wrappers._batch_norm import (
@@ -247,7 +248,7 @@ def _lower_folded_norm(fold: Fold) -> None:
     norm, own_forward = fold.norm, fold.norm.forward
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
-        if handover := fold.take(args[0] if args else next(iter(kwargs.values()))):
+        if handover := fold.take(first_argument(args, kwargs)):
             return activation_of(norm, handover.other_output)
         return own_forward(*args, **kwargs)
 

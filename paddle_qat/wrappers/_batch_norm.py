@@ -15,6 +15,7 @@ from paddle.nn import functional
 
 from .._compiling import entry_point
 from .._kernels import plain
+from .._structure import first_argument
 from ._base import Wrapper, has_own_forward
 from ._passes import StepCounter, add_hook
 
@@ -115,7 +116,7 @@ class QuantizedBatchNorm(Wrapper):
 
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        x = args[0] if args else next(iter(kwargs.values()))
+        x = first_argument(args, kwargs)
         _, float_x, bias_change = (self._fold and self._fold.take(x)) or (x, None, None)
         frozen = self._is_frozen()
         if frozen is True:

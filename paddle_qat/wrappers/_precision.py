@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from .._checks import check_model, shown
 from .._compiling import entry_point
 from .._kernels import plain
+from .._structure import first_argument
 from ..quantizers import FloatGrid
 from ._attention import QuantizedMultiHeadAttention, is_stock_attention
 from ._base import Wrapper, has_own_forward
@@ -66,7 +67,7 @@ class _Reduced(Wrapper):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if not self._precision.enabled:
             return self._float_forward({}, args, kwargs)
-        x = args[0] if args else next(iter(kwargs.values()))
+        x = first_argument(args, kwargs)
         if isinstance(self, nn.LayerNorm):
             return self._precision.layer_norm(x, self)
         return self._precision.softmax(x, self._axis)
