@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 
 from ._checks import shown
 from ._compiling import entry_point
+from ._kernels import places
 from ._recompute import is_recomputing
 
 Role = Literal["weight", "input", "output"]
@@ -54,6 +55,12 @@ class ExactState(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self._cast_to_low_precision = False
+        self.host_copies: dict[str, Any] = {}
+        """What is known of state on a device, so that a step need not wait to read it."""
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        self.host_copies.clear()  # Loading a checkpoint comes through here too.
+        return super()._state_dict_impl(*args, **kwargs)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
         super()._apply(func, device, None, *args, **kwargs)
@@ -138,13 +145,12 @@ class Plugin(ExactState):
         raise NotImplementedError
 
 
-def is_set(owner: nn.Layer, name: str, flag: Tensor, row: int = 0) -> bool:
+def is_set(owner: ExactState, name: str, flag: Tensor, row: int = 0) -> bool:
     """Whether a row of ``flag`` has become positive. Off the CPU it is read only until it has."""
-    if flag.place.is_cpu_place():
-        return bool(flag.numpy()[row].max() > 0)
-    if not vars(owner).get(name):
-        vars(owner)[name] = bool(flag[row].max() > 0)
-    return bool(vars(owner)[name])
+    known = {} if places.is_on_cpu(flag) else owner.host_copies
+    if not known.get(name):
+        known[name] = bool(flag.numpy()[row].max() > 0)
+    return known[name]
 
 
 def warn_if_unstarted(owner: nn.Layer, buffer: str, row: int = 0) -> None:

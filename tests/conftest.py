@@ -35,6 +35,21 @@ def kernel(request, monkeypatch):
 
 
 @pytest.fixture
+def as_on_a_device(monkeypatch):
+    monkeypatch.setattr(_kernels.places, "is_on_cpu", lambda x: False)
+
+
+@pytest.fixture(params=["fused", "plain", "device"])
+def every_way(request, monkeypatch):
+    """Like ``kernel``, and also the plain ops that a GPU would run."""
+    backend = fused if request.param == "fused" else plain
+    monkeypatch.setattr(_kernels, "_cpu_backend", lambda: backend)
+    if request.param == "device":
+        request.getfixturevalue("as_on_a_device")
+    return backend
+
+
+@pytest.fixture
 def data_folder():
     def find(name):
         root = os.environ.get("PADDLE_QAT_DATA", Path(__file__).parents[2] / "shared" / "data")

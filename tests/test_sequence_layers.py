@@ -26,6 +26,7 @@ import paddle_qat
 from paddle_qat import ImperativeQuantAware, Rule
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import AqtGrid, Binary, GetBounds, Quantizer
+from paddle_qat.wrappers._site import Site
 
 OPERANDS = ("query", "key", "probability", "value")
 ATTENTION = Rule(nn.MultiHeadAttention, activation_bits=8)
@@ -193,6 +194,7 @@ def test_cached_decoding_agrees_with_a_full_pass(recipe):
 def quantize_calls(model, *inputs, monkeypatch):
     """How often each role's quantizers change a tensor in one pass."""
     counts, transform = Counter(), Quantizer.transform
+    monkeypatch.setattr(Site, "_suits_fused_kernel", lambda self, x: False)
 
     def counting(self, x):
         y = transform(self, x)

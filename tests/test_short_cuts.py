@@ -2,7 +2,9 @@
 
 import copy
 import multiprocessing
+from unittest import mock
 
+import hypothesis
 import numpy as np
 import paddle
 import pytest
@@ -13,21 +15,28 @@ from helpers import (
     batch_norm,
     conv,
     images,
+    mlp,
     state_of,
     tensor,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from paddle import nn
 
 import paddle_qat
 from paddle_qat import _kernels
-from paddle_qat._kernels import fused, loops, plain, threads
+from paddle_qat._kernels import fused, plain, threads
+from paddle_qat._plugin import SiteInfo
 from paddle_qat.preprocess import PACT
+from paddle_qat.quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
+from paddle_qat.quantizers._compiled import COMPILED
+from paddle_qat.wrappers._site import Site
 
 
 def there_and_back(site, values):
     x = tensor(values, True)
     y = site(x)
-    y.backward(tensor(np.cos(values)))
+    y.backward(tensor(np.cos(np.arange(x.size)).reshape(x.shape)))
     return y.numpy(), x.grad.numpy()
 
 
@@ -43,12 +52,75 @@ def test_pact_in_the_quantizers_pass_is_pact_in_front_of_it(recipe, pact, monkey
     site = input_site(recipe=recipe, act_preprocess_layer=pact)
     twin, batches = copy.deepcopy(site), np.random.randn(3, 99) * [[0.1], [2], [1]]
     with monkeypatch.context() as patch:
-        patch.setattr(loops, "quantize", None)  # The quantizer's own pass must not run.
-        results = [there_and_back(site, batch) for batch in batches]
+        results = [there_and_back(site, batches[0])]
+        patch.setattr(fused, "clip", None)  # Once PACT has started, its own pass must not run.
+        results += [there_and_back(site, batch) for batch in batches[1:]]
     monkeypatch.setattr(_kernels, "_cpu_backend", lambda: plain)
     assert_same(results, [there_and_back(twin, batch) for batch in batches])
     assert_state(site, state_of(twin))
     assert_close(site.preprocess.alpha.grad, twin.preprocess.alpha.grad, atol=1e-5)
+
+
+@given(
+    source=st.sampled_from(
+        [MinMax(), MinMax(0.7), MovingAverage(), MovingAverage(0.5, start=1.0), Learned()]
+    ),
+    grid=st.builds(IntGrid, st.integers(1, 16), st.booleans(), st.booleans()),
+    axis=st.sampled_from([None, 0, 1, -1]),
+    role=st.sampled_from(["weight", "input"]),
+    size=st.sampled_from([1e-12, 1, 1e12]),
+)
+@hypothesis.settings(max_examples=150)
+def test_compiled_ranges_give_the_bits_of_the_ranges_own_arithmetic(source, grid, axis, role, size):
+    def history():
+        quantizer = Quantizer(grid, source, axis is not None, axis=axis)
+        quantizer.bind_site(SiteInfo("layer", role, grid.bits, (3, 4, 5), 0, 3))
+        rng, results = np.random.default_rng(0), []
+        for factor in (0, 1, 3, 0, 0.2, None):
+            quantizer.train() if factor is not None else quantizer.eval()
+            values = rng.standard_normal((3, 4, 5)) * size * (2 if factor is None else factor)
+            results += there_and_back(quantizer, values)
+            for parameter in quantizer.parameters():
+                parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype("float32"))
+        gradients = [parameter.grad.numpy() for parameter in quantizer.parameters()]
+        return [*results, *gradients, *state_of(quantizer).values()]
+
+    compiled = history()
+    with mock.patch.dict(COMPILED, clear=True):
+        for actual, expected in zip(compiled, history()):
+            assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("rectifier", [nn.ReLU, nn.ReLU6])
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("pact", [None, PACT(3.0), PACT(9.0), PACT(None)], ids=str)
+def test_a_relu_in_the_quantizers_pass_is_a_relu_in_front_of_it(rectifier, bits, pact, monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4), rectifier(), nn.Linear(4, 4))
+    paddle_qat.quantize(model, paddle.ones([1, 4]), activation_bits=bits, act_preprocess_layer=pact)
+    layer, twin = model[1], copy.deepcopy(model[1])
+    batches = np.random.randn(3, 99) * [[2], [5], [3]]
+    batches[1:, :6] = [0, 6, 3, np.inf, -np.inf, np.nan]
+    with monkeypatch.context() as patch:
+        patch.setattr(rectifier, "forward", None)
+        results = [there_and_back(layer, batches[0])]
+        patch.setattr(fused, "apply_clip", None)  # Once all has started, there is one pass.
+        results += [there_and_back(layer, batch) for batch in batches[1:]]
+    monkeypatch.setattr(Site, "behind", lambda *_: None)
+    assert_same(results, [there_and_back(twin, batch) for batch in batches])
+    assert_state(layer, state_of(twin))
+    for own, other in zip(layer.parameters(), twin.parameters()):
+        assert_close(own.grad, other.grad, atol=1e-5)
+    assert isinstance(layer, rectifier)
+
+
+def test_hooks_on_a_site_and_its_quantizer_still_run():
+    x, seen = paddle.randn([2, 6]), []
+    model = paddle_qat.quantize(mlp(), x)
+    for layer in (model[1].output_site, model[2].weight_site.quantizer):
+        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    model(x)
+    assert seen[0].min() == 0
+    assert seen[1] is model[2].weight
 
 
 @pytest.mark.parametrize(
@@ -76,6 +148,27 @@ def test_threads_work_in_a_forked_worker(monkeypatch):
     worker.start()
     worker.join(60)
     assert worker.exitcode == 0
+
+
+def test_threads_work_beside_the_workers_of_a_data_loader(monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_SIZE", 10)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    quantizer = Quantizer(IntGrid(4), MinMax(), True)
+    values = np.random.randn(6, 4, 9).astype("float32")
+    expected = [quantizer(tensor(example)).numpy() for example in values]
+
+    class Quantized(paddle.io.Dataset):
+        def __len__(self):
+            return len(values)
+
+        def __getitem__(self, index):
+            return quantizer(tensor(values[index])).numpy()
+
+    loader = paddle.io.DataLoader(Quantized(), num_workers=2, use_shared_memory=False, timeout=60)
+    assert_same(
+        [quantizer(batch[0]).numpy() for batch in loader],
+        [quantizer(tensor(example)).numpy() for example in expected],
+    )
 
 
 def step(model, x):

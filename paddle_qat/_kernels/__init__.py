@@ -17,12 +17,13 @@ import paddle
 
 from .._checks import check_choice
 from .._compiling import is_tracing
-from . import host, plain
-from .spec import Array, Lattice, Learning, Rounding
+from . import host, places, plain
+from .spec import Array, Clip, Lattice, Learning, Rounding
 
 __all__ = [
     "Array",
     "Backend",
+    "Clip",
     "Lattice",
     "Learning",
     "Rounding",
@@ -55,7 +56,7 @@ def _cpu_backend() -> Backend:
 
 
 def backend_for(x: paddle.Tensor) -> Backend:
-    if is_tracing() or not x.place.is_cpu_place():
+    if is_tracing() or not places.is_on_cpu(x):
         return plain
     return _cpu_backend()
 

@@ -1,10 +1,10 @@
-"""The fused CPU kernel: numba loops over zero-copy views, behind one ``PyLayer`` each."""
+"""The fused CPU kernel: numba loops that work on the tensors' own memory."""
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import math
-import sys
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,41 +12,16 @@ import numpy as np
 import paddle
 from numpy import float32, ndarray
 from paddle import Tensor
-from paddle.autograd import PyLayer
 
-from . import loops, threads
+from . import autograd, loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
-from .spec import Lattice, Learning, Rounding
+from .memory import state_address  # noqa: F401
+from .spec import Clip, Lattice, Learning, Rounding, learned_clip
 
 NAME = "fused (numba)"
 
-_UNRANGED = Lattice(*np.zeros((3, 1), float32))
+_UNRANGED = np.zeros((3, 1), float32)
 _ANY_ROUNDING = Rounding(half_up=False, half_steps=False, margin=None)
-
-# One array type serves every tensor: ctypes keeps a class for each length that it has seen.
-_Memory: Any = ctypes.c_char * (1 << 40 if ctypes.sizeof(ctypes.c_void_p) == 8 else 2**31 - 1)
-
-
-def _view(x: Tensor, shape: Sequence[int], dtype: type = float32) -> ndarray:
-    """The memory of a contiguous tensor. The caller keeps the tensor alive."""
-    return np.ndarray(shape, dtype, _Memory.from_address(x.data_ptr()))
-
-
-def _contiguous(x: Tensor) -> Tensor:
-    # ``x.contiguous()`` would change ``x`` itself, and detach it from the tensor that it views.
-    return x if x.is_contiguous() else x.detach().contiguous()
-
-
-def _layout(x: Tensor, axis: int | None) -> tuple[int, int, int]:
-    shape = tuple(x.shape)
-    if axis is None:
-        return 1, 1, math.prod(shape)
-    axis %= len(shape)
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-
-
-def _blank(x: Tensor) -> Tensor:
-    return paddle._C_ops.empty_like(x, x.dtype, x.place)
 
 
 def as_tensor(values: ndarray) -> Tensor:
@@ -59,99 +34,125 @@ def read(state: Tensor) -> ndarray:
 
 def write(state: Tensor, rows: Sequence[ndarray] | ndarray) -> None:
     if state.dtype == paddle.float32 and state.place.is_cpu_place():
-        _view(state, (len(rows), len(rows[0])))[:] = rows
+        memory.view(state, (len(rows), len(rows[0])))[:] = rows
     else:
         state.set_value(paddle.to_tensor(np.reshape(rows, state.shape)).astype(state.dtype))
 
 
-def extremes(x: Tensor, axis: int | None) -> tuple[ndarray, ndarray]:
-    x = _contiguous(x)
-    bits = _view(x, _layout(x, axis), np.int32)
-    if axis is not None or not threads.are_worth_it(bits.size):
-        return loops.extremes(bits)
-    lows, highs = zip(*threads.over_parts(loops.extremes, (bits,)))
-    return np.min(lows, axis=0), np.max(highs, axis=0)
-
-
-def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
-    x = _contiguous(x)
-    return loops.mean_magnitude(_view(x, _layout(x, axis)))
-
-
-def fingerprint(x: Tensor) -> tuple[Any, ...]:
+def fingerprint(x: Tensor) -> tuple[int, Any]:
     """Changes whenever the tensor does. Paddle's version counter misses optimizer steps."""
-    x, size = _contiguous(x), math.prod(x.shape) * x.element_size()
+    x, width = memory.contiguous(x), x.element_size()
+    size = math.prod(x.shape) * width
     if size % 4:
-        return x.dtype, x.numpy().tobytes()
-    return x.dtype, loops.fingerprint(_view(x, (size // 4,), np.uint32))
+        return width, x.numpy().tobytes()
+    return width, loops.fingerprint(x.data_ptr(), size // 4)
 
 
-def _run(
-    x: Tensor, lattice: Lattice, axis: int | None, rounding: Rounding, notes: type | None
-) -> tuple[Tensor, Any]:
-    """The result, and what backward needs: nothing, a mask or codes."""
-    x = _contiguous(x)
-    layout = _layout(x, axis)
-    y = _blank(x)
-    kept: Any = None if notes is None else np.empty(layout, notes)
-    inside, codes = (None, kept) if notes is np.int16 else (kept, None)
-    arrays = _view(x, layout), _view(y, layout), inside, codes
-    options = *lattice, rounding.half_up, float32(rounding.margin or 0)
-    threads.run(loops.quantize, arrays, options)
-    return y, kept
+def _wider(first: ndarray, second: ndarray) -> ndarray:
+    return np.where(abs(first) > abs(second), first, second)
+
+
+def _gradient_for(parameter: Tensor, values: ndarray) -> Tensor:
+    gradient = memory.blank(parameter.shape)
+    memory.view(gradient, values.shape)[:] = values
+    return gradient if parameter.element_size() == 4 else gradient.astype(parameter.dtype)
+
+
+class Job:
+    """The way of one float32 tensor through the kernel, behind ``clip`` if there is one."""
+
+    def __init__(self, x: Tensor, axis: int | None, clip: Clip | None = None) -> None:
+        self._x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
+        self._layout = memory.layout_of(self._shape, axis)
+
+    def extremes(self) -> ndarray:
+        ends = threads.run(loops.extremes, self._layout, self._data.data_ptr(), merge=_wider)
+        if self.clip is not None:
+            ranges.clip_ends(ends, self.clip.bottom, self.clip.top or math.inf)
+        return ends
+
+    def mean_magnitude(self) -> ndarray:
+        assert self.clip is None
+        layout = self._layout
+        sums = threads.run(loops.magnitude_sums, layout, self._data.data_ptr(), merge=np.add)
+        return ranges.means(sums, layout[0] * layout[2])
+
+    def quantize(self, lattice: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
+        x, clip, margin = self._x, self.clip, rounding.margin
+        is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(lattice)
+        self._how = lattice, None if is_usual else rounding.half_up, margin, clip and clip.numbers
+        self._version = x.inplace_version
+        bound = clip and clip.parameter
+        sources = autograd.learners(x, learning and learning.parameter, bound)
+        if not sources:
+            return self.values()
+        if sources[-1] is not x:
+            self._input_learns = sources[0] is x
+            self._learning = (
+                None if learning is None or learning.parameter.stop_gradient else learning
+            )
+            self._bound = bound if sources[-1] is bound else None
+            return autograd.with_gradients(self.values(), x, sources, self._split_gradient)
+        if margin is None and clip is None:
+            return autograd.with_gradient_of(self.values(), x)
+        y, blocked = memory.blank(self._shape), np.empty(math.prod(self._layout), np.uint8)
+        arguments = self._data.data_ptr(), y.data_ptr(), blocked, *self._how
+        if not threads.run(loops.quantize, self._layout, *arguments, merge=operator.or_):
+            return autograd.with_gradient_of(y, x)
+        return autograd.with_gradients(y, x, sources, functools.partial(_mask_gradient, blocked))
+
+    def values(self) -> Tensor:
+        """What ``quantize`` gave, without a gradient."""
+        y = memory.blank(self._shape)
+        threads.run(loops.quantize, self._layout, self._address(), y.data_ptr(), None, *self._how)
+        return y
+
+    def _address(self) -> int:
+        data = self._data
+        is_intact = data.inplace_version == self._version or data is not self._x
+        if not (is_intact and data._is_initialized() and data.shape == self._shape):
+            raise RuntimeError(
+                f"A tensor of shape {list(self._shape)} was changed in place after it was "
+                "quantized, and backward needs it. Use the op's out-of-place form, or a clone."
+            )
+        return data.data_ptr()
+
+    def _split_gradient(self, gradient: Tensor) -> list[Tensor]:
+        gradient, learning = _as_float32(gradient), self._learning
+        lattice, _, margin, _ = self._how
+        gradients = [memory.blank(self._shape)] if self._input_learns else []
+        passed = gradients[0].data_ptr() if gradients else None
+        needs_steps = learning is not None or margin is not None or None
+        arguments = self._address(), gradient.data_ptr(), passed, needs_steps, *self._how
+        sums = threads.run(loops.split_gradient, self._layout, *arguments, merge=np.add)
+        if learning is not None:
+            ends = ranges.end_gradients(sums, lattice, learning.parameter.shape[0])
+            gradients.append(_gradient_for(learning.parameter, ends * learning.rate))
+        if self._bound is not None:
+            gradients.append(_gradient_for(self._bound, sums[3:].sum(axis=1)))
+        return gradients
+
+
+def _mask_gradient(blocked: ndarray, gradient: Tensor) -> list[Tensor]:
+    gradient = _as_float32(gradient)
+    passed = memory.blank(gradient.shape)
+    addresses = gradient.data_ptr(), passed.data_ptr()
+    threads.run(loops.mask_gradient, (1, 1, blocked.size), *addresses, blocked)
+    return [passed]
 
 
 def _as_float32(gradient: Tensor) -> Tensor:
-    return _contiguous(gradient if gradient.dtype == paddle.float32 else gradient.astype("float32"))
+    return memory.contiguous(
+        gradient if gradient.element_size() == 4 else gradient.astype("float32")
+    )
 
 
-def _tensor_like(values: ndarray, like: Tensor) -> Tensor:
-    tensor = _blank(like)
-    write(tensor, values)
-    return tensor
+def extremes(x: Tensor, axis: int | None) -> ndarray:
+    return Job(x, axis).extremes()
 
 
-def _split(gradient: Tensor, codes: ndarray, masks: bool) -> tuple[ndarray, Tensor]:
-    gradient = _as_float32(gradient)
-    masked = _blank(gradient) if masks else gradient
-    target = _view(masked, codes.shape) if masks else None
-    return loops.split_gradient(_view(gradient, codes.shape), codes, target), masked
-
-
-class _Quantize(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, job: tuple[Lattice, int | None, Rounding]) -> Tensor:
-        y, ctx.inside = _run(x, *job, None if job[2].margin is None else np.bool_)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        inside = ctx.inside
-        if inside is None:
-            return gradient
-        gradient = _as_float32(gradient)
-        masked = _blank(gradient)
-        arrays = _view(gradient, inside.shape), inside, _view(masked, inside.shape)
-        threads.run(loops.mask_gradient, arrays)
-        return masked
-
-
-class _QuantizeLearned(PyLayer):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, parameter: Tensor, job: tuple[Lattice, int | None, Rounding], rate: Any
-    ) -> Tensor:
-        y, ctx.codes = _run(x, *job, np.int16)
-        ctx.job, ctx.rate, ctx.parameter = job, rate, parameter
-        ctx.input_learns = not x.stop_gradient
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
-        lattice, _, rounding = ctx.job
-        sums, passed = _split(gradient, ctx.codes, ctx.input_learns and rounding.margin is not None)
-        ends = loops.end_gradients(sums, *lattice, ctx.parameter.shape[0])
-        return passed if ctx.input_learns else None, _tensor_like(ends * ctx.rate, ctx.parameter)
+def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
+    return Job(x, axis).mean_magnitude()
 
 
 def quantize(
@@ -161,58 +162,12 @@ def quantize(
     rounding: Rounding,
     learning: Learning | None = None,
 ) -> Tensor:
-    job = lattice, axis, rounding
-    if (x.stop_gradient and learning is None) or not paddle.is_grad_enabled():
-        return _run(x, *job, None)[0]
-    if learning is None:
-        return _Quantize.apply(x, job)
-    return _QuantizeLearned.apply(x, learning.parameter, job, learning.rate)
-
-
-class _Clip(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, parameter: Tensor, options: tuple[Any, ...]) -> Tensor:
-        ctx.input_learns, ctx.bound_learns = not x.stop_gradient, not parameter.stop_gradient
-        ctx.parameter, ctx.two_sided = parameter, options[1]
-        x = _contiguous(x)
-        y, layout = _blank(x), _layout(x, None)
-        ctx.codes = np.empty(layout, np.int16)
-        threads.run(loops.clip, (_view(x, layout), _view(y, layout), ctx.codes), options)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (below, above, _), masked = _split(gradient, ctx.codes, ctx.input_learns)
-        total = above - below if ctx.two_sided else above
-        return (
-            masked if ctx.input_learns else None,
-            _tensor_like(total[None], ctx.parameter) if ctx.bound_learns else None,
-        )
+    return Job(x, axis).quantize(np.array(lattice, float32), rounding, learning)
 
 
 def clip(x: Tensor, bound: ndarray, parameter: Tensor, two_sided: bool) -> Tensor:
-    return Clipped(bound, parameter, two_sided).quantize(x, _UNRANGED, None, _ANY_ROUNDING)
+    return apply_clip(x, learned_clip(bound.item(), parameter, two_sided))
 
 
-class Clipped:
-    """This backend as it would be behind a clip, so that clip and quantizer make one pass.
-
-    It serves a range for the whole tensor that is not learned, with the identity gradient.
-    """
-
-    def __init__(self, bound: ndarray, parameter: Tensor, two_sided: bool) -> None:
-        self._bound, self._parameter, self._two_sided = bound.astype(float32), parameter, two_sided
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules[__name__], name)
-
-    def extremes(self, x: Tensor, axis: None) -> tuple[ndarray, ndarray]:
-        (low, high), bound = extremes(x, axis), self._bound
-        return np.maximum(low, -bound * self._two_sided), np.minimum(high, bound)
-
-    def quantize(
-        self, x: Tensor, lattice: Lattice, axis: None, rounding: Rounding, learning: None = None
-    ) -> Tensor:
-        scale, low, high = lattice
-        options = self._bound[0], self._two_sided, scale[0], low[0], high[0], rounding.half_up
-        return _Clip.apply(x, self._parameter, options)
+def apply_clip(x: Tensor, clip: Clip) -> Tensor:
+    return Job(x, None, clip).quantize(_UNRANGED, _ANY_ROUNDING, None)

@@ -1,257 +1,314 @@
-"""The numba loops of the fused kernel.
+"""The numba loops over a tensor's elements.
 
-Tensors arrive as ``[outer, channels, inner]``. A weight whose channels are its last axis has
-``inner == 1``; each loop treats that case apart, so that the innermost loop is long and vectorises.
+A tensor is an address and a layout, ``(outer, channels, inner)``. It is cut into runs, which are
+what threads share out and what vectorises. A run lies within one channel, unless the channels are
+the last axis: then it lies across them all.
+
+A lattice is an array with the rows of a ``Lattice``, and a clip is ``Clip.numbers``. Numba compiles
+a version of a loop for each choice of the arguments that may be ``None``, without the dead work.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Union
 
-import numba
 import numpy as np
-from numpy import float32, int16, int32, ndarray
+from numpy import float32, int32, ndarray, uint32
 
-from .spec import EDGE_TOLERANCE, LARGEST
+from .jit import HALF, ONE, ZERO, compiled, inlined, words
+from .spec import EDGE_TOLERANCE, LARGEST, Layout, Share
 
-# A learned range needs one int16 per element: clipped below, clipped above, or the rounding error.
-BELOW, ABOVE = int16(-32767), int16(32767)
-ERROR_UNITS = float32(32768)
+Flag = Union[bool, np.bool_]
 
-_LARGEST_BITS = float32(LARGEST).view(int32)
+# Short enough for float32 sums, and to stay in the first-level cache.
+_RUN = 4096
+
 _SIGN_BIT = int32(-(2**31))
-_MAGNITUDE_BITS = int32(2**31 - 1)
-_ZERO, _HALF = float32(0), float32(0.5)
+# Added to a float's bits, this puts the magnitudes that count at the top of the signed integers.
+_SHIFT = int32(2**31 - int(float32(LARGEST).view(int32)))
 
 
-def _compiled(reorder_sums: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    # Full fastmath would assume that there is no NaN.
-    options = {
-        "nogil": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc"} if reorder_sums else False,
-    }
-
-    def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # No folder is writable for the cache.
-            return numba.njit(**options)(function)
-
-    return compile_function
+@inlined
+def _is_across(layout: Layout) -> bool:
+    return layout[2] == 1
 
 
-@_compiled()
-def _ordered(bits: int32) -> int32:
-    return bits if int32(bits & _MAGNITUDE_BITS) < _LARGEST_BITS else int32(0)
+@inlined
+def _runs(layout: Layout, share: Share) -> range:
+    outer, channels, inner = layout
+    count = outer if _is_across(layout) else outer * channels * ((inner + _RUN - 1) // _RUN)
+    return range(count * share[0] // share[1], count * (share[0] + 1) // share[1])
 
 
-@_compiled()
-def extremes(bits: ndarray) -> tuple[ndarray, ndarray]:
+@inlined
+def _run(layout: Layout, index: int) -> tuple[int, int, int]:
+    """Where a run starts, its length, and its first channel."""
+    _, channels, inner = layout
+    if _is_across(layout):
+        return index * channels, channels, 0
+    row, piece = divmod(index, (inner + _RUN - 1) // _RUN)
+    return row * inner + piece * _RUN, min(_RUN, inner - piece * _RUN), row % channels
+
+
+@compiled
+def extremes(x: int, layout: Layout, share: Share) -> ndarray:
     """Compare floats by their bits: integer maxima vectorise, NaN-safe float ones do not."""
-    outer, channels, inner = bits.shape
-    negative, positive = np.zeros(channels, int32), np.zeros(channels, int32)
-    for i in range(outer):
-        if inner == 1:
-            row = bits[i].reshape(channels)
-            for c in range(channels):
-                positive[c] = max(positive[c], _ordered(row[c]))
-                negative[c] = max(negative[c], _ordered(int32(row[c] ^ _SIGN_BIT)))
+    ends = np.empty((2, layout[1]), int32)
+    below, above = ends[0], ends[1]
+    for c in range(layout[1]):
+        below[c] = above[c] = _SHIFT
+    for index in _runs(layout, share):
+        start, length, c = _run(layout, index)
+        bits = words(x, start, length, int32)
+        if _is_across(layout):
+            for k in range(length):
+                below[k] = max(below[k], int32(bits[k] + (_SHIFT ^ _SIGN_BIT)))
+                above[k] = max(above[k], int32(bits[k] + _SHIFT))
             continue
-        for c in range(channels):
-            row, lowest, highest = bits[i, c], negative[c], positive[c]
-            for k in range(inner):
-                highest = max(highest, _ordered(row[k]))
-                lowest = max(lowest, _ordered(int32(row[k] ^ _SIGN_BIT)))
-            negative[c], positive[c] = lowest, highest
-    return -negative.view(float32), positive.view(float32)
+        lowest, highest = below[c], above[c]
+        for k in range(length):
+            lowest = max(lowest, int32(bits[k] + (_SHIFT ^ _SIGN_BIT)))
+            highest = max(highest, int32(bits[k] + _SHIFT))
+        below[c], above[c] = lowest, highest
+    for c in range(layout[1]):
+        below[c], above[c] = (below[c] - _SHIFT) ^ _SIGN_BIT, above[c] - _SHIFT
+    return ends.view(float32)
 
 
-@_compiled()
+@inlined
 def _magnitude(x: float32) -> float32:
-    return abs(x) if abs(x) < float32(LARGEST) else _ZERO
+    return abs(x) if abs(x) < float32(LARGEST) else ZERO
 
 
-@_compiled(reorder_sums=True)
-def mean_magnitude(x: ndarray) -> ndarray:
-    outer, channels, inner = x.shape
-    sums = np.zeros(channels, np.float64)
-    for i in range(outer):
-        if inner == 1:
-            row = x[i].reshape(channels)
-            for c in range(channels):
-                sums[c] += _magnitude(row[c])
+@compiled(reorder_sums=True)
+def magnitude_sums(x: int, layout: Layout, share: Share) -> ndarray:
+    sums = np.zeros(layout[1], np.float64)
+    for index in _runs(layout, share):
+        start, length, c = _run(layout, index)
+        values = words(x, start, length, float32)
+        if _is_across(layout):
+            for k in range(length):
+                sums[k] += _magnitude(values[k])
             continue
-        for c in range(channels):
-            row, total = x[i, c], 0.0
-            for k in range(inner):
-                total += _magnitude(row[k])
-            sums[c] += total
-    return (sums / (outer * inner)).astype(float32)
-
-
-@_compiled()
-def _level(steps: float32, low: float32, high: float32, half_up: bool) -> float32:
-    offset = low - np.floor(low)
-    level = low if steps < low else steps
-    level = (high if level > high else level) - offset
-    return (np.floor(level + _HALF) if half_up else np.rint(level)) + offset
-
-
-@_compiled()
-def _quantize_one(
-    x: float32, scale: float32, low: float32, high: float32, half_up: bool, margin: float32
-) -> tuple[float32, bool, int16]:
-    """The value, whether it was inside the range, and its code."""
-    steps = x / scale
-    level = _level(steps, low, high, half_up)
-    unranged = scale == _ZERO
-    is_below = (steps < low * float32(EDGE_TOLERANCE) - margin) & ~unranged
-    is_above = (steps > high * float32(EDGE_TOLERANCE) + margin) & ~unranged
-    code = (level - steps) * ERROR_UNITS
-    code = code if (code == code) & ~unranged else _ZERO
-    code = float32(BELOW) if is_below else (float32(ABOVE) if is_above else code)
-    return (x if unranged else level * scale), not (is_below | is_above), int16(np.rint(code))
-
-
-@_compiled()
-def quantize(
-    x: ndarray,
-    y: ndarray,
-    inside: ndarray | None,
-    codes: ndarray | None,
-    scale: ndarray,
-    low: ndarray,
-    high: ndarray,
-    half_up: bool,
-    margin: float32,
-) -> None:
-    """Numba compiles a version for each choice of ``inside`` and ``codes``, with no dead work."""
-    outer, channels, inner = x.shape
-    for i in range(outer):
-        if inner == 1:
-            source, target = x[i].reshape(channels), y[i].reshape(channels)
-            if inside is not None:
-                flags = inside[i].reshape(channels)
-            if codes is not None:
-                notes = codes[i].reshape(channels)
-            for c in range(channels):
-                lattice = scale[c], low[c], high[c]
-                target[c], is_inside, code = _quantize_one(source[c], *lattice, half_up, margin)
-                if inside is not None:
-                    flags[c] = is_inside
-                if codes is not None:
-                    notes[c] = code
-            continue
-        for c in range(channels):
-            source, target, lattice = x[i, c], y[i, c], (scale[c], low[c], high[c])
-            if inside is not None:
-                flags = inside[i, c]
-            if codes is not None:
-                notes = codes[i, c]
-            for k in range(inner):
-                target[k], is_inside, code = _quantize_one(source[k], *lattice, half_up, margin)
-                if inside is not None:
-                    flags[k] = is_inside
-                if codes is not None:
-                    notes[k] = code
-
-
-@_compiled()
-def mask_gradient(gradient: ndarray, inside: ndarray, masked: ndarray) -> None:
-    gradient, inside, masked = gradient.ravel(), inside.ravel(), masked.ravel()
-    for k in range(gradient.size):
-        value = gradient[k]
-        masked[k] = value if inside[k] else _ZERO
-
-
-@_compiled()
-def _split_gradient(gradient: float32, code: int16) -> tuple[float32, float32, float32]:
-    inside = (code != BELOW) & (code != ABOVE)
-    return (
-        gradient if code == BELOW else _ZERO,
-        gradient if inside else _ZERO,
-        gradient if code == ABOVE else _ZERO,
-    )
-
-
-@_compiled(reorder_sums=True)
-def split_gradient(gradient: ndarray, codes: ndarray, masked: ndarray | None) -> ndarray:
-    """Sums for each channel: of the gradient below the range, above it, and times the error."""
-    outer, channels, inner = gradient.shape
-    sums = np.zeros((3, channels), float32)
-    below, above, errors = sums[0], sums[1], sums[2]
-    for i in range(outer):
-        if inner == 1:
-            row, notes = gradient[i].reshape(channels), codes[i].reshape(channels)
-            if masked is not None:
-                target = masked[i].reshape(channels)
-            for c in range(channels):
-                first, middle, last = _split_gradient(row[c], notes[c])
-                below[c] += first
-                above[c] += last
-                errors[c] += middle * float32(notes[c])
-                if masked is not None:
-                    target[c] = middle
-            continue
-        for c in range(channels):
-            row, notes = gradient[i, c], codes[i, c]
-            if masked is not None:
-                target = masked[i, c]
-            first_sum = last_sum = error_sum = _ZERO
-            for k in range(inner):
-                first, middle, last = _split_gradient(row[k], notes[k])
-                first_sum += first
-                last_sum += last
-                error_sum += middle * float32(notes[k])
-                if masked is not None:
-                    target[k] = middle
-            below[c] += first_sum
-            above[c] += last_sum
-            errors[c] += error_sum
-    errors /= ERROR_UNITS
+        total = 0.0
+        for k in range(length):
+            total += _magnitude(values[k])
+        sums[c] += total
     return sums
 
 
-@_compiled()
-def end_gradients(sums: ndarray, scale: ndarray, low: ndarray, high: ndarray, rows: int) -> ndarray:
-    """The gradients of the logarithms of the two ends, or of both together."""
-    gradients = np.zeros((rows, scale.size), float32)
-    for c in range(scale.size):
-        error = sums[2, c] / (high[c] - low[c])
-        gradients[0, c] += scale[c] * low[c] * (sums[0, c] - error)
-        gradients[rows - 1, c] += scale[c] * high[c] * (sums[1, c] + error)
-    return gradients
+@inlined
+def _clip_to(
+    x: float32, bottom: float, top: float | None, edge: float, zeroes_nan: bool | None
+) -> tuple[float32, Flag, Flag]:
+    if zeroes_nan is None:
+        value = float32(bottom) if x < float32(bottom) else x
+    else:
+        value = x if x > float32(bottom) else float32(bottom)
+    if top is None:
+        return value, not x > float32(edge), False
+    return float32(top) if value > float32(top) else value, not x > float32(edge), x >= float32(top)
 
 
-@_compiled()
-def clip(
-    x: ndarray,
-    y: ndarray,
-    codes: ndarray,
-    bound: float32,
-    two_sided: bool,
-    scale: float32,
-    low: float32,
-    high: float32,
-    half_up: bool,
+@inlined
+def _clipped(x: float32, clip: Any) -> tuple[float32, Flag, Flag]:
+    """The value, and whether the bottom and the top keep the gradient from ``x``."""
+    if clip is None:
+        return x, False, False
+    return _clip_to(x, clip[0], clip[1], clip[2], clip[3])
+
+
+@inlined
+def _rounded(
+    x: float32, scale: float32, low: float32, high: float32, half_up: bool | None
+) -> tuple[float32, float32, float32]:
+    """The value, and ``x`` in steps before and after rounding.
+
+    ``half_up`` is ``None`` for the usual lattice: whole steps, ties to even, and no scale of 0.
+    """
+    steps = x / scale
+    level = low if steps < low else steps
+    level = high if level > high else level
+    if half_up is None:
+        return np.rint(level) * scale, steps, np.rint(level)
+    offset = low - np.floor(low)
+    level = (np.floor(level - offset + HALF) if half_up else np.rint(level - offset)) + offset
+    if scale == ZERO:  # Without a range, every number is inside it.
+        return x, ZERO if x == x else x, level
+    return level * scale, steps, level
+
+
+@inlined
+def _edges(low: float32, high: float32, margin: float | None) -> tuple[float32, float32]:
+    reach = ZERO if margin is None else float32(margin)
+    tolerance = float32(EDGE_TOLERANCE)
+    return low * tolerance - reach, high * tolerance + reach
+
+
+@inlined
+def _quantize_one(
+    x: float32, lattice: Any, half_up: bool | None, margin: float | None, clip: Any
+) -> tuple[float32, Flag]:
+    value, at_bottom, at_top = _clipped(x, clip)
+    y, steps, _ = _rounded(value, lattice[0], lattice[1], lattice[2], half_up)
+    if margin is None:
+        return y, at_bottom | at_top
+    first, last = _edges(lattice[1], lattice[2], margin)
+    return y, at_bottom | at_top | (not (steps >= first) & (steps <= last))
+
+
+@inlined
+def _lattice_of(lattice: ndarray, c: int) -> tuple[float32, float32, float32]:
+    channel = np.uint64(c)  # A signed index is checked for counting from the end.
+    return lattice[0, channel], lattice[1, channel], lattice[2, channel]
+
+
+@compiled
+def quantize(
+    x: int,
+    y: int,
+    blocked: ndarray | None,
+    lattice: ndarray,
+    half_up: bool | None,
+    margin: float | None,
+    clip: Any,
+    layout: Layout,
+    share: Share,
+) -> Flag:
+    """Write ``y``, and in ``blocked`` which elements get no gradient. Return whether any is so."""
+    seen = np.uint8(0)
+    for index in _runs(layout, share):
+        start, length, c = _run(layout, index)
+        source, target = words(x, start, length, float32), words(y, start, length, float32)
+        if blocked is not None:
+            flags = blocked[start : start + length]
+        if _is_across(layout):
+            for k in range(length):
+                own = _lattice_of(lattice, k)
+                target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                if blocked is not None:
+                    flags[k] = is_blocked
+        else:
+            own = _lattice_of(lattice, c)
+            for k in range(length):
+                target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                if blocked is not None:
+                    flags[k] = is_blocked
+        if blocked is not None and not seen:
+            for k in range(length):
+                seen = max(seen, flags[k])
+    return seen > 0
+
+
+@compiled
+def mask_gradient(
+    gradient: int, passed: int, blocked: ndarray, layout: Layout, share: Share
 ) -> None:
-    """Clip, and quantize in the same pass unless ``scale`` is 0. The codes are the clip's."""
-    x, y, codes, bottom = x.ravel(), y.ravel(), codes.ravel(), -bound if two_sided else _ZERO
-    for k in range(x.size):
-        value = x[k]
-        is_below, is_above = (value < bottom) | (two_sided & (value == bottom)), value >= bound
-        value = bound if is_above else (bottom if is_below else value)
-        y[k] = value if scale == _ZERO else _level(value / scale, low, high, half_up) * scale
-        codes[k] = ABOVE if is_above else (BELOW if is_below else int16(0))
+    for index in _runs(layout, share):
+        start, length, _ = _run(layout, index)
+        source = words(gradient, start, length, float32)
+        target, flags = words(passed, start, length, float32), blocked[start : start + length]
+        for k in range(length):
+            value = source[k]
+            target[k] = ZERO if flags[k] else value
 
 
-@_compiled()
-def fingerprint(words: ndarray) -> int:
+@inlined
+def _split_one(
+    x: float32,
+    gradient: float32,
+    needs_steps: bool | None,
+    lattice: Any,
+    half_up: bool | None,
+    margin: float | None,
+    clip: Any,
+) -> tuple[float32, float32, float32, float32, float32]:
+    """The gradient of ``x``, and the terms of ``split_gradient``'s sums."""
+    value, at_bottom, at_top = _clipped(x, clip)
+    below = above = error = bound = ZERO
+    if needs_steps is not None:
+        _, steps, level = _rounded(value, lattice[0], lattice[1], lattice[2], half_up)
+        first, last = _edges(lattice[1], lattice[2], margin)
+        below, above = gradient if steps < first else ZERO, gradient if steps > last else ZERO
+        inside = gradient if (steps >= first) & (steps <= last) else ZERO
+        error = level - steps
+        error = (error if abs(error) <= ONE else ZERO) * inside  # Neither infinity nor NaN.
+        gradient = gradient if margin is None else inside
+    if clip is not None:
+        bound = _bound_term(gradient, at_bottom & (x == x), at_top, clip[4], clip[5])
+        gradient = ZERO if at_bottom | at_top else gradient
+    return gradient, below, above, error, bound
+
+
+@inlined
+def _bound_term(
+    gradient: float32, at_bottom: Flag, at_top: Flag, bottom_share: Any, top_share: Any
+) -> float32:
+    if top_share is None:
+        return ZERO
+    share = float32(top_share) if at_top else (float32(bottom_share) if at_bottom else ZERO)
+    return gradient * share
+
+
+@compiled(reorder_sums=True)
+def split_gradient(
+    x: int,
+    gradient: int,
+    passed: int | None,
+    needs_steps: bool | None,
+    lattice: ndarray,
+    half_up: bool | None,
+    margin: float | None,
+    clip: Any,
+    layout: Layout,
+    share: Share,
+) -> ndarray:
+    """Write the gradient of ``x`` to ``passed``, working out again what forward did.
+
+    Returns sums for each channel: of the gradient below the range, of that above it, of that
+    inside times the rounding error, and of what the clip's bound gets.
+    """
+    sums = np.zeros((4, layout[1]), np.float64)
+    row_sums = np.zeros((4, layout[1]), float32)
+    first, second, third, fourth = row_sums[0], row_sums[1], row_sums[2], row_sums[3]
+    for index in _runs(layout, share):
+        start, length, c = _run(layout, index)
+        values, source = words(x, start, length, float32), words(gradient, start, length, float32)
+        if passed is not None:
+            target = words(passed, start, length, float32)
+        if _is_across(layout):
+            for k in range(length):
+                own = _lattice_of(lattice, k)
+                terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
+                if passed is not None:
+                    target[k] = terms[0]
+                first[k] += terms[1]
+                second[k] += terms[2]
+                third[k] += terms[3]
+                if clip is not None:
+                    fourth[k] += terms[4]
+            continue
+        own = _lattice_of(lattice, c)
+        below = above = error = bound = ZERO
+        for k in range(length):
+            terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
+            if passed is not None:
+                target[k] = terms[0]
+            below, above = below + terms[1], above + terms[2]
+            error, bound = error + terms[3], bound + terms[4]
+        for row, total in enumerate((below, above, error, bound)):
+            sums[row, c] += total
+    for row in range(4):
+        for c in range(layout[1]):
+            sums[row, c] += row_sums[row, c]
+    return sums
+
+
+@compiled
+def fingerprint(x: int, size: int) -> int:
     """A hash of 32-bit words that any one change, and almost any set of changes, alters."""
-    total = np.uint64(0)
-    for k in range(words.size):
-        position = np.uint32(np.uint32(k) * np.uint32(2654435761))
-        total += np.uint64(np.uint32(words[k] ^ position)) * np.uint64(position | np.uint32(1))
+    bits, total = words(x, 0, size, uint32), np.uint64(0)
+    for k in range(size):
+        position = uint32(uint32(k) * uint32(2654435761))
+        total += np.uint64(uint32(bits[k] ^ position)) * np.uint64(position | uint32(1))
     return int(total >> np.uint64(1)) ^ int(total & np.uint64(1))

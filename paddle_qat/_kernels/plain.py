@@ -4,59 +4,75 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer
 
 from .._compiling import is_tracing
+from . import autograd
+from .elementwise import (
+    Elementwise,
+    Window,
+    along,
+    elementwise_for,
+    finite_part,
+    round_to_even,  # noqa: F401
+    window_of,
+)
+from .reductions import reduce
 from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
 
 NAME = "plain Paddle ops"
-
-_IS_PADDLE_3_0 = paddle.__version__.startswith("3.0")
 
 concatenate = paddle.concat
 exp = paddle.exp
 floor = paddle.floor
 maximum = paddle.maximum
 minimum = paddle.minimum
-full_like = paddle.full_like
+stack = paddle.stack
+
+_CONSTANTS: dict[tuple[float, int, str], Tensor] = {}
+_MOST_CONSTANTS = 1024
 
 
 def constant(value: float) -> Tensor:
     return paddle.full([1], value, "float32")
 
 
+def full_like(x: Tensor, value: float) -> Tensor:
+    """In eager mode a row of float32 is made once, so nobody may write to it."""
+    shape = x.shape
+    if is_tracing() or len(shape) != 1 or shape[0] > 4096 or x.element_size() != 4:
+        return paddle.full_like(x, value)
+    key = value, shape[0], str(x.place)
+    if key not in _CONSTANTS:
+        if len(_CONSTANTS) == _MOST_CONSTANTS:
+            _CONSTANTS.clear()
+        _CONSTANTS[key] = paddle.full_like(x, value, "float32")
+    return _CONSTANTS[key]
+
+
 def at_least(x: Tensor, bound: float) -> Tensor:
     return paddle.clip(x, min=bound)
 
 
+def between(x: Tensor, low: float, high: float) -> Tensor:
+    return paddle.clip(x, float(low), float(high))
+
+
 def divide(x: Tensor, divisor: float) -> Tensor:
     # ``x / number`` multiplies by the reciprocal, which differs in the last place.
-    return x / paddle.full_like(x, divisor)
-
-
-def _mended_round(x: Tensor) -> Tensor:
-    """Ties to even, from a ``paddle.round`` that sends them away from zero, as 3.0's does."""
-    nearest = x.round()
-    return paddle.where((nearest - x).abs() == 0.5, (x * 0.5).round() * 2, nearest)
-
-
-round_to_even = _mended_round if _IS_PADDLE_3_0 else paddle.round
-
-
-def _clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    y = paddle.minimum(paddle.maximum(x, low), high)
-    return paddle.where(x.isnan(), x, y) if _IS_PADDLE_3_0 else y  # Its maximum drops NaN.
+    return x / full_like(x, divisor)
 
 
 def where(condition: Tensor, chosen: Tensor | float, other: Tensor | float) -> Tensor:
     if isinstance(chosen, (int, float)):
-        chosen = paddle.full_like(other, chosen)
+        chosen = full_like(other, chosen)
     if isinstance(other, (int, float)):
-        other = paddle.full_like(chosen, other)
+        other = full_like(chosen, other)
+    if condition.shape == chosen.shape == other.shape:  # Paddle's own checks take longer than it.
+        return paddle._C_ops.where(condition, chosen, other)
     return paddle.where(condition, chosen, other)
 
 
@@ -82,114 +98,80 @@ def read(state: Tensor) -> Tensor:
     return detached(max(writes, key=lambda op: op.id()).operand_source(0) if writes else state)
 
 
-def write(state: Tensor, rows: Sequence[Tensor]) -> None:
+def write(state: Tensor, rows: Sequence[Tensor] | Tensor) -> None:
     with paddle.no_grad():
-        paddle.assign(detached(paddle.stack(list(rows)).reshape(state.shape)), state)
+        stacked = paddle.stack(list(rows)) if isinstance(rows, Sequence) else rows
+        paddle.assign(detached(stacked.reshape(state.shape)), state)
 
 
-def along(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
-    """Shape one value per channel so that it broadcasts against ``x``."""
-    if axis is None:
-        return values.reshape([])
-    return values.reshape([-1 if dim == axis % x.ndim else 1 for dim in range(x.ndim)])
-
-
-def other_axes(x: Tensor, axis: int | None) -> list[int]:
-    """The axes that one range spans, once ``x`` has an extra last one."""
-    return [dim for dim in range(x.ndim + 1) if axis is None or dim != axis % x.ndim]
-
-
-def _finite_part(x: Tensor) -> Tensor:
-    return where(x.abs() < LARGEST, x, 0.0)
-
-
-def _reduced(x: Tensor, axis: int | None, reduce: Callable[[Tensor, Any], Tensor]) -> Tensor:
-    """A reduction that leaves out what is not finite."""
-    # The extra axis keeps the list of reduced axes from being empty, which would mean "all".
-    axes, x = other_axes(x, axis), detached(x).unsqueeze(-1)
-    # On the CPU, looking at the result is free, and NaN shows in it.
-    if not (is_tracing() or _IS_PADDLE_3_0) and x.place.is_cpu_place():
-        result = reduce(x, axes)
-        if (abs(result.numpy()) < LARGEST / max(x.size, 1)).all():
-            return result
-    return reduce(_finite_part(x), axes)
+def as_tensor(values: Tensor) -> Tensor:
+    return values
 
 
 def extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     """The smallest range that holds zero and every finite element."""
-    ends = _reduced(x, axis, lambda x, axes: paddle.stack([x.min(axes), x.max(axes)]))
-    low, high = ends.reshape([2, -1]).unbind()
-    return low.clip(max=0.0), high.clip(min=0.0)
+    finite = finite_part(detached(x))
+    return reduce(finite, axis, "min").clip(max=0.0), reduce(finite, axis, "max").clip(min=0.0)
 
 
 def mean_magnitude(x: Tensor, axis: int | None) -> Tensor:
-    return (
-        _reduced(x, axis, lambda x, axes: x.abs().astype("float64").mean(axes))
-        .reshape([-1])
-        .astype("float32")
-    )
-
-
-class _WithGradient(PyLayer):
-    """In eager mode this costs no pass forward, where an expression would cost several."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, parameter: Tensor | None, job: Callable[[], Any]) -> Tensor:
-        # A result that is among the arguments would count as an in-place op.
-        y, ctx.passes, ctx.slopes = job()
-        ctx.input_learns = not x.stop_gradient
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        passed = None
-        if ctx.input_learns:
-            passed = gradient if ctx.passes is None else where(ctx.passes, gradient, 0.0)
-        return passed if ctx.slopes is None else (passed, ctx.slopes.gradient(gradient))
+    magnitudes = finite_part(detached(x)).abs().astype("float64")
+    return reduce(magnitudes, axis, "mean").astype("float32")
 
 
 class _Slopes(NamedTuple):
-    """How each element moves with each row of a parameter."""
+    """How the elements move with each row of a parameter, in units of that row's rate."""
 
-    rows: Callable[[], list[Tensor]]
-    learning: Learning
+    parts: Callable[[Tensor], list[Tensor]]
+    """For each row, a tensor times the elements' slopes."""
+    parameter: Tensor
+    rate: Tensor | float
     axis: int | None
 
     def gradient(self, gradient: Tensor) -> Tensor:
-        axes = other_axes(gradient, self.axis)
-        sums = [(gradient * row).unsqueeze(-1).sum(axes).reshape([-1]) for row in self.rows()]
-        parameter = self.learning.parameter
-        return (
-            (paddle.stack(sums) * self.learning.rate)
-            .reshape(parameter.shape)
-            .astype(parameter.dtype)
-        )
+        sums = [reduce(part, self.axis, "sum") for part in self.parts(gradient.detach())]
+        rows = (sums[0] if len(sums) == 1 else paddle.stack(sums)) * self.rate
+        return rows.reshape(self.parameter.shape).astype(self.parameter.dtype)
 
     def zeros_with_gradient(self, x: Tensor) -> Tensor:
-        parameter = self.learning.parameter
-        rows = self.rows()
-        moves = (parameter - detached(parameter)).reshape([len(rows), -1]) * self.learning.rate
+        rows = self.parts(paddle.ones_like(x))
+        moves = (self.parameter - detached(self.parameter)).reshape([len(rows), -1]) * self.rate
         return sum(row * along(moves[index], x, self.axis) for index, row in enumerate(rows))
 
 
-def _needs_gradient(x: Tensor, parameter: Tensor | None = None) -> bool:
-    learns = parameter is not None and not parameter.stop_gradient
-    return paddle.is_grad_enabled() and (learns or not x.stop_gradient)
-
-
-def straight_through(
-    y: Tensor, x: Tensor, passes: Tensor | None = None, slopes: _Slopes | None = None
-) -> Tensor:
+def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tensor:
     """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
-    parameter = None if slopes is None else slopes.learning.parameter
-    if not _needs_gradient(x, parameter):
+    return _with_gradients(y, x, None if passes is None else window_of(passes), None)
+
+
+def _with_gradients(y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes | None) -> Tensor:
+    sources = autograd.learners(x, slopes and slopes.parameter)
+    if not sources:
         return y
-    if not is_tracing():
-        return _WithGradient.apply(x, parameter, lambda: (y, passes, slopes))
-    carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
-    carrier = carrier if passes is None else where(passes, carrier, 0.0)
-    y = y + (carrier - detached(carrier))
-    return y if slopes is None else y + slopes.zeros_with_gradient(x)
+    if is_tracing():
+        carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
+        carrier = carrier if window is None else window(carrier)
+        y = y + (carrier - detached(carrier))
+        return y if slopes is None else y + slopes.zeros_with_gradient(x)
+    if window is None and slopes is None:
+        return autograd.with_gradient_of(y, x)
+    input_learns = sources[0] is x
+
+    def backward(gradient: Tensor) -> list[Tensor]:
+        gradient = gradient.detach()
+        passed = [gradient if window is None else window(gradient)] if input_learns else []
+        return passed if slopes is None else [*passed, slopes.gradient(gradient)]
+
+    return autograd.with_gradients(y, x, sources, backward)
+
+
+def _level(
+    ops: Elementwise, steps: Tensor, lattice: Lattice, rounding: Rounding, offset: Tensor | None
+) -> Tensor:
+    level = ops.clamp(steps, lattice.low, lattice.high)
+    level = level if offset is None else level - ops.spread(offset)
+    level = (level + 0.5).floor() if rounding.half_up else ops.round(level)
+    return level if offset is None else level + ops.spread(offset)
 
 
 def quantize(
@@ -200,55 +182,65 @@ def quantize(
     learning: Learning | None = None,
 ) -> Tensor:
     # Without a range, endless limits and a tiny power of two as the scale change no value.
-    unranged = lattice.scale == 0
-    stand_ins = zip((2.0**-60, -math.inf, math.inf), lattice)
-    scale, low, high = (along(where(unranged, new, old), x, axis) for new, old in stand_ins)
-    value = detached(x)
-    steps = value / scale
-    level = _clamp(steps, low, high)
-    if rounding.half_steps:
-        offset = along(lattice.low - lattice.low.floor(), x, axis)
-        level = level - offset
-    level = (level + 0.5).floor() if rounding.half_up else round_to_even(level)
-    y = (level + offset if rounding.half_steps else level) * scale
-    if not _needs_gradient(x, learning and learning.parameter):
-        return y
-    if rounding.margin is None and learning is None:
+    is_ranged, ops = lattice.scale > full_like(lattice.scale, 0.0), elementwise_for(x, axis)
+    stand_ins = lattice.scale + 2.0**-60, -math.inf, math.inf
+    scale, low, high = used = Lattice(
+        *(where(is_ranged, *pair) for pair in zip(lattice, stand_ins))
+    )
+    offset = lattice.low - lattice.low.floor() if rounding.half_steps else None
+    steps = ops.divide(detached(x), scale)
+    y = ops.multiply(_level(ops, steps, used, rounding, offset), scale)
+    learning = learning if learning and autograd.learners(learning.parameter) else None
+    if learning is None and (rounding.margin is None or not autograd.learners(x)):
         return straight_through(y, x)
 
     margin = rounding.margin or 0.0
-    below, above = steps < low * EDGE_TOLERANCE - margin, steps > high * EDGE_TOLERANCE + margin
-    inside = ~(below | above)
-    passes = None if rounding.margin is None else inside
+    edges = low.scale(EDGE_TOLERANCE, -margin), high.scale(EDGE_TOLERANCE, margin)
     if learning is None:
-        return straight_through(y, x, passes)
+        return _with_gradients(y, x, ops.window(steps, *edges), None)
+    inside, has_two_ends = ops.window(steps, *edges), learning.parameter.shape[0] == 2
 
-    def rows() -> list[Tensor]:
-        error = y - where(inside, value, 0.0)
-        error = where(error == error, error, 0.0)
-        if learning.parameter.shape[0] == 1:
+    def parts(gradient: Tensor) -> list[Tensor]:
+        # Only ``steps`` is kept until backward: the user may have changed ``x`` or ``y`` by then.
+        error = finite_part(_level(ops, steps, used, rounding, offset) - inside(steps)) * gradient
+        if not has_two_ends:
             return [error]
-        low_share = along(lattice.low / (lattice.low - lattice.high), x, axis)
-        low_end = error * (below.astype("float32") + inside.astype("float32") * low_share)
+        low_share = lattice.low / (lattice.low - lattice.high)
+        below = error - ops.window(steps, edges[0], None)(error)
+        low_end = below + ops.multiply(inside(error), low_share)
         return [low_end, error - low_end]
 
-    return straight_through(y, x, passes, _Slopes(rows, learning, axis))
+    slopes = _Slopes(parts, learning.parameter, lattice.scale * learning.rate, axis)
+    return _with_gradients(y, x, None if rounding.margin is None else inside, slopes)
+
+
+def quantize_to_largest(x: Tensor, axis: int | None, last: float) -> Tensor:
+    """``quantize`` to ``-last..last`` over the largest magnitude, in half as many ops.
+
+    Every element gets its gradient.
+    """
+    value, ops = x.detach(), elementwise_for(x, axis)
+    scale = divide(reduce(finite_part(value).abs_(), axis, "max"), last)
+    # Without a range there are only zeros and what is not finite, and this scale keeps those.
+    scale = where(scale > full_like(scale, 0.0), scale, 2.0**127)
+    level = ops.round(ops.divide(value, scale).clip_(-last, last))
+    return straight_through(ops.multiply(level, scale), x)
 
 
 def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor:
     """Clip to ``[-bound, bound]`` or ``[0, bound]``; ``parameter`` gets the bound's gradient."""
-    value, top = detached(x), bound.reshape([])
-    y = _clamp(value, -top if two_sided else paddle.zeros_like(top), top)
-    if not _needs_gradient(x, parameter):
+    value, ops, zero = detached(x), elementwise_for(x, None), full_like(bound, 0.0)
+    y = ops.clamp(value, -bound if two_sided else zero, bound)
+    if not autograd.learners(x, parameter):
         return y
-    above, below = value >= top, value <= -top if two_sided else value < 0
+    within = bound * (1 - 2.0**-24)  # The next float32 below.
+    value = ops.kept(value)
+    inside = ops.window(value, -within if two_sided else zero, within)
+    above = ops.window(value, bound, None)
+    below = ops.window(value, None, -bound) if two_sided else None
 
-    def rows() -> list[Tensor]:
-        return [above.astype("float32") - below.astype("float32") * two_sided]
+    def parts(gradient: Tensor) -> list[Tensor]:
+        return [above(gradient) if below is None else above(gradient) - below(gradient)]
 
-    slopes = None if parameter.stop_gradient else _Slopes(rows, Learning(parameter, 1.0), None)
-    return straight_through(y, x, ~(above | below), slopes)
-
-
-def as_tensor(values: Tensor) -> Tensor:
-    return values
+    slopes = None if parameter.stop_gradient else _Slopes(parts, parameter, 1.0, None)
+    return _with_gradients(y, x, inside, slopes)

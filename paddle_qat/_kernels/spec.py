@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import paddle
@@ -9,8 +10,20 @@ import paddle
 Array = Any
 """One float32 per channel: a NumPy array for the fused kernel, a tensor for plain ops."""
 
+Layout = tuple[int, int, int]
+"""The sizes before a tensor's channel axis, of it, and after it."""
+
+Share = tuple[int, int]
+"""Which of how many threads a loop runs on."""
+
 LARGEST = 1e30
 """Magnitudes from here on are left out of ranges, like NaN, so that running sums stay finite."""
+
+SMALLEST_SCALE = 1e-37
+"""What a zero point's divisor is kept above."""
+
+SMALLEST_UNIT = 1e-30
+"""What a weight's mean magnitude is kept above, as the unit of a learned range."""
 
 EDGE_TOLERANCE = 1 + 2.0**-21
 """A value on the end of the range is inside it, though ``x / scale`` may land a few ulp beyond."""
@@ -42,3 +55,40 @@ class Learning(NamedTuple):
     parameter: paddle.Tensor
     rate: Array
     """The derivative of the logarithm of an end by the parameter."""
+
+
+class Clip(NamedTuple):
+    """What the fused kernel does to a value before it rounds: a ReLU, PACT, or both in turn.
+
+    What does not apply is ``None``, so that it is left out when the loops are compiled.
+    """
+
+    bottom: float
+    top: float | None
+    edge: float
+    """Values above this, and below the top, get a gradient."""
+    zeroes_nan: bool | None = None
+    bottom_share: float | None = None
+    top_share: float | None = None
+    """How much of the gradient that stops at each end goes to ``parameter``."""
+    parameter: paddle.Tensor | None = None
+
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return self[:-1]
+
+
+RELU = Clip(0.0, None, 0.0, zeroes_nan=True)  # As Paddle's does on the CPU.
+RELU6 = Clip(0.0, 6.0, 0.0)
+
+
+def learned_clip(
+    bound: float, parameter: paddle.Tensor, two_sided: bool, rectifier: Clip | None = None
+) -> Clip:
+    if rectifier is not None:
+        top = min(bound, rectifier.top or math.inf)
+        return Clip(0.0, top, 0.0, rectifier.zeroes_nan, 0.0, float(top == bound), parameter)
+    if two_sided:
+        return Clip(-bound, bound, -bound, None, -1.0, 1.0, parameter)
+    # The edge is the negative float32 nearest to zero that is not denormal.
+    return Clip(0.0, bound, -(2.0**-126), None, 0.0, 1.0, parameter)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from numpy import ndarray
+from .spec import Layout
 
 # Below this many elements, waking a thread costs more than it saves.
 _LEAST_SIZE = 1 << 20
@@ -32,32 +32,21 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS - 1, "paddle_qat")
 
 
-def are_worth_it(size: int) -> bool:
-    return size >= _LEAST_SIZE and _count() > 1
-
-
-def over_parts(
-    loop: Callable[..., Any], arrays: tuple[Any, ...], options: tuple[Any, ...] = ()
-) -> list[Any]:
-    """Run ``loop`` on parts of arrays of the shape ``[1, 1, size]``; some may be ``None``."""
-    size, count = arrays[0].size, _count()
-
-    def run_part(index: int) -> Any:
-        part = slice(size * index // count, size * (index + 1) // count)
-        pieces = (None if a is None else a.ravel()[part].reshape(1, 1, -1) for a in arrays)
-        return loop(*pieces, *options)
-
-    others = [_pool(os.getpid()).submit(run_part, index) for index in range(1, count)]
+def run(
+    loop: Callable[..., Any],
+    layout: Layout,
+    *arguments: Any,
+    merge: Callable[[Any, Any], Any] | None = None,
+) -> Any:
+    """``loop(*arguments, layout, share)`` for each thread's share, with the results merged."""
+    count = 1 if layout[0] * layout[1] * layout[2] < _LEAST_SIZE else _count()
+    if count <= 1:
+        return loop(*arguments, layout, (0, 1))
+    pool = _pool(os.getpid())
+    others = [pool.submit(loop, *arguments, layout, (index, count)) for index in range(1, count)]
     try:
-        first = run_part(0)
-    finally:  # The arrays are borrowed memory, which must outlive every thread.
-        results = [other.result() for other in others]
-    return [first, *results]
-
-
-def run(loop: Callable[..., Any], arrays: tuple[Any, ...], options: tuple[Any, ...] = ()) -> None:
-    first: ndarray = arrays[0]
-    if first.shape[1] == 1 and are_worth_it(first.size):
-        over_parts(loop, arrays, options)
-    else:
-        loop(*arrays, *options)
+        first = loop(*arguments, layout, (0, count))
+    finally:  # The loops work on borrowed memory, which must outlive every thread.
+        wait(others)
+    results = [other.result() for other in others]
+    return None if merge is None else functools.reduce(merge, results, first)

@@ -17,6 +17,7 @@ from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._passes import ForwardPass, StepCounter
 from ..wrappers._ports import Ports
+from ..wrappers._rectifier import QuantizedRectifier, is_stock_rectifier
 from ..wrappers._replaced_norms import norm_watches
 from ..wrappers._site import Site, SiteBuilder, move_like, site_key
 from ..wrappers._sync import RangeSync
@@ -71,6 +72,13 @@ class Applier:
     def _new_ports(self, name: str) -> Ports:
         return Ports(self._layers[name], name, self._plan.calls.get(name, 1), self._pass)
 
+    def _add_ports(self, name: str) -> None:
+        layer, ports = self._layers[name], self._new_ports(name)
+        if is_stock_rectifier(layer):
+            vars(QuantizedRectifier._wrap(layer))["_ports"] = ports
+        else:
+            ports.attach_as_hooks(layer)
+
     def _wrap(self, name: str) -> None:
         layer = self._layers[name]
         wrapper = wrapper_for(layer)
@@ -101,7 +109,7 @@ class Applier:
             for port in planned.ports:
                 layer = self._layers[port.layer]
                 if "_ports" not in vars(layer):
-                    self._new_ports(port.layer).attach_as_hooks(layer)
+                    self._add_ports(port.layer)
                 call = layer._ports.calls[port.call]
                 (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))
         return site

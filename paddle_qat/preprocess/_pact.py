@@ -9,10 +9,12 @@ from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
 from .._checks import check_flag, check_number
 from .._compiling import is_tracing
-from .._kernels import Array, Backend, backend_for
+from .._kernels import Array, Backend, Clip, backend_for
+from .._kernels.spec import learned_clip
 from .._plugin import Plugin, Starter, is_set
 
 _SMALLEST_ALPHA = 1e-4
+_LEAST_FLOAT32_ALPHA = float(np.float32(_SMALLEST_ALPHA))
 
 
 class PACT(Plugin, Starter):
@@ -75,13 +77,17 @@ class PACT(Plugin, Starter):
 
     def transform(self, x: Tensor) -> Tensor:
         ops = backend_for(x)
-        return ops.clip(x, *self.clip_for(ops, x))
-
-    def clip_for(self, ops: Backend, x: Tensor) -> tuple[Array, Tensor, bool]:
-        """The bound, the parameter that gets its gradient, and whether there are two sides."""
         if self.is_updating():
             self._update_alpha(ops, x)
-        return self.bound(ops), self.alpha, self.two_sided
+        return ops.clip(x, self.bound(ops), self.alpha, self.two_sided)
+
+    def as_clip(self, rectifier: Clip | None) -> Clip | None:
+        """The layer behind ``rectifier``, for the fused kernel, unless it has state to update."""
+        alpha = self._parameters["alpha"]
+        bound = alpha.item()
+        if not (bound >= _LEAST_FLOAT32_ALPHA and self.has_started()):
+            return None
+        return learned_clip(bound, alpha, self.two_sided, rectifier)
 
     def _update_alpha(self, ops: Backend, x: Tensor) -> None:
         alpha = ops.read(self.alpha)

@@ -108,15 +108,15 @@ class GetBounds(UpdatedRange):
         self._add_pending(plain, summary)
 
     def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
-        axes, x = plain.other_axes(x, self.axis), plain.detached(x).unsqueeze(-1)
+        x, axis = plain.detached(x), self.axis
         counted = x.abs() < plain.LARGEST**0.5
         if self.exclude_zeros:
             counted = counted & (x != 0)
         kept = plain.where(counted, x, 0.0)
-        rows = [values.sum(axes) for values in (kept, kept.abs(), kept.square())]
-        rows += [plain.where(counted, x, plain.LARGEST).min(axes)]
-        rows += [plain.where(counted, x, -plain.LARGEST).max(axes)]
-        rows = [row.reshape([-1]) for row in (*rows, counted.astype("float32").sum(axes))]
+        rows = [plain.reduce(values, axis, "sum") for values in (kept, kept.abs(), kept.square())]
+        rows += [plain.reduce(plain.where(counted, x, plain.LARGEST), axis, "min")]
+        rows += [plain.reduce(plain.where(counted, x, -plain.LARGEST), axis, "max")]
+        rows += [plain.reduce(counted.astype("float32"), axis, "sum")]
         if self.shard_group is None:
             return rows
         shards = gather(paddle.stack(rows), [paddle.distributed.get_group(self.shard_group)])

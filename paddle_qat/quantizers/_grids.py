@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Union
 
 from .._checks import check_bits, check_choice, check_flag
 from .._kernels import Array, Backend, Lattice
+from .._kernels.spec import SMALLEST_SCALE
 from ._formats import BoundedGrid
-
-_SMALLEST_SCALE = 1e-37
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class IntGrid:
         high = 0.5 if self.bits == 1 else 2 ** (self.bits - 1) - 1
         return high - self.steps, high
 
+    @functools.cached_property
+    def numbers(self) -> tuple[bool, float, float]:
+        """What the compiled ranges need of the grid."""
+        first, last = self.signed_limits
+        return bool(self.symmetric), float(first), float(last)
+
     def cover(self, ops: Backend, low: Array, high: Array) -> tuple[Array, Array]:
         """The smallest range of this grid's shape around the given one."""
         if not self.symmetric:
@@ -63,12 +69,12 @@ class IntGrid:
             scale = ops.maximum(ops.divide(low, first), ops.divide(high, last))
             return Lattice(scale, ops.full_like(scale, first), ops.full_like(scale, last))
         scale = ops.divide(high - low, self.steps)
-        zero_point = self._round_zero_point(ops, -low / ops.at_least(scale, _SMALLEST_SCALE))
-        zero_point = ops.minimum(ops.at_least(zero_point, 0), ops.full_like(scale, self.steps))
+        zero_point = self._zero_point(ops, low / ops.at_least(scale, SMALLEST_SCALE))
+        zero_point = ops.between(zero_point, 0, self.steps)
         return Lattice(scale, -zero_point, self.steps - zero_point)
 
-    def _round_zero_point(self, ops: Backend, zero_point: Array) -> Array:
-        return ops.floor(zero_point + 0.5)
+    def _zero_point(self, ops: Backend, low_in_steps: Array) -> Array:
+        return ops.floor(0.5 - low_in_steps)
 
 
 class SignOrStepGrid(IntGrid):
@@ -78,8 +84,8 @@ class SignOrStepGrid(IntGrid):
     def half_steps(self) -> bool:
         return True
 
-    def _round_zero_point(self, ops: Backend, zero_point: Array) -> Array:
-        return ops.floor(zero_point * 2 + 0.5) * 0.5
+    def _zero_point(self, ops: Backend, low_in_steps: Array) -> Array:
+        return ops.floor(0.5 - low_in_steps * 2) * 0.5
 
 
 Grid = Union[IntGrid, BoundedGrid]

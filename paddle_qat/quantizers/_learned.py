@@ -12,13 +12,12 @@ from paddle import Tensor
 
 from .._compiling import is_tracing
 from .._kernels import Array, Backend, Learning, host
+from .._kernels.spec import SMALLEST_UNIT
 from .._plugin import Starter, is_set, warn_if_unstarted
 from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
 from ._ranges import StoredRange
 from ._shards import AcrossShards
-
-_TINY = 1e-30
 
 
 class Learned(StoredRange, Starter):
@@ -39,7 +38,7 @@ class Learned(StoredRange, Starter):
     # Measured at 2 and 4 bits: 1 adapts too slowly for a short run, and 10 diverges under Momentum.
     GAIN = 3.0
     # No end strays further than e**10 from its start, whatever the learning rate.
-    _FURTHEST = 10.0
+    FURTHEST = 10.0
 
     def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         super().prepare(grid, axis, channels, of_weight)
@@ -111,7 +110,9 @@ class Learned(StoredRange, Starter):
         self.stretch.set_value(np.zeros(self.stretch.shape, np.float32))
 
     def _unit(self, ops: Backend, x: Tensor | None) -> Array:
-        return ops.at_least(ops.mean_magnitude(x, self.axis), _TINY) if self.of_weight else 1.0
+        if not self.of_weight:
+            return 1.0
+        return ops.at_least(ops.mean_magnitude(x, self.axis), SMALLEST_UNIT)
 
     def _start_unseen_weight(self, ops: Backend, x: Tensor | None) -> None:
         """Evaluation needs ends for now; training or calibration will still choose their own."""
@@ -122,7 +123,7 @@ class Learned(StoredRange, Starter):
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(ops, x)
         state = ops.read(self.state)
-        exponent = (ops.read(self.stretch) * self.GAIN).clip(-self._FURTHEST, self._FURTHEST)
+        exponent = (ops.read(self.stretch) * self.GAIN).clip(-self.FURTHEST, self.FURTHEST)
         factor = ops.exp(exponent) * self._unit(ops, x)
         return state[0] * factor[0], state[1] * factor[-1]
 
@@ -173,5 +174,5 @@ class Lsq(Learned):
         shape = x.shape if self.of_weight else x.shape[1:]
         sharing = abs(math.prod(shape)) / self.channels
         step = ops.read(self.step)
-        slope = 1 / ops.where(step == 0, 1.0, step)
+        slope = 1 / ops.where(ops.maximum(step, -step) > 0, step, 1.0)
         return Learning(self.step, slope / math.sqrt(sharing * self._top_level()))

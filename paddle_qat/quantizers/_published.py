@@ -94,7 +94,7 @@ class DSQ(_SiteBits, Starter):
             else:
                 self.notice.warn_unseen(f"DSQ on {self.site}" if self.site else "This DSQ")
         change = (self.change * Learned.GAIN).clip(-10, 10)
-        unranged = start[1] == 0
+        unranged = start[1] <= 0
         span = plain.where(unranged, 1.0, start[1])
         low, steps = start[0] + span * change[0], 2**self.bits - 1
         width = span * change[1].exp() / steps

@@ -13,15 +13,17 @@ from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._compiling import is_tracing
-from .._kernels import Backend, Lattice, Rounding, plain
+from .._kernels import Backend, Clip, Lattice, Rounding, backend_for, plain, release
 from .._plugin import Plugin, Shards, SiteInfo
+from ._compiled import COMPILED
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
 from ._learned import Learned
-from ._ranges import Fixed, MeanMagnitude, MinMax, MovingAverage, Range
+from ._ranges import Fixed, MeanMagnitude, MinMax, Range
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
+_PLAINEST = Rounding(half_up=False, half_steps=False, margin=None)
 
 
 class Notice:
@@ -178,16 +180,16 @@ class Quantizer(Plugin):
         """Fail here, because the fused kernel trusts that there is a scale for each channel."""
         if not self._prepared:
             self._prepare_for_shape(tuple(x.shape))
-        source = self.range
+        source, shape = self._sub_layers["range"], x.shape
         if isinstance(self.layout, Groups):
-            if tuple(x.shape) != self.layout.shape:
+            if tuple(shape) != self.layout.shape:
                 raise ValueError(
                     f"{self._name()} has groups for shape {list(self.layout.shape)}, "
                     f"but got {list(x.shape)}."
                 )
             return
-        has_axis = -x.ndim <= source.axis < x.ndim
-        if not (has_axis and (source.dynamic or x.shape[source.axis] == source.channels)):
+        has_axis = -len(shape) <= source.axis < len(shape)
+        if not (has_axis and (source.dynamic or shape[source.axis] == source.channels)):
             raise ValueError(
                 f"{self._name()} has ranges for {source.channels} channels on axis "
                 f"{source.axis}, but got shape {list(x.shape)}."
@@ -203,14 +205,30 @@ class Quantizer(Plugin):
     def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
-    def can_share_a_pass(self) -> bool:
-        """Whether a clip in front can be left to the kernel, through ``transform``'s backend."""
-        source = self.range
-        is_simple = type(source) in (MovingAverage, MinMax, Fixed) and source.shard_group is None
+    def in_one_pass(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
+        """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
+        source, ops = self._sub_layers["range"], backend_for(x)
+        fit = COMPILED.get(type(source))
+        is_usual = type(self.grid) is IntGrid and source.shard_group is None
         is_idle = self.collector is None and self.padding is None
-        return is_simple and is_idle and self.is_affine and not self.per_channel
+        if fit is None or ops is plain or not (is_usual and is_idle):
+            return None
+        if self.per_channel:
+            self._check_channels(x)
+        job = ops.Job(self.arrange(x), source.axis, clip)
+        fitted = fit(ops, job, source, self)
+        if fitted is None:
+            return None
+        y = job.quantize(fitted[0], self._rounding, fitted[1])
+        if source.of_weight and self.layout is None:
+            release.allow(y, job.values)
+        return self.restore(y, x)
 
-    def transform(self, x: Tensor, backend: Any = None) -> Tensor:
+    def transform(self, x: Tensor) -> Tensor:
+        y = self.in_one_pass(x)
+        return self._step_by_step(x) if y is None else y
+
+    def _step_by_step(self, x: Tensor) -> Tensor:
         if self.per_channel:
             self._check_channels(x)
         values = self.arrange(x)
@@ -220,23 +238,33 @@ class Quantizer(Plugin):
             self.collector(sample)
             return x
         source, grid = self.range, self.grid
-        ops = source.backend(x, backend if isinstance(grid, IntGrid) else plain)
+        ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
         if self.is_updating():
             source.observe(ops, sample, quantizing=True)
         elif not is_tracing() and not source.is_known():
             self.notice.warn_unseen(self._name(), only_zeros=source.has_seen_data())
-        if isinstance(grid, IntGrid):
+        if ops is plain and sample is values and self._spans_largest_magnitude():
+            y = plain.quantize_to_largest(values, source.axis, grid.signed_limits[1])
+        elif isinstance(grid, IntGrid):
             lattice, learning = self._lattice(ops, sample), source.learning(ops, values)
             y = ops.quantize(values, lattice, source.axis, self._rounding, learning)
         else:
             y = self._quantize_to_bound(grid, values, sample)
         return self.restore(y, x)
 
+    def _spans_largest_magnitude(self) -> bool:
+        """Whether, in eager mode, it is the usual quantizer of a weight at 8 bits."""
+        source, grid = self.range, self.grid
+        if is_tracing() or type(source) is not MinMax or type(grid) is not IntGrid:
+            return False
+        is_mirrored = grid.symmetric and grid.narrow and grid.bits > 2
+        return is_mirrored and source.clipping_coeff == 1 and self._rounding == _PLAINEST
+
     def _quantize_to_bound(self, grid: BoundedGrid, x: Tensor, sample: Tensor) -> Tensor:
         bound = plain.along(self._bound(sample), x, self.range.axis)
         y, inside = grid.quantize(plain.detached(x), bound)
         if not isinstance(self.range, Fixed):
-            unranged = (bound == 0).expand_as(x)
+            unranged = (bound <= 0).expand_as(x)
             y, inside = paddle.where(unranged, plain.detached(x), y), inside | unranged
         return plain.straight_through(y, x, None if self.gradient == "identity" else inside)
 

@@ -235,17 +235,14 @@ class MovingAverage(StoredRange):
     def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
         low, high, batches = summary
         state = ops.read(self.state)
-        old = before = [state[0], state[1], state[2]]
-        if self.start is not None:
-            unseen, start = old[2] == 0, (-self.start, self.start, 1.0)
-            before = [ops.where(unseen, a, b) for a, b in zip(start, old)]
         # A batch of zeros says nothing about the range, and many would shrink it to nothing.
-        informative = high > low
-        rows = [
-            ops.where(informative, total * self.momentum + term, kept)
-            for total, term, kept in zip(before, (low, high, 1.0), old)
-        ]
-        ops.write(self.state, [*rows, state[3] + batches])
+        informative, zero, one = high > low, ops.full_like(low, 0.0), ops.full_like(low, 1.0)
+        weight, kept = ops.where(informative, one, zero), ops.where(informative, self.momentum, one)
+        if self.start is not None:
+            first = ops.where(state[2] > zero, zero, weight)
+            state = state + ops.stack([first * -self.start, first * self.start, first, zero])
+        decayed = state * ops.stack([kept, kept, kept, one])
+        ops.write(self.state, decayed + ops.stack([low, high, weight, batches]))
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         low, high = self._stored_ends(ops)

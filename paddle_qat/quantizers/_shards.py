@@ -7,21 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer
 
 from .._kernels import Array, Backend, Lattice, Learning, Rounding
 from .._ranks import gather, gather_objects, total
-
-
-class _SummedGradient(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, groups: list[Any]) -> Tensor:
-        ctx.groups = groups
-        return parameter.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return total(gradient, ctx.groups)
 
 
 class AcrossShards:
@@ -51,7 +39,7 @@ class AcrossShards:
         self, x: Tensor, lattice: Lattice, axis: int | None, rounding: Rounding, learning: Any
     ) -> Tensor:
         if learning is not None and paddle.is_grad_enabled():
-            learning = Learning(
-                _SummedGradient.apply(learning.parameter, self._groups), learning.rate
-            )
+            parameter = learning.parameter.clone()
+            parameter.register_hook(lambda gradient: total(gradient, self._groups))
+            learning = Learning(parameter, learning.rate)
         return self._ops.quantize(x, lattice, axis, rounding, learning)

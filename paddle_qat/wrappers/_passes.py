@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._compiling import entry_point, is_tracing
+from .._kernels import places
 from .._plugin import ExactState
 from .._recompute import is_recomputing
 from ._sync import RangeSync
@@ -34,8 +35,15 @@ def add_hook(
         layer._forward_post_hooks_always_called[key] = True
 
 
+def has_hooks(layer: nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
 class StepCounter(ExactState):
     """The number of training passes so far, the one under way included."""
+
+    _is_traced = False
+    """Whether a program exists that counts without telling Python."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,10 +51,19 @@ class StepCounter(ExactState):
 
     def tick(self) -> None:
         paddle.assign(self.steps + 1, self.steps)
+        self._is_traced |= is_tracing()
+        if "steps" in self.host_copies:
+            self.host_copies["steps"] += 1
 
     def has_reached(self, step: int) -> bool | Tensor:
         """A traced program outlives the step that it was traced in, so it gets a tensor."""
-        return (self.steps >= step).reshape([]) if is_tracing() else self.steps.item() >= step
+        steps = self.steps
+        if is_tracing():
+            return (steps >= step).reshape([])
+        known = {} if self._is_traced or places.is_on_cpu(steps) else self.host_copies
+        if "steps" not in known:
+            known["steps"] = steps.item()
+        return known["steps"] >= step
 
 
 class ForwardPass:

@@ -10,8 +10,9 @@ from paddle import Tensor, nn
 
 from .._checks import shown
 from .._compiling import entry_point
-from .._structure import Path, positional_names, replace_at
-from ._passes import ForwardPass, add_hook
+from .._kernels import Clip
+from .._structure import Path, is_float_tensor, positional_names, replace_at
+from ._passes import ForwardPass, add_hook, has_hooks
 from ._site import Site
 
 # Paddle's layers take their input under either keyword.
@@ -55,23 +56,42 @@ class Ports:
 
     @entry_point
     def enter(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        # ``jit.save`` calls the model's own pre-hooks without keyword arguments.
+        arguments = self.quantize_inputs(args, kwargs or {})
+        return arguments[0] if kwargs is None else arguments
+
+    @entry_point
+    def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
+        return self.quantize_outputs(output)
+
+    def quantize_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         call = self._next_call()
         inputs = call.inputs if self._forward_pass is None else self._inputs_to_quantize(call)
         for path, site in inputs:
+            if path == (0,) and args and is_float_tensor(args[0]):  # The usual case, spelled out.
+                args = self._apply(site, args[0]), *args[1:]
+                continue
             apply = functools.partial(self._apply, site)
-            keyword = self._keyword(path[0], args, kwargs or {})
+            keyword = self._keyword(path[0], args, kwargs)
             if keyword is None:
                 args = replace_at(args, path, apply)
             else:
                 kwargs = replace_at(kwargs, (keyword, *path[1:]), apply)
-        # ``jit.save`` calls the model's own pre-hooks without keyword arguments.
-        return args if kwargs is None else (args, kwargs)
+        return args, kwargs
 
-    @entry_point
-    def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
+    def quantize_outputs(self, output: Any) -> Any:
         for path, site in self.current.outputs:
             output = replace_at(output, path, functools.partial(self._apply, site))
         return output
+
+    def rectify_and_quantize(self, x: Tensor, rectifier: Clip) -> Tensor | None:
+        """``quantize_outputs`` of ``x`` behind ``rectifier``, if the fused kernel can do both."""
+        outputs, forward_pass = self.current.outputs, self._forward_pass
+        if len(outputs) != 1 or not isinstance(x, Tensor) or has_hooks(site := outputs[0][1]):
+            return None
+        if forward_pass is not None and forward_pass.is_open:
+            forward_pass.ran[site.key] = True
+        return site.behind(rectifier, x)
 
     def _keyword(self, key: int | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if isinstance(key, str):
@@ -121,11 +141,11 @@ class Ports:
     def _apply(self, site: Site, x: Tensor) -> Tensor:
         forward_pass = self._forward_pass
         if forward_pass is None or not forward_pass.is_open:
-            return site(x)
+            return site.call(x)
         forward_pass.ran[site.key] = True
         if not site.is_shared:
-            return site(x)
+            return site.call(x)
         earlier = forward_pass.shared_results.get(site.key)
         if earlier is None or earlier[0] is not x:
-            earlier = forward_pass.shared_results[site.key] = (x, site(x))
+            earlier = forward_pass.shared_results[site.key] = (x, site.call(x))
         return earlier[1]

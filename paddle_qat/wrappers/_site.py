@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 
 from .._checks import add_context
 from .._compiling import entry_point, is_tracing, traceable
-from .._kernels import backend_for, plain
+from .._kernels import Clip, backend_for, plain
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from .._settings import LayerSpec, Settings
@@ -21,7 +21,9 @@ from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
 from ._format import describe
-from ._passes import ForwardPass, add_hook
+from ._passes import ForwardPass, add_hook, has_hooks
+
+_OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary)}
 
 
 def site_key(role: str, path: Path) -> str:
@@ -82,34 +84,58 @@ class Site(nn.Layer):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        if not self.enabled:
-            return x
-        preprocess = self.preprocess
-        if preprocess is not None and self._makes_one_pass(x):
-            ops = backend_for(x)
-            return self.quantizer.transform(x, ops.Clipped(*preprocess.clip_for(ops, x)))
-        return self.prepare_and_quantize(x)[1]
+        return self._forward(x)
+
+    def call(self, x: Tensor) -> Tensor:
+        """``self(x)`` from within an entry point, without what Paddle spends on a call."""
+        return self(x) if has_hooks(self) else self._forward(x)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        y = self.in_one_pass(x)
+        if y is not None:
+            return y
+        return self.prepare_and_quantize(x)[1] if self.enabled else x
 
     def is_ours_alone(self) -> bool:
         """Whether only the package's own code takes part, so that it may take short cuts."""
-        return "prepare_and_quantize" not in self.__dict__ and all(
-            type(plugin) in (PACT, Quantizer, Binary)
-            and not (plugin._forward_pre_hooks or plugin._forward_post_hooks)
-            for plugin in self._sub_layers.values()
-        )
+        for slot, plugin in self._sub_layers.items():
+            is_replaced = "transform" in plugin.__dict__ or "forward" in plugin.__dict__
+            if type(plugin) not in _OWN_PLUGINS.get(slot, ()) or is_replaced or has_hooks(plugin):
+                return False
+        return "prepare_and_quantize" not in self.__dict__
 
-    def _makes_one_pass(self, x: Tensor) -> bool:
-        if not self.training or backend_for(x) is plain or x.dtype != paddle.float32:
+    def in_one_pass(self, x: Tensor) -> Tensor | None:
+        """``forward``, if the fused kernel can do all of it at once. If not, nothing changes."""
+        return self._one_pass(x, None) if self._suits_fused_kernel(x) else None
+
+    def behind(self, rectifier: Clip, x: Tensor) -> Tensor | None:
+        """``forward`` of ``x`` after a ReLU or ReLU6, if the fused kernel can do that part."""
+        if not self._suits_fused_kernel(x):
+            return None
+        y = self._one_pass(x, rectifier)
+        if y is not None:
+            return y
+        # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
+        return self.prepare_and_quantize(backend_for(x).apply_clip(x, rectifier))[1]
+
+    def _suits_fused_kernel(self, x: Tensor) -> bool:
+        if not self.enabled or backend_for(x) is plain or not self.is_ours_alone():
             return False
-        is_fusable = self.is_ours_alone() and type(self.preprocess) is PACT and 0 not in x.shape
-        has_counter = self.forward_pass is not None and self.forward_pass.counter is not None
-        quantizer = self.quantizer
-        return (
-            is_fusable
-            and not has_counter
-            and type(quantizer) is not PACT
-            and quantizer.can_share_a_pass()
-        )
+        return x.dtype == paddle.float32 and 0 not in x.shape
+
+    def _one_pass(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
+        forward_pass, plugins = self.forward_pass, self._sub_layers
+        # Outside a pass of the whole model, asking whether a delay is over counts as a call.
+        if (
+            forward_pass
+            and forward_pass.counter
+            and not (forward_pass.is_open and self._is_active())
+        ):
+            return None
+        if "preprocess" not in plugins:
+            return plugins["quantizer"].in_one_pass(x, rectifier)
+        clip = plugins["preprocess"].as_clip(rectifier)
+        return None if clip is None else plugins["quantizer"].in_one_pass(x, clip)
 
     def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
         """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""

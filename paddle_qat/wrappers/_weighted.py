@@ -11,9 +11,10 @@ from paddle import Tensor, nn
 
 from .._checks import check_keywords
 from .._compiling import entry_point
-from .._kernels import Array, Backend, backend_for, plain
+from .._kernels import Array, Backend, backend_for, plain, release
 from .._plugin import Plugin, Role, SiteInfo
 from .._recipes import paddle_recipe
+from .._recompute import is_recomputing
 from .._settings import SETTING_NAMES, LayerSpec, Settings
 from .._structure import Path
 from ..quantizers import Quantizer
@@ -186,13 +187,17 @@ class WeightedWrapper(Wrapper):
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ports = self._ports
-        args, kwargs = ports.enter(self, args, kwargs)
-        return ports.leave(self, args, self._compute(args, kwargs))
+        args, kwargs = ports.quantize_inputs(args, kwargs)
+        return ports.quantize_outputs(self._compute(args, kwargs))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
-        site, fold = self.weight_site, self._fold
+        site, fold = self._sub_layers.get("weight_site"), self._fold
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
+        if self.training and (fold is None or fold.commutes) and not self._is_aqt_mode():
+            weight = site.in_one_pass(self.weight)
+            if weight is not None:
+                return self._compute_and_release(weight, args, kwargs)
         weights, weight, change = self._remembered(site, self._operands)
         operands = {"weight": weight}
         if fold is None:
@@ -205,6 +210,17 @@ class WeightedWrapper(Wrapper):
         if float_y is not None or change is not None:
             fold.handover = Handover(y, float_y, change)
         return y
+
+    def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
+        self._ports.current.remembered = None
+        y = self._float_forward({"weight": weight}, args, kwargs)
+        if release.is_allowed(weight) and self._is_one_op() and not is_recomputing():
+            release.until_backward(weight, y)
+        return y
+
+    def _is_one_op(self) -> bool:
+        """Whether backward reaches the weight through the output alone."""
+        return self._is_stock() and self._stock in (nn.Linear, nn.Conv2D, nn.Conv2DTranspose)
 
     def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
         """The weights, the one to compute with, and what rounding adds to the folded bias."""
@@ -245,7 +261,8 @@ class WeightedWrapper(Wrapper):
         return Weights(*site.prepare_and_quantize(self.weight, factor), factor)
 
     def _is_aqt_mode(self) -> bool:
-        quantizer = self.weight_site and self.weight_site.quantizer
+        site = self._sub_layers.get("weight_site")
+        quantizer = site and site._sub_layers.get("quantizer")
         return isinstance(quantizer, Quantizer) and quantizer.mode == "aqt"
 
     def _weight_factor(self) -> Tensor | None:

@@ -1,0 +1,129 @@
+"""The usual ranges and ``IntGrid.fit``, compiled: as NumPy calls they cost more than a small loop.
+
+Each function gives the very bits that the range's own arithmetic does, as a lattice for ``loops``.
+``grid`` is ``IntGrid.numbers``.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import float32, ndarray
+
+from .jit import HALF, ONE, ZERO, compiled, inlined, words
+from .spec import SMALLEST_SCALE, SMALLEST_UNIT
+
+
+@inlined
+def _fit(lattice: ndarray, c: int, low: float32, high: float32, grid: Any) -> None:
+    is_symmetric, first, last = grid[0], float32(grid[1]), float32(grid[2])
+    if is_symmetric:
+        scale = max(low / first, high / last)
+    else:
+        steps = last - first
+        scale = (high - low) / steps
+        zero_point = np.floor(-low / max(scale, float32(SMALLEST_SCALE)) + HALF)
+        first = -min(max(zero_point, ZERO), steps)
+        last = steps + first
+    lattice[0, c], lattice[1, c], lattice[2, c] = scale, first, last
+
+
+@compiled
+def is_ranged(lattice: ndarray) -> bool:
+    has_zero = False
+    for c in range(lattice.shape[1]):
+        has_zero |= lattice[0, c] == ZERO
+    return not has_zero
+
+
+@compiled
+def clip_ends(ends: ndarray, bottom: float, top: float) -> None:
+    for c in range(ends.shape[1]):
+        ends[0, c], ends[1, c] = max(ends[0, c], float32(bottom)), min(ends[1, c], float32(top))
+
+
+@compiled
+def means(sums: ndarray, count: int) -> ndarray:
+    result = np.empty(len(sums), float32)
+    for c in range(len(sums)):
+        result[c] = sums[c] / count
+    return result
+
+
+@compiled
+def min_max(ends: ndarray, coefficient: float, grid: Any) -> ndarray:
+    lattice = np.empty((3, ends.shape[1]), float32)
+    for c in range(ends.shape[1]):
+        _fit(lattice, c, ends[0, c] * float32(coefficient), ends[1, c] * float32(coefficient), grid)
+    return lattice
+
+
+@compiled
+def moving_average(
+    address: int, channels: int, ends: ndarray | None, momentum: float, start: Any, grid: Any
+) -> ndarray:
+    """Take in a batch's ``ends``, if there are any, and return the lattice after that."""
+    state, lattice = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
+    for c in range(channels):
+        if ends is not None:
+            low, high = ends[0, c], ends[1, c]
+            if grid[0]:
+                low, high = (
+                    min(low, high * float32(grid[1] / grid[2])),
+                    max(high, low * float32(grid[2] / grid[1])),
+                )
+            before = state[0, c], state[1, c], state[2, c]
+            if start is not None and state[2, c] == ZERO:
+                before = -float32(start), float32(start), ONE
+            if high > low:
+                for row, term in enumerate((low, high, ONE)):
+                    state[row, c] = before[row] * float32(momentum) + term
+            state[3, c] += ONE
+        weight = max(state[2, c], ONE)
+        _fit(lattice, c, state[0, c] / weight, state[1, c] / weight, grid)
+    return lattice
+
+
+@inlined
+def _growth(stretch: float32, gain: float, furthest: float) -> float32:
+    exponent: Any = np.float64(stretch * float32(gain))
+    exponent = -furthest if exponent < -furthest else exponent
+    return float32(math.exp(furthest if exponent > furthest else exponent))
+
+
+@compiled
+def learned(
+    state_address: int,
+    stretch_address: int,
+    channels: int,
+    magnitudes: ndarray | None,
+    gain: float,
+    furthest: float,
+    grid: Any,
+) -> ndarray:
+    rows = 1 if grid[0] else 2
+    state = words(state_address, 0, (4, channels), float32)
+    stretch = words(stretch_address, 0, (rows, channels), float32)
+    lattice = np.empty((3, channels), float32)
+    for c in range(channels):
+        unit = ONE
+        if magnitudes is not None:
+            unit = max(magnitudes[c], float32(SMALLEST_UNIT))
+        lower = _growth(stretch[0, c], gain, furthest) * unit
+        upper = lower if rows == 1 else _growth(stretch[1, c], gain, furthest) * unit
+        _fit(lattice, c, state[0, c] * lower, state[1, c] * upper, grid)
+    return lattice
+
+
+@compiled
+def end_gradients(sums: ndarray, lattice: ndarray, rows: int) -> ndarray:
+    """From ``split_gradient``'s sums, those of the logarithms of the two ends, or of both."""
+    gradients = np.zeros((rows, lattice.shape[1]), float32)
+    for c in range(lattice.shape[1]):
+        scale, low, high = lattice[0, c], lattice[1, c], lattice[2, c]
+        error = sums[2, c] / (high - low)
+        gradients[0, c] += scale * low * (sums[0, c] - error)
+        gradients[rows - 1, c] += scale * high * (sums[1, c] + error)
+    return gradients

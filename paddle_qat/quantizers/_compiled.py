@@ -1,0 +1,61 @@
+"""The recipes' ranges in one call of the fused kernel, where their own arithmetic takes dozens.
+
+Each function returns the very lattice that the range would, or ``None``, having changed nothing,
+in any case but the usual one. Layers' own dicts are read because their attributes are slow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Optional
+
+from numpy import ndarray
+
+from .._kernels import Backend, Learning
+from .._plugin import Plugin
+from ._learned import Learned
+from ._ranges import MinMax, MovingAverage
+
+Fit = Optional[tuple[ndarray, Optional[Learning]]]
+
+
+def _min_max(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    return ops.ranges.min_max(job.extremes(), source.clipping_coeff, source.grid.numbers), None
+
+
+def _moving_average(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    buffers, channels = source._buffers, source.channels
+    state = ops.state_address(buffers["state"], 4 * channels)
+    if state is None or source.of_weight or "pending" in buffers:
+        return None
+    ends = job.extremes() if quantizer.is_updating() else None
+    lattice = ops.ranges.moving_average(
+        state, channels, ends, source.momentum, source.start, source.grid.numbers
+    )
+    # Evaluation without a range gets a warning.
+    return (lattice, None) if ends is not None or ops.ranges.is_ranged(lattice) else None
+
+
+def _learned(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    grid, channels, stretch = source.grid, source.channels, source._parameters["stretch"]
+    addresses = (
+        ops.state_address(source._buffers["state"], 4 * channels),
+        ops.state_address(stretch, channels if grid.symmetric else 2 * channels),
+    )
+    if None in addresses or not source._buffers["started"].item():
+        return None
+    if source.of_weight and job.clip is not None:
+        return None
+    magnitudes = job.mean_magnitude() if source.of_weight else None
+    lattice = ops.ranges.learned(
+        *addresses, channels, magnitudes, source.GAIN, source.FURTHEST, grid.numbers
+    )
+    return lattice, None if stretch.stop_gradient else Learning(stretch, source.GAIN)
+
+
+COMPILED: dict[type, Callable[[Backend, Any, Any, Plugin], Fit]] = {
+    MinMax: _min_max,
+    MovingAverage: _moving_average,
+    Learned: _learned,
+}
+"""By exact type, because a subclass may do anything."""
