@@ -1,4 +1,4 @@
-"""One quantizer beside ReLU, evaluation at batch 1, memory, and growth with size. One thread."""
+"""One quantizer's time and ops, evaluation at batch 1, memory, and growth. One thread."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import argparse
 import gc
 import tracemalloc
 from collections.abc import Callable
+from unittest import mock
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.nn.quant.quant_layers import FakeQuantMovingAverageAbsMax
@@ -18,7 +20,9 @@ from timing import interleaved, processor, ratio
 from training_step import MODELS, DocumentedPact, training_step
 
 import paddle_qat
+from paddle_qat._kernels import places
 from paddle_qat.preprocess import PACT
+from paddle_qat.quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
 
 
 def site(**settings: object) -> nn.Layer:
@@ -36,20 +40,75 @@ def there_and_back(layer: Callable, shape: list[int]) -> Callable[[], object]:
     return run
 
 
+def always_clipping() -> nn.Layer:
+    """A range that lags far behind. On one repeated tensor the default's clips nothing."""
+    layer = site(
+        act_quantize_layer=Quantizer(IntGrid(8, False), MovingAverage(1), gradient="rounded")
+    )
+    for _ in range(1000):
+        layer(paddle.to_tensor([-2.0, 2.0]))
+    return layer
+
+
 def one_quantizer() -> None:
     for shape, rounds in (([64, 16, 14, 14], 300), ([32, 64, 56, 56], 25)):
-        layers = {
-            "ReLU": nn.ReLU(),
+        ours = {
             "8 bits": site(),
+            "8 bits, clipping": always_clipping(),
             "4 bits": site(activation_bits=4),
-            "PACT": site(act_preprocess_layer=PACT),
-            "theirs": nn.Sequential(DocumentedPact(), FakeQuantMovingAverageAbsMax()),
         }
+        with_pact = {
+            "PACT": site(act_preprocess_layer=PACT),
+            "PACT, clipping": site(act_preprocess_layer=PACT(2.0)),
+        }
+        theirs = nn.Sequential(DocumentedPact(), FakeQuantMovingAverageAbsMax())
+        layers = {"ReLU": nn.ReLU(), "theirs": theirs} | ours | with_pact
         seconds = interleaved({n: there_and_back(x, shape) for n, x in layers.items()}, rounds)
         print(f"one quantizer on {shape}, forward and backward")
-        for name in ("8 bits", "4 bits"):
+        print(f"  ReLU: {np.median(seconds['ReLU']) * 1e6:.0f} µs")
+        for name in ours:
             print(f"  {name} over ReLU: {ratio(seconds[name], seconds['ReLU'])}")
-        print(f"  with PACT, the built-in over ours: {ratio(seconds['theirs'], seconds['PACT'])}")
+        for name in with_pact:
+            print(
+                f"  the built-in with PACT over {name}: {ratio(seconds['theirs'], seconds[name])}"
+            )
+
+
+def channel_axes() -> None:
+    """A loop that does not vectorise would take several times as long as its twin."""
+    print("a 512 by 512 weight, per channel over per tensor")
+    for source in (MinMax(), Learned()):
+        runs = {
+            axis: there_and_back(
+                Quantizer(IntGrid(4), source, axis is not None, axis=axis), [512] * 2
+            )
+            for axis in (None, 0, 1)
+        }
+        seconds = interleaved(runs, 200)
+        cells = (f"axis {axis} {ratio(seconds[axis], seconds[None])}" for axis in (0, 1))
+        print(f"  {type(source).__name__}: {', '.join(cells)}")
+
+
+def launches(run: Callable[[], object]) -> int:
+    """Paddle's own count of the kernels that it called, without those that only make a view."""
+    run()
+    paddle.amp.debugging.enable_operator_stats_collection()
+    run()
+    calls = paddle.base.core.get_low_precision_op_list()
+    paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+    counts = (text for name, text in calls.items() if not name.startswith(("reshape", "slice")))
+    return sum(int(count) for text in counts for count in text.split(","))
+
+
+def device_ops() -> None:
+    print("ops that a GPU would launch for one quantizer, forward and backward")
+    for bits in (8, 4):
+        layer = paddle_qat.quantize(nn.Linear(8, 8), weight_bits=bits, activation_bits=bits)
+        with mock.patch.object(places, "is_on_cpu", return_value=False):
+            weight, inputs = (
+                launches(there_and_back(x, [8, 8])) for x in (layer.weight_site, layer.input_site)
+            )
+        print(f"  {bits} bits: {weight} for a weight, {inputs} for an activation")
 
 
 def evaluation() -> None:
@@ -101,9 +160,11 @@ def growth() -> None:
         model = paddle_qat.quantize(nn.Sequential(*(nn.Linear(64, 64) for _ in range(layers))))
         return training_step(model, paddle.randn([64, 64]))
 
+    # Both tensors are beyond the caches, and beyond the 32 MiB up to which glibc reuses pages.
     print("at ten times the size: time, memory")
     for name, make, small in (
-        ("tensor", lambda n: there_and_back(site(), [n]), 4_000_000),
+        ("tensor", lambda n: there_and_back(site(), [n]), 10_000_000),
+        ("tensor, for ReLU", lambda n: there_and_back(nn.ReLU(), [n]), 10_000_000),
         ("layers", deep, 20),
     ):
         seconds = interleaved({"small": make(small), "large": make(10 * small)}, 9)
@@ -112,7 +173,9 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (one_quantizer, evaluation, memory, growth)}
+    parts = {
+        f.__name__: f for f in (one_quantizer, channel_axes, device_ops, evaluation, memory, growth)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     print(processor())

@@ -7,9 +7,11 @@ torch.ao and Brevitas join in where they are installed, each over PyTorch's own 
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -21,6 +23,8 @@ from torch_peers import torch_steps
 
 import paddle_qat
 from paddle_qat.preprocess import PACT
+
+warnings.filterwarnings("ignore", "When training, we now always")
 
 
 class DocumentedPact(nn.Layer):
@@ -41,10 +45,10 @@ def encoder() -> nn.Layer:
 
 # The model, its input's shape, and the rounds that it gets.
 MODELS = {
-    "LeNet": (paddle.vision.models.LeNet, [128, 1, 28, 28], 100),
-    "ResNet-18": (paddle.vision.models.resnet18, [16, 3, 64, 64], 9),
-    "MobileNetV2": (paddle.vision.models.mobilenet_v2, [16, 3, 64, 64], 9),
-    "encoder": (encoder, [16, 64, 256], 15),
+    "LeNet": (paddle.vision.models.LeNet, [128, 1, 28, 28], 200),
+    "ResNet-18": (paddle.vision.models.resnet18, [16, 3, 64, 64], 25),
+    "MobileNetV2": (paddle.vision.models.mobilenet_v2, [16, 3, 64, 64], 15),
+    "encoder": (encoder, [16, 64, 256], 30),
 }
 
 
@@ -65,10 +69,12 @@ def ways(x: paddle.Tensor) -> dict[str, Callable[[nn.Layer], nn.Layer]]:
 def training_step(model: nn.Layer, x: paddle.Tensor, is_plain: bool = False) -> Callable[[], None]:
     optimizer = paddle.optimizer.Adam(1e-5, parameters=model.parameters())
     labels = paddle.randint(0, 10, model(x).shape[:1])
+    # On one repeated batch nothing would ever be clipped, which is the cheaper case.
+    batches = itertools.cycle([paddle.randn(x.shape) for _ in range(5)])
 
     def step() -> None:
         with plain_ops() if is_plain else nullcontext():
-            nn.functional.cross_entropy(model(x), labels).backward()
+            nn.functional.cross_entropy(model(next(batches)), labels).backward()
         optimizer.step()
         optimizer.clear_grad()
 

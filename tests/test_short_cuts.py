@@ -50,7 +50,11 @@ def input_site(**settings):
 )
 def test_pact_in_the_quantizers_pass_is_pact_in_front_of_it(recipe, pact, monkeypatch):
     site = input_site(recipe=recipe, act_preprocess_layer=pact)
-    twin, batches = copy.deepcopy(site), np.random.randn(3, 99) * [[0.1], [2], [1]]
+    twin, batches = (
+        copy.deepcopy(site),
+        np.random.randn(6, 99) * [[0.1], [2], [1], [0.01], [0.01], [0.01]],
+    )
+    batches[3:], batches[4, 0], batches[5, 0] = abs(batches[3:]), np.inf, np.nan
     with monkeypatch.context() as patch:
         results = [there_and_back(site, batches[0])]
         patch.setattr(fused, "clip", None)  # Once PACT has started, its own pass must not run.
@@ -98,8 +102,8 @@ def test_a_relu_in_the_quantizers_pass_is_a_relu_in_front_of_it(rectifier, bits,
     model = nn.Sequential(nn.Linear(4, 4), rectifier(), nn.Linear(4, 4))
     paddle_qat.quantize(model, paddle.ones([1, 4]), activation_bits=bits, act_preprocess_layer=pact)
     layer, twin = model[1], copy.deepcopy(model[1])
-    batches = np.random.randn(3, 99) * [[2], [5], [3]]
-    batches[1:, :6] = [0, 6, 3, np.inf, -np.inf, np.nan]
+    batches = np.random.randn(3, 99) * [[2], [5], [0.3]]
+    batches[1, :3], batches[2, :3] = [0, 6, 3], [np.inf, -np.inf, np.nan]
     with monkeypatch.context() as patch:
         patch.setattr(rectifier, "forward", None)
         results = [there_and_back(layer, batches[0])]

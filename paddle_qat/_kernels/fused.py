@@ -52,23 +52,39 @@ def _wider(first: ndarray, second: ndarray) -> ndarray:
     return np.where(abs(first) > abs(second), first, second)
 
 
-def _gradient_for(parameter: Tensor, values: ndarray) -> Tensor:
-    gradient = memory.blank(parameter.shape)
-    memory.view(gradient, values.shape)[:] = values
+def _range_gradient(learning: Learning, sums: ndarray, lattice: ndarray) -> Tensor:
+    (parameter, rate), has_one_rate = learning, isinstance(learning.rate, float)
+    shape = parameter.shape[0], lattice.shape[1]
+    gradient = memory.blank(shape)
+    ranges.write_end_gradients(
+        gradient.data_ptr(), shape[0], sums, lattice, rate if has_one_rate else 1.0
+    )
+    if not has_one_rate:
+        memory.view(gradient, shape)[:] *= rate
+    return _in_dtype_of(parameter, gradient)
+
+
+def _in_dtype_of(parameter: Tensor, gradient: Tensor) -> Tensor:
     return gradient if parameter.element_size() == 4 else gradient.astype(parameter.dtype)
 
 
 class Job:
     """The way of one float32 tensor through the kernel, behind ``clip`` if there is one."""
 
+    _reaches_clip = True
+
     def __init__(self, x: Tensor, axis: int | None, clip: Clip | None = None) -> None:
         self._x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
         self._layout = memory.layout_of(self._shape, axis)
 
     def extremes(self) -> ndarray:
-        ends = threads.run(loops.extremes, self._layout, self._data.data_ptr(), merge=_wider)
-        if self.clip is not None:
-            ranges.clip_ends(ends, self.clip.bottom, self.clip.top or math.inf)
+        clip = self.clip
+        arguments = self._data.data_ptr(), clip is not None and clip.top is not None
+        ends = threads.run(loops.extremes, self._layout, *arguments, merge=_wider)
+        if clip is not None:
+            self._reaches_clip = ranges.clip_ends(
+                ends, clip.bottom, clip.top or math.inf, clip.edge
+            )
         return ends
 
     def mean_magnitude(self) -> ndarray:
@@ -82,24 +98,37 @@ class Job:
         is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(lattice)
         self._how = lattice, None if is_usual else rounding.half_up, margin, clip and clip.numbers
         self._version = x.inplace_version
-        bound = clip and clip.parameter
-        sources = autograd.learners(x, learning and learning.parameter, bound)
+        sources = autograd.learners(x, learning and learning.parameter, clip and clip.parameter)
         if not sources:
             return self.values()
         if sources[-1] is not x:
-            self._input_learns = sources[0] is x
-            self._learning = (
-                None if learning is None or learning.parameter.stop_gradient else learning
-            )
-            self._bound = bound if sources[-1] is bound else None
-            return autograd.with_gradients(self.values(), x, sources, self._split_gradient)
+            return self._with_parameters(sources, learning)
         if margin is None and clip is None:
             return autograd.with_gradient_of(self.values(), x)
-        y, blocked = memory.blank(self._shape), np.empty(math.prod(self._layout), np.uint8)
-        arguments = self._data.data_ptr(), y.data_ptr(), blocked, *self._how
-        if not threads.run(loops.quantize, self._layout, *arguments, merge=operator.or_):
+        y, blocked = self._values_and_mask()
+        if blocked is None:
             return autograd.with_gradient_of(y, x)
         return autograd.with_gradients(y, x, sources, functools.partial(_mask_gradient, blocked))
+
+    def _with_parameters(self, sources: list[Tensor], learning: Learning | None) -> Tensor:
+        x, bound = self._x, self.clip and self.clip.parameter
+        self._input_learns = sources[0] is x
+        self._learning = None if learning is None or learning.parameter.stop_gradient else learning
+        self._bound = bound if sources[-1] is bound else None
+        if self._reaches_clip or self._learning is not None:
+            return autograd.with_gradients(self.values(), x, sources, self._split_gradient)
+        y, blocked = self._values_and_mask()  # The extremes say nothing of NaN.
+        if blocked is not None:
+            return autograd.with_gradients(y, x, sources, self._split_gradient)
+        backward = functools.partial(_whole_gradient, self._input_learns, bound)
+        return autograd.with_gradients(y, x, sources, backward)
+
+    def _values_and_mask(self) -> tuple[Tensor, ndarray | None]:
+        """The mask marks the elements that get no gradient, if there are any."""
+        y, blocked = memory.blank(self._shape), np.empty(math.prod(self._layout), np.uint8)
+        arguments = self._data.data_ptr(), y.data_ptr(), blocked, *self._how
+        blocks_any = threads.run(loops.quantize, self._layout, *arguments, merge=operator.or_)
+        return y, blocked if blocks_any else None
 
     def values(self) -> Tensor:
         """What ``quantize`` gave, without a gradient."""
@@ -126,11 +155,17 @@ class Job:
         arguments = self._address(), gradient.data_ptr(), passed, needs_steps, *self._how
         sums = threads.run(loops.split_gradient, self._layout, *arguments, merge=np.add)
         if learning is not None:
-            ends = ranges.end_gradients(sums, lattice, learning.parameter.shape[0])
-            gradients.append(_gradient_for(learning.parameter, ends * learning.rate))
+            gradients.append(_range_gradient(learning, sums, lattice))
         if self._bound is not None:
-            gradients.append(_gradient_for(self._bound, sums[3:].sum(axis=1)))
+            total = memory.blank([1])
+            ranges.write_bound_gradient(total.data_ptr(), sums)
+            gradients.append(_in_dtype_of(self._bound, total))
         return gradients
+
+
+def _whole_gradient(input_learns: bool, bound: Tensor, gradient: Tensor) -> list[Tensor]:
+    zero = paddle._C_ops.full_like(bound, 0.0, bound.dtype, bound.place)
+    return [gradient, zero] if input_learns else [zero]
 
 
 def _mask_gradient(blocked: ndarray, gradient: Tensor) -> list[Tensor]:

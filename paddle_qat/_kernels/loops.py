@@ -15,7 +15,7 @@ from typing import Any, Union
 import numpy as np
 from numpy import float32, int32, ndarray, uint32
 
-from .jit import HALF, ONE, ZERO, compiled, inlined, words
+from .jit import HALF, ZERO, compiled, inlined, words
 from .spec import EDGE_TOLERANCE, LARGEST, Layout, Share
 
 Flag = Union[bool, np.bool_]
@@ -25,7 +25,8 @@ _RUN = 4096
 
 _SIGN_BIT = int32(-(2**31))
 # Added to a float's bits, this puts the magnitudes that count at the top of the signed integers.
-_SHIFT = int32(2**31 - int(float32(LARGEST).view(int32)))
+_FINITE_SHIFT = int32(2**31 - int(float32(LARGEST).view(int32)))
+_INFINITE_SHIFT = int32(2**31 - int(float32(np.inf).view(int32)) - 1)
 
 
 @inlined
@@ -51,27 +52,28 @@ def _run(layout: Layout, index: int) -> tuple[int, int, int]:
 
 
 @compiled
-def extremes(x: int, layout: Layout, share: Share) -> ndarray:
+def extremes(x: int, counts_infinity: bool, layout: Layout, share: Share) -> ndarray:
     """Compare floats by their bits: integer maxima vectorise, NaN-safe float ones do not."""
+    shift = _INFINITE_SHIFT if counts_infinity else _FINITE_SHIFT
     ends = np.empty((2, layout[1]), int32)
     below, above = ends[0], ends[1]
     for c in range(layout[1]):
-        below[c] = above[c] = _SHIFT
+        below[c] = above[c] = shift
     for index in _runs(layout, share):
         start, length, c = _run(layout, index)
         bits = words(x, start, length, int32)
         if _is_across(layout):
             for k in range(length):
-                below[k] = max(below[k], int32(bits[k] + (_SHIFT ^ _SIGN_BIT)))
-                above[k] = max(above[k], int32(bits[k] + _SHIFT))
+                below[k] = max(below[k], int32(bits[k] + (shift ^ _SIGN_BIT)))
+                above[k] = max(above[k], int32(bits[k] + shift))
             continue
         lowest, highest = below[c], above[c]
         for k in range(length):
-            lowest = max(lowest, int32(bits[k] + (_SHIFT ^ _SIGN_BIT)))
-            highest = max(highest, int32(bits[k] + _SHIFT))
+            lowest = max(lowest, int32(bits[k] + (shift ^ _SIGN_BIT)))
+            highest = max(highest, int32(bits[k] + shift))
         below[c], above[c] = lowest, highest
     for c in range(layout[1]):
-        below[c], above[c] = (below[c] - _SHIFT) ^ _SIGN_BIT, above[c] - _SHIFT
+        below[c], above[c] = (below[c] - shift) ^ _SIGN_BIT, above[c] - shift
     return ends.view(float32)
 
 
@@ -134,7 +136,7 @@ def _rounded(
     offset = low - np.floor(low)
     level = (np.floor(level - offset + HALF) if half_up else np.rint(level - offset)) + offset
     if scale == ZERO:  # Without a range, every number is inside it.
-        return x, ZERO if x == x else x, level
+        return x, ZERO if x == x else x, ZERO
     return level * scale, steps, level
 
 
@@ -230,10 +232,10 @@ def _split_one(
         _, steps, level = _rounded(value, lattice[0], lattice[1], lattice[2], half_up)
         first, last = _edges(lattice[1], lattice[2], margin)
         below, above = gradient if steps < first else ZERO, gradient if steps > last else ZERO
-        inside = gradient if (steps >= first) & (steps <= last) else ZERO
-        error = level - steps
-        error = (error if abs(error) <= ONE else ZERO) * inside  # Neither infinity nor NaN.
-        gradient = gradient if margin is None else inside
+        is_inside = (steps >= first) & (steps <= last)
+        error = (level - steps) * gradient if is_inside else ZERO
+        if margin is not None:
+            gradient = gradient if is_inside else ZERO
     if clip is not None:
         bound = _bound_term(gradient, at_bottom & (x == x), at_top, clip[4], clip[5])
         gradient = ZERO if at_bottom | at_top else gradient

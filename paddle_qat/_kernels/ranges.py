@@ -39,9 +39,13 @@ def is_ranged(lattice: ndarray) -> bool:
 
 
 @compiled
-def clip_ends(ends: ndarray, bottom: float, top: float) -> None:
+def clip_ends(ends: ndarray, bottom: float, top: float, edge: float) -> bool:
+    """Clip in place, and return whether any end reached where the gradient stops."""
+    reaches = False
     for c in range(ends.shape[1]):
+        reaches |= ends[0, c] <= float32(edge) or ends[1, c] >= float32(top)
         ends[0, c], ends[1, c] = max(ends[0, c], float32(bottom)), min(ends[1, c], float32(top))
+    return reaches
 
 
 @compiled
@@ -118,12 +122,19 @@ def learned(
 
 
 @compiled
-def end_gradients(sums: ndarray, lattice: ndarray, rows: int) -> ndarray:
+def write_end_gradients(
+    address: int, rows: int, sums: ndarray, lattice: ndarray, rate: float
+) -> None:
     """From ``split_gradient``'s sums, those of the logarithms of the two ends, or of both."""
-    gradients = np.zeros((rows, lattice.shape[1]), float32)
+    gradients = words(address, 0, (rows, lattice.shape[1]), float32)
     for c in range(lattice.shape[1]):
-        scale, low, high = lattice[0, c], lattice[1, c], lattice[2, c]
+        scale, low, high = lattice[0, c] * rate, lattice[1, c], lattice[2, c]
         error = sums[2, c] / (high - low)
-        gradients[0, c] += scale * low * (sums[0, c] - error)
-        gradients[rows - 1, c] += scale * high * (sums[1, c] + error)
-    return gradients
+        lower, upper = scale * low * (sums[0, c] - error), scale * high * (sums[1, c] + error)
+        gradients[rows - 1, c] = upper
+        gradients[0, c] = lower + upper if rows == 1 else lower
+
+
+@compiled
+def write_bound_gradient(address: int, sums: ndarray) -> None:
+    words(address, 0, 1, float32)[0] = sums[3].sum()
