@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 from ._checks import shown
 from ._compiling import entry_point
 from ._kernels import places
+from ._kernels.precision import without_auto_cast
 from ._recompute import is_recomputing
 
 Role = Literal["weight", "input", "output"]
@@ -131,6 +132,9 @@ class Plugin(ExactState):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
+        return without_auto_cast(self._in_float32, x)
+
+    def _in_float32(self, x: Tensor) -> Tensor:
         if x.dtype == paddle.float32:
             return x if 0 in x.shape else self.transform(x)
         if not paddle.is_floating_point(x):

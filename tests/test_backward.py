@@ -71,6 +71,27 @@ def test_a_gradient_of_a_gradient(every_way, source):
     assert_close(x.grad, 6 * y.numpy() * [0, 1, 1])
 
 
+def test_a_gradient_penalty_is_that_of_the_usual_formula(every_way):
+    class ByFormula(nn.Layer):
+        def forward(self, x):
+            clipped = x.clip(-0.5, 0.375)
+            return clipped + ((clipped * 8).round() / 8 - clipped).detach()
+
+    model, values = (
+        nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)),
+        np.random.randn(9, 6),
+    )
+    models = model, copy.deepcopy(model)
+    for each, quantizer in zip(models, (Quantizer(IntGrid(3), Fixed(-0.5, 0.375)), ByFormula)):
+        paddle_qat.quantize(each, weight_quantize_layer=quantizer, act_quantize_layer=quantizer)
+        x = tensor(values / 3, True)
+        (slope,) = paddle.grad(each(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert abs(model[0].weight.grad).max() > 0.01
+    for actual, expected in zip(*map(gradients, models)):
+        assert_close(actual, expected)
+
+
 def test_the_users_hook_sees_the_gradient_of_the_result(every_way):
     x, seen = tensor([-9, 0.3], True), []
     y = Quantizer(IntGrid(3), Fixed(-2, 1.5))(x)

@@ -18,6 +18,7 @@ SETTINGS = {
     "4 bits": {"weight_bits": 4, "activation_bits": 4},
     "1 bit": {"weight_bits": 1, "activation_bits": 1},
     "PACT": {"act_preprocess_layer": PACT(None)},
+    "PACT at 4 bits": {"act_preprocess_layer": PACT(1.0), "activation_bits": 4},
     "paddle": {"recipe": "paddle"},
     "tensorflow": {"recipe": "tensorflow"},
     "transformer": {"recipe": "transformer", "weight_bits": 4},
@@ -87,6 +88,22 @@ def test_the_short_way_for_weights_matches_numpy(every_way, axis, bits):
     grid = IntGrid(bits, narrow=True)
     quantizer = Quantizer(grid, MinMax(), axis is not None, axis=axis, gradient="identity")
     assert_same(quantizer(tensor(values)).numpy(), expected)
+
+
+def test_auto_cast_is_off_in_a_quantizer_and_on_again_after_it(as_on_a_device, monkeypatch):
+    core, levels, where = paddle.base.core, set(), paddle._C_ops.where
+    settings, x = core._get_amp_attrs(), tensor([1, 2, 3], True)
+    site = paddle_qat.quantize(nn.Linear(1, 1), act_preprocess_layer=PACT(2.5)).input_site
+
+    def noting_the_level(*args, **kwargs):
+        levels.add(settings._amp_level)
+        return where(*args, **kwargs)
+
+    monkeypatch.setattr(paddle._C_ops, "where", noting_the_level)
+    monkeypatch.setattr(settings, "_amp_level", core.AmpLevel.O2)  # As auto_cast does on a GPU.
+    site(x).backward()
+    assert levels == {core.AmpLevel.O0}
+    assert settings._amp_level == core.AmpLevel.O2
 
 
 def test_a_checkpoint_replaces_what_the_host_knows(as_on_a_device):

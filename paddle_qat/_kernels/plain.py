@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from .elementwise import (
     round_to_even,  # noqa: F401
     window_of,
 )
+from .precision import without_auto_cast
 from .reductions import reduce
 from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
 
@@ -162,7 +164,7 @@ def _with_gradients(y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes
         passed = [gradient if window is None else window(gradient)] if input_learns else []
         return passed if slopes is None else [*passed, slopes.gradient(gradient)]
 
-    return autograd.with_gradients(y, x, sources, backward)
+    return autograd.with_gradients(y, x, sources, functools.partial(without_auto_cast, backward))
 
 
 def _level(

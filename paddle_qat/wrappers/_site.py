@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 from .._checks import add_context
 from .._compiling import entry_point, is_tracing, traceable
 from .._kernels import Clip, backend_for, plain
+from .._kernels.precision import without_auto_cast
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from .._settings import LayerSpec, Settings
@@ -161,7 +162,7 @@ class Site(nn.Layer):
 
     def _observe(self, x: Tensor) -> None:
         if isinstance(self.quantizer, Quantizer):
-            self.quantizer.observe(x)
+            without_auto_cast(self.quantizer.observe, x)
         else:
             self._run("quantizer", self.quantizer, x.detach())
 
