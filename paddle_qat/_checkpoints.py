@@ -13,7 +13,7 @@ import paddle
 from numpy import ndarray
 from paddle import nn
 
-from ._checks import check_model
+from ._checks import check_model, first_few
 from ._snapshot import rollback_on_error
 from .quantizers import MinMax, MovingAverage, Quantizer
 from .wrappers._format import describe_mismatch
@@ -151,10 +151,9 @@ def _refusal(problems: list[str], arrays: Mapping[str, Any], own: Mapping[str, A
             f"No key of the checkpoint, such as {list(arrays)[:3]}, belongs to the model, which "
             f"has {list(own)[:3]}. Check that it is this model's, without a prefix."
         )
-    more = f"\n  and {len(problems) - 8} more" if len(problems) > 8 else ""
-    listed = "".join(f"\n  {problem}." for problem in problems[:8])
+    listed = first_few((f"{problem}." for problem in problems), "\n  ", most=8)
     return (
-        f"The checkpoint does not fit the model, so nothing was loaded:{listed}{more}\n"
+        f"The checkpoint does not fit the model, so nothing was loaded:\n  {listed}\n"
         "Build and quantize the model as it was for the checkpoint. To take only the float "
         "weights, load the checkpoint before calling quantize."
     )
@@ -179,7 +178,7 @@ def _warn(ignored: list[str], missing: list[str], is_float: bool) -> None:
         if not (is_float and (_is_quantizer_key(name) or name.endswith("step_counter.steps")))
     ]
     notes = [
-        f"{what} {', '.join(keys[:4])}{f' and {len(keys) - 4} more' if len(keys) > 4 else ''}."
+        f"{what} {first_few(keys)}."
         for what, keys in (("Ignored:", ignored), ("Not in the checkpoint:", missing))
         if keys
     ]

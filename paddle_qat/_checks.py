@@ -74,6 +74,14 @@ def shown(layer_name: str) -> str:
     return repr(layer_name) if layer_name else "the model"
 
 
+def first_few(names: Iterable[str], separator: str = ", ", most: int = 5) -> str:
+    """A list that stays short enough for a message."""
+    names = list(names)
+    last_separator = " " if separator == ", " else separator
+    more = f"{last_separator}and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
+
+
 def add_context(error: Exception, context: str) -> None:
     """Say where a user's own error arose, keeping its type and traceback."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):

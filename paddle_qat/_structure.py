@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Union
 
 import paddle
+from numpy import ndarray
 from paddle import Tensor, nn
 
 Path = tuple[Union[int, str], ...]
@@ -17,6 +18,11 @@ def is_float_tensor(value: Any) -> bool:
     if not isinstance(value, (paddle.Tensor, paddle.pir.Value)):
         return False
     return value.dtype == paddle.float32 or paddle.is_floating_point(value)
+
+
+def as_array(x: Tensor) -> ndarray:
+    """Floats come as float32: NumPy has no bfloat16."""
+    return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()
 
 
 def _with_items(container: Any, items: dict[Any, Any]) -> Any:

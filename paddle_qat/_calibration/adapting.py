@@ -11,7 +11,7 @@ import paddle
 from paddle import nn
 from tqdm.auto import tqdm
 
-from .._checks import shown
+from .._checks import first_few, shown
 from .._planning.scope import named_layers
 from .._ranks import replica_groups
 from .._snapshot import borrowed, eager
@@ -41,9 +41,8 @@ def adaptable_layers(model: nn.Layer) -> list[WeightedWrapper]:
             else:
                 refused.append(f"{shown(name)} ({obstacle})")
     if refused:
-        more = f" and {len(refused) - 5} more" if len(refused) > 5 else ""
         warnings.warn(
-            f"adapt_weights leaves these to plain rounding: {', '.join(refused[:5])}{more}.",
+            f"adapt_weights leaves these to plain rounding: {first_few(refused)}.",
             stacklevel=3,
         )
     return found

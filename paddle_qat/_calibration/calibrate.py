@@ -11,7 +11,7 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
-from .._checks import check_choice, check_flag, check_number
+from .._checks import check_choice, check_flag, check_number, first_few
 from .._kernels import plain
 from .._modes import require_quantized, sites_of
 from .._plugin import Plugin, Starter
@@ -185,9 +185,8 @@ def _warn_of_missing_ranges(model: nn.Layer, observers: list[_Observer]) -> None
         if not observer.quantizer.range.is_known() and observer.quantizer not in optional
     ]
     if missing:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         warnings.warn(
-            f"calibrate found no range for {', '.join(missing[:5])}{more}: the batches did not "
+            f"calibrate found no range for {first_few(missing)}: the batches did not "
             "reach them in eval mode, or brought them only zeros, NaN or infinity. They pass "
             "values on in float until they see other data.",
             stacklevel=3,

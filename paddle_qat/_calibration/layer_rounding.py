@@ -8,6 +8,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import host, plain
+from .._structure import as_array
 from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
 from ..quantizers._layouts import Groups
@@ -19,13 +20,9 @@ from .rounding import Levels, Rounder, nearest
 _WIDTHS = (1.0, 1.2, 1.45, 1.75)
 
 
-def _array(x: Tensor) -> ndarray:
-    return x.astype("float32").numpy()
-
-
 def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     assert layer.weight_site is not None
-    quantizer, original = layer.weight_site.quantizer, _array(layer.weight)
+    quantizer, original = layer.weight_site.quantizer, as_array(layer.weight)
     factor = layer._weight_factor()
     seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
     offset = layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
@@ -50,7 +47,7 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
         new_weight = quantizer.arrange(paddle.to_tensor(latent, place=seen.place))
         quantizer.range.set_ends(new_weight, scale * low, scale * high, 1)
     if factor is not None:
-        divisor = np.broadcast_to(_array(factor), original.shape)
+        divisor = np.broadcast_to(as_array(factor), original.shape)
         adapted, latent = (
             np.divide(part, divisor, out=original.copy(), where=divisor != 0)
             for part in (adapted, latent)

@@ -13,7 +13,7 @@ import paddle
 from numpy import ndarray
 from paddle import nn
 
-from .._checks import check_flag, check_model
+from .._checks import check_flag, check_model, first_few
 from .._files import publish, staging_folder
 from .._modes import sites_of
 from .._planning.scope import named_layers
@@ -165,9 +165,8 @@ def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[nd
             vars(layer)["transform"] = functools.partial(note, layer)
     samples.call(model, arguments, feeds)
     if unseen:
-        more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
         raise ValueError(
-            f"There is no range yet for {', '.join(list(unseen)[:3])}{more}. Call "
+            f"There is no range yet for {first_few(unseen)}. Call "
             "paddle_qat.calibrate(model, batches), train the model, or load its checkpoint first."
         )
 

@@ -18,9 +18,9 @@ from paddle import Tensor, nn
 
 from .._modes import disabled, sites_of
 from .._snapshot import borrowed
+from .._structure import as_array
 from ..wrappers._site import Site
 from .formats import Format, Probes
-from .integers import as_array
 from .lowering import Probe
 
 # The share of a tensor's largest value that sums in another order may be off by.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 from numpy import ndarray
-from paddle import Tensor
 
 from .._kernels import backend_for
+from .._structure import as_array
 from ..quantizers import FloatGrid, Quantizer
 from ..quantizers._layouts import Groups
 from ..wrappers._site import Site
@@ -74,10 +74,6 @@ class Shipped:
         weight = self.weight
         is_integer = isinstance(weight, IntegerWeight) and weight.float8 is None
         return is_integer and self.layout is None and self.factor is None
-
-
-def as_array(x: Tensor) -> ndarray:
-    return x.detach().astype("float32").numpy()
 
 
 def ship_weight(site: Site, weights: Weights) -> Shipped:

@@ -20,7 +20,7 @@ from .._kernels import backend_for, plain
 from .._modes import sites_of
 from .._planning.scope import named_layers
 from .._snapshot import set_class
-from .._structure import first_argument
+from .._structure import as_array, first_argument
 from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..wrappers._batch_norm import (
@@ -36,7 +36,7 @@ from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 from .capture import Marker
 from .forms import Grid, PlainForm
-from .integers import IntegerWeight, Shipped, as_array, ship, ship_weight
+from .integers import IntegerWeight, Shipped, ship, ship_weight
 
 Probe = tuple[Site, int]
 """A site, and how often it had run before."""

@@ -26,12 +26,15 @@ def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path
     )
     tensors = [_dense_tensor(captured.parameters[name]) for name in names]
     program_path.parent.mkdir(parents=True, exist_ok=True)
-    overwrite, readable, trainable, as_float16, to_memory = True, False, True, False, False
-    core.serialize_pir_program(program, str(program_path), overwrite, readable, trainable)
+    try:
+        core.serialize_pir_program(program, str(program_path))
+    except TypeError:  # Paddle 3.0 has no default for the format's version.
+        core.serialize_pir_program(program, str(program_path), pir_version=1)
     if not tensors:
         # paddle.jit.load fails on a parameter file that the program has no use for.
         parameters_path.unlink(missing_ok=True)
         return [program_path]
+    overwrite, as_float16, to_memory = True, False, False
     core.save_combine_func(tensors, names, str(parameters_path), overwrite, as_float16, to_memory)
     return [program_path, parameters_path]
 

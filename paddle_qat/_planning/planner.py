@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle import nn
 
-from .._checks import shown
+from .._checks import first_few, shown
 from .._plugin import Role
 from .._recipes import Recipe
 from .._rules import Rule
@@ -71,10 +71,9 @@ def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
             if plan.calls and (is_in_dataflow(layer) or functional_op(layer)):
                 plan.skipped.append(Skip(name, NOT_REACHED))
     if unsupported:
-        listed = "; ".join(f"{shown(skip.layer)}: {skip.reason}" for skip in unsupported[:5])
-        more = f"; and {len(unsupported) - 5} more" if len(unsupported) > 5 else ""
+        listed = first_few((f"{shown(skip.layer)}: {skip.reason}" for skip in unsupported), "; ")
         warnings.warn(
-            f"Some weights stay float. {listed}{more}. paddle_qat.summary(model) lists them; "
+            f"Some weights stay float. {listed}. paddle_qat.summary(model) lists them; "
             "Rule(..., skip=True) says that this is intended.",
             stacklevel=4,
         )

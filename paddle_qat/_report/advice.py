@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._checks import shown
+from .._checks import first_few, shown
 from ..quantizers import Fixed
 from ..wrappers._site import Site
 from .inventory import Switch, has_lattice, rule_for
@@ -110,9 +110,8 @@ def _unseen_ranges(rows: list[Row]) -> list[Row]:
     unseen = [row for row in rows if row["unseen"]]
     if not unseen:
         return []
-    more = f" and {len(unseen) - 5} more" if len(unseen) > 5 else ""
     message = (
-        f"No range has been seen for {', '.join(map(_tensor, unseen[:5]))}{more}. They pass "
+        f"No range has been seen for {first_few(map(_tensor, unseen))}. They pass "
         "values on in float, so the model looks better than it is. Train it, or calibrate it."
     )
     code = "paddle_qat.calibrate(model, batches)"

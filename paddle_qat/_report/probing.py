@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from .._calibration.batches import Arguments, run_batch
 from .._modes import disabled, sites_of
 from .._snapshot import Snapshot, borrowed, eager
-from .._structure import Path, map_leaves
+from .._structure import Path, as_array, map_leaves
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._quantizer import Notice
 from .inventory import Switch, precisions
@@ -94,10 +94,6 @@ def tensors_in(structure: Any) -> dict[Path, Tensor]:
 
     map_leaves(structure, visit)
     return found
-
-
-def as_array(x: Tensor) -> ndarray:
-    return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()
 
 
 class Prober:

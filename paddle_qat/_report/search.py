@@ -13,7 +13,7 @@ import paddle
 from paddle import nn
 
 from .._calibration.batches import calls_from
-from .._checks import MAX_BITS, check_model, check_number, shown
+from .._checks import MAX_BITS, check_model, check_number, first_few, shown
 from .._modes import sites_of
 from .._planning.scope import named_layers
 from .._quantize import quantize
@@ -185,9 +185,8 @@ class _Search:
     def _warn_of_silent_layers(self) -> None:
         names = [shown(name) for g in self._groups if self._is_silent(g) for name in g.names]
         if names:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             warnings.warn(
-                f"Quantizing {', '.join(names[:5])}{more} did not change the output on these "
+                f"Quantizing {first_few(names)} did not change the output on these "
                 f"batches in eval mode, so there is nothing to choose by: they get {self._uniform} "
                 "bits. Search a trained model, on batches that reach every layer.",
                 stacklevel=4,

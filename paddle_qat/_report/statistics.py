@@ -10,11 +10,11 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
+from .._structure import as_array
 from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..wrappers._site import Site
 from .inventory import bits_of, granularity_of, has_lattice
-from .probing import as_array
 
 OUTLIER_RATIO = 10
 """A channel is an outlier if its peak is this many times that of the median channel."""

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from paddle.autograd.backward_utils import ValueDict
 from paddle.pir import Operation, Value
 
+from paddle_qat._checks import first_few
 from paddle_qat._export.capture import Captured, claim_name, live_ops, operands, overwritten_value
 from paddle_qat._export.formats import OnnxUnavailableError
 from paddle_qat._export.to_onnx import ops  # noqa: F401
@@ -25,7 +26,6 @@ _DTYPES = (
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64"),
 )
-_LAYERS_SHOWN = 5
 
 
 class UnsupportedOpsError(OnnxUnavailableError, ValueError):
@@ -38,9 +38,7 @@ class UnsupportedOpsError(OnnxUnavailableError, ValueError):
     def __str__(self) -> str:
         lines = ["These ops cannot be exported to ONNX:"]
         for (op, reason), layers in self.problems.items():
-            names = ", ".join(layer or "the model's forward" for layer in layers[:_LAYERS_SHOWN])
-            if len(layers) > _LAYERS_SHOWN:
-                names += f" and {len(layers) - _LAYERS_SHOWN} more"
+            names = first_few(layer or "the model's forward" for layer in layers)
             lines.append(f"  {op}: {reason} (in {names})")
         lines.append("Rewrite them with other ops, or export a Paddle inference model instead.")
         return "\n".join(lines)
