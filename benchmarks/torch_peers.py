@@ -1,4 +1,4 @@
-"""LeNet's training step in PyTorch: float, torch.ao and Brevitas, where they are installed."""
+"""A training step in PyTorch: float, torch.ao and Brevitas, where they are installed."""
 
 from __future__ import annotations
 
@@ -7,24 +7,20 @@ from importlib.util import find_spec
 from typing import Any
 
 
-def _lenet(conv: Any, linear: Any, nn: Any) -> Any:
-    features = [conv(1, 6, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-    features += [conv(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
-    return nn.Sequential(*features, linear(400, 120), linear(120, 84), linear(84, 10))
-
-
 def torch_steps(model: str, shape: list[int], threads: int) -> dict[str, Callable[[], None]]:
-    if model != "LeNet" or find_spec("torch") is None:
+    if find_spec("torch") is None:
         return {}
     import torch
     from torch import nn
     from torch.ao import quantization
+    from torch_models import BUILDERS
 
+    build = BUILDERS[model]
     torch.set_num_threads(threads)
-    prepared = quantization.QuantWrapper(_lenet(nn.Conv2d, nn.Linear, nn))
+    prepared = quantization.QuantWrapper(build(nn.Conv2d, nn.Linear))
     prepared.qconfig = quantization.get_default_qat_qconfig()
     models = {
-        "torch float": _lenet(nn.Conv2d, nn.Linear, nn),
+        "torch float": build(nn.Conv2d, nn.Linear),
         "torch.ao": quantization.prepare_qat(prepared),
     }
     if find_spec("brevitas") is not None:
@@ -35,8 +31,9 @@ def torch_steps(model: str, shape: list[int], threads: int) -> dict[str, Callabl
             return lambda *args, **kwargs: layer(*args, input_quant=Int8ActPerTensorFloat, **kwargs)
 
         kinds = map(with_input_quantizer, (layers.QuantConv2d, layers.QuantLinear))
-        models["torch Brevitas"] = _lenet(*kinds, nn)
-    x, labels = torch.randn(shape), torch.randint(0, 10, shape[:1])
+        models["torch Brevitas"] = build(*kinds)
+    x = torch.randn(shape)
+    labels = torch.randint(0, 10, models["torch float"](x).shape[:1])
 
     def training_step(module: Any) -> Callable[[], None]:
         optimizer = torch.optim.Adam(module.parameters(), 1e-5)
