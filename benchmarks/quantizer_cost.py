@@ -1,4 +1,4 @@
-"""One quantizer's time and ops, evaluation at batch 1, memory, and growth. One thread."""
+"""One quantizer's time and ops, evaluation at batch 1, memory, and growth."""
 
 from __future__ import annotations
 
@@ -89,6 +89,15 @@ def channel_axes() -> None:
         print(f"  {type(source).__name__}: {', '.join(cells)}")
 
 
+def two_threads() -> None:
+    run = there_and_back(site(activation_bits=4), [32, 64, 56, 56])
+    on_two = mock.patch.dict(os.environ, OMP_NUM_THREADS="2")(run)
+    seconds = interleaved({"one": run, "two": on_two}, 25)
+    print(
+        f"4 bits on the large tensor, two threads over one: {ratio(seconds['two'], seconds['one'])}"
+    )
+
+
 def launches(run: Callable[[], object]) -> int:
     """Paddle's own count of the kernels that it called, without those that only make a view."""
     run()
@@ -174,7 +183,8 @@ def growth() -> None:
 
 if __name__ == "__main__":
     parts = {
-        f.__name__: f for f in (one_quantizer, channel_axes, device_ops, evaluation, memory, growth)
+        f.__name__: f
+        for f in (one_quantizer, channel_axes, two_threads, device_ops, evaluation, memory, growth)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

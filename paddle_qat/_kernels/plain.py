@@ -217,16 +217,16 @@ def quantize(
 
 
 def quantize_to_largest(x: Tensor, axis: int | None, last: float) -> Tensor:
-    """``quantize`` to ``-last..last`` over the largest magnitude, in half as many ops.
+    """``quantize`` to ``-last..last`` over the largest magnitude, in eager mode and fewer ops.
 
     Every element gets its gradient.
     """
     value, ops = x.detach(), elementwise_for(x, axis)
     scale = divide(reduce(finite_part(value).abs_(), axis, "max"), last)
     # Without a range there are only zeros and what is not finite, and this scale keeps those.
-    scale = where(scale > full_like(scale, 0.0), scale, 2.0**127)
-    level = ops.round(ops.divide(value, scale).clip_(-last, last))
-    return straight_through(ops.multiply(level, scale), x)
+    scales = ops.spread(where(scale > full_like(scale, 0.0), scale, 2.0**127))
+    level = ops.round((value / scales).clip_(-last, last))
+    return straight_through(paddle._C_ops.multiply_(level, scales), x)
 
 
 def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor:
