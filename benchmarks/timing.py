@@ -38,7 +38,7 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> str:
 
 @contextmanager
 def plain_ops() -> Iterator[None]:
-    """Use the kernel that GPUs use, within a process that also times the fused one."""
+    """Use the plain-ops kernel, within a process that also times the fused one."""
     original = _kernels._cpu_backend
     _kernels._cpu_backend = lambda: _kernels.plain
     try:

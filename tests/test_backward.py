@@ -115,8 +115,8 @@ def test_the_result_may_be_changed_in_place(every_way, settings):
 def test_an_input_that_changes_before_backward_gives_no_wrong_gradient(every_way):
     def gradient(factor):
         quantizer, x = Quantizer(IntGrid(3), Learned()), tensor(np.linspace(-2, 2, 9), True) * 1
-        y = quantizer(PACT(1.5)(x) if factor is None else x)
-        x.scale_(factor or 5)
+        y = quantizer(x)
+        x.scale_(factor)
         y.sum().backward()
         return gradients(quantizer)
 

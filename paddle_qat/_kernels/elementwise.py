@@ -31,11 +31,13 @@ def _mended_round(x: Tensor) -> Tensor:
 round_to_even = _mended_round if _IS_PADDLE_3_0 else paddle.round
 
 
+def _channel_shape(rank: int, axis: int | None) -> list[int]:
+    return [] if axis is None else [-1 if dim == axis % rank else 1 for dim in range(rank)]
+
+
 def along(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Shape one value per channel so that it broadcasts against ``x``."""
-    if axis is None:
-        return values.reshape([])
-    return values.reshape([-1 if dim == axis % x.ndim else 1 for dim in range(x.ndim)])
+    return values.reshape(_channel_shape(x.ndim, axis))
 
 
 def window_of(mask: Tensor) -> Window:
@@ -54,12 +56,10 @@ class Elementwise:
     """For tensors of the shape of ``x``, outside autograd. Arguments named ``own`` are used up."""
 
     def __init__(self, x: Tensor, axis: int | None) -> None:
-        self._axis, self._rank = axis, x.ndim
+        self._channel_shape = _channel_shape(x.ndim, axis)
 
     def spread(self, values: Tensor) -> Tensor:
-        if self._axis is None:
-            return values.reshape([])
-        return values.reshape([-1, *[1] * (self._rank - 1 - self._axis % self._rank)])
+        return values.reshape(self._channel_shape)
 
     def divide(self, x: Tensor, divisors: Tensor) -> Tensor:
         return x / self.spread(divisors)
@@ -87,8 +87,8 @@ class Elementwise:
 
 class _OnCpu(Elementwise):
     def __init__(self, x: Tensor, axis: int | None) -> None:
-        self._axis, self._shape = axis, x.shape
-        self._rank = len(self._shape)
+        super().__init__(x, axis)
+        self._shape = x.shape
 
     def spread(self, values: Tensor) -> Tensor:
         return _C_ops.expand(super().spread(values), self._shape)

@@ -16,12 +16,11 @@ from paddle import Tensor
 from . import autograd, loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
-from .spec import Clip, Lattice, Learning, Rounding, learned_clip
+from .spec import STRAIGHT_THROUGH, Clip, Lattice, Learning, Rounding, learned_clip
 
 NAME = "fused (numba)"
 
 _UNRANGED = np.zeros((3, 1), float32)
-_ANY_ROUNDING = Rounding(half_up=False, half_steps=False, margin=None)
 
 
 def as_tensor(values: ndarray) -> Tensor:
@@ -205,4 +204,4 @@ def clip(x: Tensor, bound: ndarray, parameter: Tensor, two_sided: bool) -> Tenso
 
 
 def apply_clip(x: Tensor, clip: Clip) -> Tensor:
-    return Job(x, None, clip).quantize(_UNRANGED, _ANY_ROUNDING, None)
+    return Job(x, None, clip).quantize(_UNRANGED, STRAIGHT_THROUGH, None)

@@ -7,7 +7,6 @@ from numpy import concatenate, divide, floor, full_like, maximum, minimum, stack
 
 __all__ = [
     "at_least",
-    "between",
     "concatenate",
     "constant",
     "divide",
@@ -26,10 +25,6 @@ at_least = maximum
 def exp(x: np.ndarray) -> np.ndarray:
     # NumPy's float32 one is off by an ulp or two, and by other ones on another processor.
     return np.exp(x, dtype=np.float64).astype(np.float32)
-
-
-def between(x: np.ndarray, low: float, high: float) -> np.ndarray:
-    return minimum(maximum(x, low), high)
 
 
 def constant(value: float) -> np.ndarray:

@@ -59,10 +59,6 @@ def at_least(x: Tensor, bound: float) -> Tensor:
     return paddle.clip(x, min=bound)
 
 
-def between(x: Tensor, low: float, high: float) -> Tensor:
-    return paddle.clip(x, float(low), float(high))
-
-
 def divide(x: Tensor, divisor: float) -> Tensor:
     # ``x / number`` multiplies by the reciprocal, which differs in the last place.
     return x / full_like(x, divisor)
@@ -131,7 +127,7 @@ class _Slopes(NamedTuple):
     axis: int | None
 
     def gradient(self, gradient: Tensor) -> Tensor:
-        sums = [reduce(part, self.axis, "sum") for part in self.parts(gradient.detach())]
+        sums = [reduce(part, self.axis, "sum") for part in self.parts(gradient)]
         rows = (sums[0] if len(sums) == 1 else paddle.stack(sums)) * self.rate
         return rows.reshape(self.parameter.shape).astype(self.parameter.dtype)
 

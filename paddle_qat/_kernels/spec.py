@@ -49,6 +49,10 @@ class Rounding(NamedTuple):
     """How many steps beyond the limits still get a gradient; ``None`` for all."""
 
 
+STRAIGHT_THROUGH = Rounding(half_up=False, half_steps=False, margin=None)
+"""Whole steps, ties to even, and a gradient for every element."""
+
+
 class Learning(NamedTuple):
     """A parameter that moves the lattice: one row for both ends, or a row for each."""
 

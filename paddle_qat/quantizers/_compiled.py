@@ -50,7 +50,7 @@ def _learned(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
     lattice = ops.ranges.learned(
         *addresses, channels, magnitudes, source.GAIN, source.FURTHEST, grid.numbers
     )
-    return lattice, None if stretch.stop_gradient else Learning(stretch, source.GAIN)
+    return lattice, source.learning(ops, None)
 
 
 COMPILED: dict[type, Callable[[Backend, Any, Any, Plugin], Fit]] = {

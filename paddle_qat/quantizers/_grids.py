@@ -70,7 +70,7 @@ class IntGrid:
             return Lattice(scale, ops.full_like(scale, first), ops.full_like(scale, last))
         scale = ops.divide(high - low, self.steps)
         zero_point = self._zero_point(ops, low / ops.at_least(scale, SMALLEST_SCALE))
-        zero_point = ops.between(zero_point, 0, self.steps)
+        zero_point = zero_point.clip(0.0, float(self.steps))
         return Lattice(scale, -zero_point, self.steps - zero_point)
 
     def _zero_point(self, ops: Backend, low_in_steps: Array) -> Array:

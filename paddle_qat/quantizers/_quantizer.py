@@ -14,6 +14,7 @@ from paddle import Tensor
 from .._checks import check_choice, check_flag, check_integer
 from .._compiling import is_tracing
 from .._kernels import Backend, Clip, Lattice, Rounding, backend_for, plain, release
+from .._kernels.spec import STRAIGHT_THROUGH
 from .._plugin import Plugin, Shards, SiteInfo
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
@@ -23,7 +24,6 @@ from ._learned import Learned
 from ._ranges import Fixed, MeanMagnitude, MinMax, Range
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
-_PLAINEST = Rounding(half_up=False, half_steps=False, margin=None)
 
 
 class Notice:
@@ -258,7 +258,7 @@ class Quantizer(Plugin):
         if is_tracing() or type(source) is not MinMax or type(grid) is not IntGrid:
             return False
         is_mirrored = grid.symmetric and grid.narrow and grid.bits > 2
-        return is_mirrored and source.clipping_coeff == 1 and self._rounding == _PLAINEST
+        return is_mirrored and source.clipping_coeff == 1 and self._rounding == STRAIGHT_THROUGH
 
     def _quantize_to_bound(self, grid: BoundedGrid, x: Tensor, sample: Tensor) -> Tensor:
         bound = plain.along(self._bound(sample), x, self.range.axis)
