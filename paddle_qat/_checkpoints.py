@@ -16,7 +16,7 @@ from paddle import nn
 from ._checks import check_model, first_few
 from ._snapshot import rollback_on_error
 from .quantizers import MinMax, MovingAverage, Quantizer
-from .wrappers._format import describe_mismatch
+from .wrappers._format import describe_mismatch, describe_other_target
 from .wrappers._site import Site
 
 # Where the built-in keeps what, and where a site does.
@@ -27,6 +27,7 @@ _THEIR_SLOTS = {
     "_act_preprocess": "input_site.preprocess",
     "_weight_preprocess": "weight_site.preprocess",
 }
+_RECORDS = ("_site.format", "_site.runtime")
 _PADDLE_RECIPE = "Quantize with ImperativeQuantAware or slim.QAT and the original settings"
 
 
@@ -66,6 +67,7 @@ def load_state_dict(
             ignored += [] if converted else [key]
         else:
             ignored.append(key)
+    problems += _other_targets(arrays, layers)
     for name, array in values.items():
         site = layers.get(name.removesuffix(".format"))
         if isinstance(site, Site):
@@ -78,9 +80,19 @@ def load_state_dict(
     with rollback_on_error(model, [own[name] for name in values]):
         for name, array in values.items():
             own[name].set_value(paddle.to_tensor(array).astype(own[name].dtype))
-    missing = [name for name in own if name not in values and not name.endswith("_site.format")]
+    missing = [name for name in own if name not in values and not name.endswith(_RECORDS)]
     _warn(ignored, missing, is_float=not any(_is_quantizer_key(name) for name in values))
     return LoadResult(ignored, missing)
+
+
+def _other_targets(arrays: Mapping[str, ndarray], layers: Mapping[str, nn.Layer]) -> list[str]:
+    """A target moves sites, so the weights' own sites are what both sides have."""
+    return [
+        problem
+        for name, site in layers.items()
+        if isinstance(site, Site) and f"{name}.format" in arrays
+        for problem in describe_other_target(arrays.get(f"{name}.runtime"), site.target)
+    ]
 
 
 def _read(state: Any) -> dict[str, ndarray]:
@@ -161,7 +173,7 @@ def _refusal(problems: list[str], arrays: Mapping[str, Any], own: Mapping[str, A
 
 def _is_quantizer_key(name: str) -> bool:
     return "_site" in name and (
-        ".quantizer." in name or ".preprocess." in name or name.endswith(".format")
+        ".quantizer." in name or ".preprocess." in name or name.endswith((".format", ".runtime"))
     )
 
 

@@ -17,7 +17,7 @@ from ._kernels import places
 from ._kernels.precision import without_auto_cast
 from ._recompute import is_recomputing
 
-Role = Literal["weight", "input", "output"]
+Role = Literal["weight", "input", "output", "gate"]
 
 
 class Shards(NamedTuple):

@@ -10,23 +10,28 @@ from paddle import nn
 
 from ._checks import check_choice, check_integer, check_keywords, check_model, shown
 from ._planning.apply import Applier
+from ._planning.op_trace import trace_with_ops
 from ._planning.planner import Request, make_plan
-from ._planning.scope import Scope
+from ._planning.scope import Scope, named_layers
+from ._planning.target_checks import check_recipe
 from ._recipes import RECIPES
 from ._rules import Rule, check_rules
 from ._settings import SETTING_NAMES, LayerSpec, Settings
 from ._snapshot import rollback_on_error
+from ._structure import as_arguments
+from ._targets import TARGETS
 from .wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 
 Model = TypeVar("Model", bound=nn.Layer)
 
-_OPTIONS = ("recipe", "rules", "quant_delay", "freeze_bn_delay", *SETTING_NAMES)
+_OPTIONS = ("target", "recipe", "rules", "quant_delay", "freeze_bn_delay", *SETTING_NAMES)
 
 
 def quantize(
     model: Model,
     example_inputs: Any = None,
     *,
+    target: str | None = None,
     recipe: str = "default",
     rules: Iterable[Rule] = (),
     quant_delay: int = 0,
@@ -47,6 +52,8 @@ def quantize(
         example_inputs: A tensor or array, a tuple of arguments or a dict of keyword arguments.
             With them, quantizers go where an integer runtime has integers and BatchNorms are
             folded. Without them, each layer quantizes its own input.
+        target: ``"onnxruntime"`` trains just what that runtime computes at its fastest: functional
+            ops get quantizers too, and scales and shifts are folded. It needs example inputs.
         recipe: ``"default"``, ``"paddle"``, ``"tensorflow"`` or ``"transformer"``.
         rules: Other settings for part of the model.
         quant_delay: The training pass, counted from 1, from which on tensors are quantized.
@@ -58,7 +65,7 @@ def quantize(
 
     Example:
         >>> model = paddle.vision.models.LeNet()
-        >>> model = quantize(model, paddle.zeros([1, 1, 28, 28]), weight_bits=4)
+        >>> model = quantize(model, paddle.zeros([1, 1, 28, 28]), target="onnxruntime")
     """
     check_keywords("quantize", unknown, _OPTIONS)
     steps = "a number of steps from 0 up"
@@ -77,7 +84,10 @@ def quantize(
         rules=check_rules(rules),
         quant_delay=check_integer("quant_delay", quant_delay, steps, 0),
         freeze_bn_delay=freeze_bn_delay,
+        target=None if target is None else TARGETS[check_choice("target", target, TARGETS)],
     )
+    if request.target is not None:
+        check_recipe(request.target, recipe)
     return run(model, request, example_inputs)
 
 
@@ -98,20 +108,49 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
     check_model(model)
     if not paddle.in_dynamic_mode():
         raise RuntimeError("quantize needs dynamic mode. Call paddle.disable_static() first.")
+    if request.target is not None and example_inputs is None:
+        raise ValueError(
+            f"target={request.target.name!r} needs example_inputs, to see the ops between layers. "
+            "Pass a tensor, a tuple of forward's arguments or a dict of its keywords, or leave "
+            "out target."
+        )
+    _check_not_compiled(model)
     attentions = [layer for layer in model.sublayers(True) if is_stock_attention(layer)]
     with rollback_on_error(model):
         for attention in attentions:
             offer_operands(attention)
-        scope = Scope(model, request.settings, request.rules)
-        _check_not_compiled(scope)
-        Applier(make_plan(scope, request, example_inputs), scope, request).apply()
+        if request.target is None:
+            scope = Scope(model, request.settings, request.rules)
+            Applier(make_plan(scope, request, example_inputs), scope, request).apply()
+        else:
+            _run_for_target(model, request, example_inputs)
         for attention in attentions:
             keep_used_operands(attention)
     return model
 
 
-def _check_not_compiled(scope: Scope) -> None:
-    for name, layer in scope.layers.items():
+def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> None:
+    """Rules can name ops, and products can become layers, so the trace comes first."""
+    layers = named_layers(model)
+    flow = trace_with_ops(layers, *as_arguments(model, example_inputs))
+    homes = {name: name.rpartition(".")[::2] for name in flow.twins}
+    for name, (host, key) in homes.items():
+        if hasattr(layers[host], key):
+            raise ValueError(
+                f"{shown(name)} is needed as the name of an op. Rename that attribute."
+            )
+        layers[host].add_sublayer(key, flow.twins[name]).training = layers[host].training
+    ops = [node.port for node in flow.nodes if node.label]
+    scope = Scope(model, request.settings, request.rules, ops)
+    plan = make_plan(scope, request, example_inputs, flow)
+    Applier(plan, scope, request).apply()
+    for name, (host, key) in homes.items():
+        if name not in plan.weighted:
+            del layers[host]._sub_layers[key]
+
+
+def _check_not_compiled(model: nn.Layer) -> None:
+    for name, layer in named_layers(model).items():
         traced_count = getattr(layer.forward, "get_traced_count", None)
         if traced_count is not None and traced_count() > 0:
             raise ValueError(

@@ -27,6 +27,7 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
     offset = layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
     seconds = [moments.second(index, offset is not None) for index in range(len(moments.blocks))]
+    seconds = _before_channel_scales(layer, seconds, moments.blocks)
     is_learned = isinstance(quantizer.range, Learned)
     if is_learned:
         _choose_range(layer, quantizer, seen, seconds)
@@ -57,6 +58,21 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
         lost = np.einsum("goi,gi->go", as_matrices(layer, original - adapted), moments.mean())
         shift = paddle.to_tensor(lost.ravel(), offset.dtype, offset.place)
         offset.set_value(offset + shift if layer._fold is None else offset - shift)
+
+
+def _before_channel_scales(
+    layer: WeightedWrapper, seconds: list[ndarray], blocks: list[slice]
+) -> list[ndarray]:
+    """A scale for each input channel that is folded into the weight is not in its input."""
+    before = layer._affines.before
+    if before is None or not before.scales_channels:
+        return seconds
+    gain = np.broadcast_to(
+        as_array(layer._spread_over_inputs(before.affine().gain)), layer.weight.shape
+    )
+    inverse = 1 / np.where(gain == 0, np.inf, gain)
+    columns = [as_matrices(layer, inverse)[:, 0, block] for block in blocks]
+    return [second * each[:, :, None] * each[:, None] for second, each in zip(seconds, columns)]
 
 
 def _levels(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,8 @@ class ExportResult:
     """Each site that does not ship as integers, and why."""
     advice: str | None
     """What the file needs to run correctly, or what would plainly make it faster."""
+    conversions: dict[str, int] = field(default_factory=dict)
+    """For each float op, how many conversions to or from integers the runtime makes for it."""
 
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
@@ -64,6 +66,10 @@ class ExportResult:
         ]
         if self.integer_layers and self.float_layers:
             lines.append(f"float kernels: {', '.join(self.float_layers)}")
+        if self.conversions:
+            causes = first_few(f"{op} ({count})" for op, count in self.conversions.items())
+            total = sum(self.conversions.values())
+            lines.append(f"conversions between integers and float: {total}, for {causes}")
         lines += [self.advice] if self.advice else []
         lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()][:5]
         if len(self.float_sites) > 5:
@@ -77,7 +83,7 @@ def export(
     input_spec: Any,
     *,
     inputs: Any = None,
-    signed_weights: bool = False,
+    signed_weights: bool | None = None,
 ) -> ExportResult:
     """Write ``model`` for inference, run the file beside it, and return what was found.
 
@@ -89,16 +95,18 @@ def export(
         input_spec: An ``InputSpec`` or an example tensor for each argument of ``forward``.
             A size of ``None`` is dynamic; an example tensor fixes every size.
         inputs: Real inputs for the check. By default the example tensors, or random ones.
-        signed_weights: Store 8-bit weights as int8, not uint8. That is faster on x86 with VNNI
-            and on ARM, and TensorRT needs it, but it gives wrong sums on x86 without VNNI.
+        signed_weights: Whether 8-bit weights are int8 or uint8. int8 is faster, but on x86
+            without VNNI its sums saturate in some layers. By default only those get uint8.
 
     Example:
         >>> result = export(model, "model.onnx", [paddle.static.InputSpec([None, 1, 28, 28])])
     """
-    check_flag("signed_weights", signed_weights)
+    check_model(model)
+    if signed_weights is not None:
+        check_flag("signed_weights", signed_weights)
     target = check_path(path)
     is_onnx = target.suffix.lower() == ".onnx"
-    targets = {target.name: onnx_format(signed_weights) if is_onnx else PaddleFormat()}
+    targets = {target.name: onnx_format(model, signed_weights) if is_onnx else PaddleFormat()}
     return export_all(model, target.parent, targets, input_spec, inputs)[0]
 
 
@@ -177,7 +185,7 @@ def _write(
     with borrowed(model):
         lowered = lower(model, target.form)
         captured = capture(model, arguments)
-    files = target.write(captured, path)
+    files = target.write(captured, path, checks[0])
 
     def compare(feeds: list[ndarray]) -> tuple[float, float]:
         run_model = functools.partial(samples.call, model, arguments, feeds)
@@ -192,7 +200,7 @@ def _write(
     gaps = [compare(feeds) for feeds in checks]
     if target.caution:
         warnings.warn(target.caution, stacklevel=2)
-    layers, integer = named_layers(model), target.integer_layers()
+    layers, (integer, conversions) = named_layers(model), target.kernels()
     ran = {site for site, _ in lowered.probes}
     unused = {str(s.info) for s in sites_of(model) if s.is_optional and s not in ran}
     used = set(captured.layers.values())
@@ -207,7 +215,9 @@ def _write(
         integer_layers=[name for name in weighted if name in integer],
         float_layers=[name for name in weighted if name not in integer],
         float_sites={k: why for k, why in lowered.float_sites.items() if k not in unused},
+        conversions=conversions,
         advice=target.caution
+        or target.remark
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )
 

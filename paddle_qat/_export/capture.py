@@ -6,7 +6,7 @@ import bisect
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
+from paddle_qat._interception import replaced
 from paddle_qat._snapshot import borrowed
 
 try:
@@ -190,13 +191,7 @@ def _tracer_repaired() -> Iterator[None]:
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
         (shufflenetv2, "channel_shuffle", nn.functional.channel_shuffle),
     ]
-    with ExitStack() as undo:
-        for owner, name, replacement in replacements:
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, replacement)
+    with replaced(replacements):
         yield
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy import ndarray
+from paddle import nn
 
+from .._modes import sites_of
+from .._targets import ONNX_RUNTIME
 from .capture import Captured, live_ops
 from .forms import PlainForm
 from .lowering import Probe
@@ -25,15 +28,23 @@ class MissingExtraError(OnnxUnavailableError, ImportError):
     pass
 
 
+class Kernels(NamedTuple):
+    integer_layers: set[str]
+    conversions: dict[str, int]
+
+
 class Format(Protocol):
     form: PlainForm
     caution: str | None
     """What a user must know to run the file correctly."""
+    remark: str | None
+    """The same, for a risk that the user has chosen to take."""
 
     def run_more_plainly(self) -> bool:
         """Turn off a faulty optimisation of the runtime, if there is one left."""
 
-    def write(self, captured: Captured, path: Path) -> list[Path]: ...
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
+        """``feeds`` are inputs on which to judge how to store the weights."""
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         """The outputs of the written file."""
@@ -43,13 +54,14 @@ class Format(Protocol):
     ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
         """The outputs of a copy that also gives the result of each site, and those results."""
 
-    def integer_layers(self) -> set[str]: ...
+    def kernels(self) -> Kernels: ...
 
 
 class PaddleFormat:
     def __init__(self) -> None:
         self.form = PlainForm()
         self.caution: str | None = None
+        self.remark: str | None = None
         self._onednn = True
 
     def run_more_plainly(self) -> bool:
@@ -61,7 +73,7 @@ class PaddleFormat:
         )
         return had_onednn
 
-    def write(self, captured: Captured, path: Path) -> list[Path]:
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._captured, self._prefix = captured, path
         ops = live_ops(captured.program, captured.outputs)
         if any(op.attrs().get("data_format") == "NHWC" for op in ops):
@@ -83,15 +95,15 @@ class PaddleFormat:
         results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
         return results[:count], dict(zip(values, results[count:]))
 
-    def integer_layers(self) -> set[str]:
-        return set()
+    def kernels(self) -> Kernels:
+        return Kernels(set(), {})
 
 
 def missing_onnx_packages() -> list[str]:
     return [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]
 
 
-def onnx_format(signed_weights: bool) -> Format:
+def onnx_format(model: nn.Layer, signed_weights: bool | None) -> Format:
     if missing := missing_onnx_packages():
         raise MissingExtraError(
             f"ONNX export needs {' and '.join(missing)}, from the extra paddle-qat[onnx]. "
@@ -99,4 +111,5 @@ def onnx_format(signed_weights: bool) -> Format:
         )
     from .onnx_format import OnnxFormat
 
-    return OnnxFormat(signed_weights)
+    targets = (site.target for site in sites_of(model) if site.target)
+    return OnnxFormat(signed_weights, next(targets, ONNX_RUNTIME))

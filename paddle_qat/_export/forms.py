@@ -24,6 +24,10 @@ class Grid:
     high: int
     half_up: bool = False
 
+    def times(self, gain: float) -> Grid:
+        low, high = (self.low, self.high) if gain > 0 else (-self.high, -self.low)
+        return Grid(float(np.float32(self.scale * abs(gain))), low, high)
+
 
 @dataclass(frozen=True)
 class WeightMark:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +15,8 @@ from .._kernels import backend_for
 from .._structure import as_array
 from ..quantizers import FloatGrid, Quantizer
 from ..quantizers._layouts import Groups
+from ..wrappers._affine import round_bias
+from ..wrappers._ports import Call
 from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 
@@ -126,29 +130,42 @@ def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> Intege
     return weight
 
 
-def ship(layer: WeightedWrapper, site: Site, weights: Weights) -> Shipped:
-    shipped, fold = ship_weight(site, weights), layer._fold
+def ship(layer: WeightedWrapper, site: Site, weights: Weights, calls: list[Call]) -> Shipped:
+    """For those calls of the layer, which have the same folds. One of them is the current call."""
+    shipped, gain = ship_weight(site, weights), _output_gain(layer)
     weight = shipped.weight
-    if fold is None or fold.commutes:
-        factor = None if fold is None else as_array(layer._spread(fold.factor()))
-        if weights.factor is not None:  # The input's scales, which AQT's mode folded in.
-            steps = as_array(weights.factor)
-            shipped.factor = (1 if factor is None else factor) / np.where(steps == 0, np.inf, steps)
-        elif (
-            factor is not None
-            and isinstance(weight, IntegerWeight)
-            and not (shipped.layout or layer._shares_scales)
-        ):
-            weight.levels = weight.levels * np.sign(factor).astype(weight.levels.dtype)
-            weight.scale, weight.axis = weight.scale * np.abs(factor.ravel()), layer._weight_axis
-        else:
-            shipped.factor = factor
-    for call in layer._ports.calls:
+    factor = None if gain is None else as_array(layer._spread(gain))
+    if weights.factor is not None and layer._is_aqt_mode():  # It folded the input's scales in.
+        steps = as_array(weights.factor)
+        shipped.factor = (1 if factor is None else factor) / np.where(steps == 0, np.inf, steps)
+    elif (
+        factor is not None
+        and isinstance(weight, IntegerWeight)
+        and not (shipped.layout or layer._shares_scales)
+    ):
+        weight.levels = weight.levels * np.sign(factor).astype(weight.levels.dtype)
+        weight.scale = weight.scale * np.abs(factor.ravel())
+        weight.axis = layer._weight_axis if weight.scale.size > 1 else weight.axis
+    else:
+        shipped.factor = factor
+    for call in calls:
         layer._ports.current = call
         shipped.biases.append(_bias(layer, weights))
     if isinstance(weight, IntegerWeight) and shipped.is_direct:
         weight.widen(_scale_for(shipped.biases, weight))
     return shipped
+
+
+def _output_gain(layer: WeightedWrapper) -> paddle.Tensor | None:
+    """All folded factors that the weight was quantized without."""
+    fold, after = layer._fold, layer._affines.after
+    gains = [
+        fold.factor() if fold is not None and fold.commutes else None,
+        layer._scalar_gain(),
+        None if after is None else after.affine().gain,
+    ]
+    present = [gain for gain in gains if gain is not None]
+    return functools.reduce(operator.mul, present) if present else None
 
 
 def _scale_for(biases: list[Bias | None], weight: IntegerWeight) -> ndarray:
@@ -167,12 +184,15 @@ def _scale_for(biases: list[Bias | None], weight: IntegerWeight) -> ndarray:
 
 
 def _bias(layer: WeightedWrapper, weights: Weights) -> Bias | None:
-    exact, rounded = layer._folded_bias(), layer._rounded_bias(weights)
-    if exact is None:
+    values = layer._folded_bias(weights)
+    if values is None:
         return None
-    scale = layer._input_scale(backend_for(exact))
+    step, scale = layer._bias_step(weights), layer._input_scale(backend_for(values))
+    if (after := layer._affines.after) is not None:
+        gain, shift = after.affine()
+        values, step = values * gain + shift, None if step is None else step * gain.abs()
     return Bias(
-        as_array(exact if rounded is None else rounded),
+        as_array(values if step is None else round_bias(values, step)),
         None if scale is None else scale.item(),
-        rounded is not None,
+        step is not None,
     )

@@ -7,7 +7,7 @@ import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -35,6 +35,7 @@ from ..wrappers._recurrent import CellWrapper
 from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 from .capture import Marker
+from .chains import Chains
 from .forms import Grid, PlainForm
 from .integers import IntegerWeight, Shipped, ship, ship_weight
 
@@ -59,10 +60,11 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
 
 def lower(model: nn.Layer, form: PlainForm) -> Lowered:
     """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
-    lowered = Lowered()
-    for name, layer in named_layers(model).items():
+    lowered, layers = Lowered(), named_layers(model)
+    chains = Chains(layers)
+    for name, layer in layers.items():
         if isinstance(layer, WeightedWrapper):
-            _lower_wrapper(name, layer, form, lowered)
+            _lower_wrapper(name, layer, form, lowered, chains)
     of_weights = {
         plugin
         for site in sites_of(model)
@@ -193,7 +195,9 @@ def _lower_own_weight(
     return _weight_maker(name, site, shipped, weight, form, lowered)
 
 
-def _lower_wrapper(name: str, layer: WeightedWrapper, form: PlainForm, lowered: Lowered) -> None:
+def _lower_wrapper(
+    name: str, layer: WeightedWrapper, form: PlainForm, lowered: Lowered, chains: Chains
+) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         is_baked = isinstance(hook, (WeightNorm, SpectralNorm))
         if is_baked and f"{hook.name}_site" in layer._sub_layers:
@@ -208,40 +212,63 @@ def _lower_wrapper(name: str, layer: WeightedWrapper, form: PlainForm, lowered: 
     elif site is not None and isinstance(layer, QuantizedEmbedding):
         layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, form, lowered)
     elif site is not None:
-        _lower_product(name, layer, site, form, lowered)
+        _lower_product(name, layer, site, form, lowered, chains)
 
 
 def _lower_product(
-    name: str, layer: WeightedWrapper, site: Site, form: PlainForm, lowered: Lowered
+    name: str, layer: WeightedWrapper, site: Site, form: PlainForm, lowered: Lowered, chains: Chains
 ) -> None:
-    weights = layer._weights(site)
-    shipped, dtype, fold = ship(layer, site, weights), layer.weight.dtype, layer._fold
-    weight = _weight_maker(name, site, shipped, layer.weight, form, lowered)
-    integers: Any = shipped.weight
-    biases = [
-        bias and (form.bias(bias, integers) if shipped.is_direct else form.floats(bias.values))
-        for bias in shipped.biases
-    ]
+    ports, kernels = layer._ports, {}
+    is_alike = not any(call.affines for call in ports.calls)
+    for calls in [ports.calls] if is_alike else [[call] for call in ports.calls]:
+        ports.current = calls[0]
+        weights, kernel_input = layer._weights(site), chains.kernel_input(layer, form)
+        shipped = ship(layer, site, weights, calls)
+        weight = _weight_maker(name, site, shipped, layer.weight, form, lowered)
+        is_folded = layer._fold is not None or layer._affines.after is not None
+        unfolded = form.floats(as_array(weights.unfolded)) if is_folded else None
+        integers: Any = shipped.weight
+        for call, bias in zip(calls, shipped.biases):
+            stored = None
+            if bias is not None:
+                stored = (
+                    form.bias(bias, integers) if shipped.is_direct else form.floats(bias.values)
+                )
+            kernels[id(call)] = _Kernel(kernel_input, weight, stored, unfolded)
+    dtype, fold = layer.weight.dtype, layer._fold
     if fold is not None:
-        unfolded = {"weight": form.floats(as_array(weights.unfolded))}
         _lower_folded_norm(fold)
 
-    def run(operands: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    def run(args: Any, kwargs: Any, **operands: Any) -> Any:
         values = {key: make().astype(dtype) for key, make in operands.items() if make}
         return layer._float_forward(values, args, kwargs)
 
     def compute(args: Any, kwargs: Any) -> Any:
-        ports = layer._ports
-        bias = next(b for b, call in zip(biases, ports.calls) if call is ports.current)
-        y = run({"weight": weight, "bias": bias}, args, kwargs)
-        if fold is None:
+        kernel, affines, inputs = kernels[id(ports.current)], layer._affines, (args, kwargs)
+        if affines.before is not None:
+            inputs = (kernel.input(first_argument(args, kwargs)),), {}
+        y = run(*inputs, weight=kernel.weight, bias=kernel.bias)
+        if fold is None and affines.after is None:
             return y
-        # The BatchNorm answers with the folded result. Unless something else reads the
+        # The last folded op answers with the folded result. Unless something else reads the
         # unfolded one, its ops are dead and are left out of the file.
-        fold.handover = Handover(run(unfolded, args, kwargs), y)
-        return fold.handover.output
+        unfolded = run(args, kwargs, weight=kernel.unfolded_weight)
+        if affines.after is not None:
+            chains.end_with(affines.after, y)
+        elif fold is not None:
+            fold.handover = Handover(unfolded, y)
+        return unfolded
 
     layer.__dict__["_compute"] = compute
+
+
+class _Kernel(NamedTuple):
+    """What one call of a layer traces."""
+
+    input: Callable[[Tensor], Tensor]
+    weight: Callable[[], Tensor]
+    bias: Callable[[], Tensor] | None
+    unfolded_weight: Callable[[], Tensor] | None
 
 
 def _lower_folded_norm(fold: Fold) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from pathlib import Path
 
@@ -12,25 +11,27 @@ import onnxruntime
 from numpy import ndarray
 from onnx import TensorProto, helper
 
+from .._checks import first_few
+from .._targets import Target
 from .capture import Captured
-from .formats import Probes
+from .formats import Kernels, Probes
 from .forms import MarkedForm, PlainForm, WeightMark
 from .lowering import Probe
 from .to_onnx import convert
+from .to_onnx.conversions import count_conversions
 from .to_onnx.converter import IR_VERSION, OPSET
+from .to_onnx.editing import with_outputs
 from .to_onnx.qdq import insert_qdq
+from .to_onnx.saturation import make_unsigned, saturating_weights
 from .to_onnx.weights import Storage
-
-_INTEGER_KERNELS = {
-    *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
-    *("QGemm", "QLinearConv", "QLinearMatMul"),
-}
 
 
 def _session(model: str | bytes, optimized: Path | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    if optimized is not None:
+    if optimized is None:  # Exact sums on every processor, so that all give one verdict.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    else:
         options.optimized_model_filepath = str(optimized)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -57,16 +58,21 @@ def _can_unpack() -> bool:
 
 
 class OnnxFormat:
-    def __init__(self, signed_weights: bool) -> None:
-        self._form, self._storage = MarkedForm(), Storage(signed_weights, _can_unpack())
+    def __init__(self, signed_weights: bool | None, target: Target) -> None:
+        self._signed_weights, self._target = signed_weights, target
+        self._form, self._storage = (
+            MarkedForm(),
+            Storage(signed_weights is not False, _can_unpack()),
+        )
         self.form: PlainForm = self._form
         self.caution: str | None = None
+        self.remark: str | None = None
 
     def run_more_plainly(self) -> bool:
         return False
 
-    def write(self, captured: Captured, path: Path) -> list[Path]:
-        self._graph = insert_qdq(convert(captured), self._form.marks, self._storage)
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
+        self._graph = insert_qdq(convert(captured), self._form.marks, self._storage, self._target)
         weights = (
             mark.weight for mark in self._form.marks.values() if isinstance(mark, WeightMark)
         )
@@ -76,38 +82,49 @@ class OnnxFormat:
                 "take a byte each. For half the size, run: pip install --upgrade onnxruntime"
             )
         self._path, self._input_names = path, captured.input_names
-        path.write_bytes(self._graph.model.SerializeToString())
+        if self._storage.signed and self._target.pair_sum_bits:
+            self._mind_saturation(self._target.pair_sum_bits, feeds)
+        path.write_bytes(with_outputs(self._graph.model).SerializeToString())
         onnx.checker.check_model(str(path))
         return [path]
 
-    def _run(self, model: str | bytes, feeds: list[ndarray]) -> list[ndarray]:
-        return list(_session(model).run(None, dict(zip(self._input_names, feeds))))
+    def _mind_saturation(self, sum_bits: int, feeds: list[ndarray]) -> None:
+        graph = self._graph
+        found = saturating_weights(graph.model, sum_bits, lambda names: self._read(names, feeds))
+        if self._signed_weights is None:
+            make_unsigned(graph.model, found)
+        elif found:
+            self.remark = (
+                f"On x86 without VNNI, signed weights give wrong sums in "
+                f"{first_few(graph.weights[name] for name in found)}. Leave out signed_weights "
+                "for a file that is right there too."
+            )
+
+    def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
+        session = _session(with_outputs(self._graph.model, names).SerializeToString())
+        return list(session.run(names, dict(zip(self._input_names, feeds))))
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return self._run(str(self._path), feeds)
+        return list(_session(str(self._path)).run(None, dict(zip(self._input_names, feeds))))
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes
     ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
-        model, tensors = copy.deepcopy(self._graph.model), self._graph.tensors
-        made = {name for node in model.graph.node for name in node.output}
+        graph, tensors = self._graph.model.graph, self._graph.tensors
+        made = {name for node in graph.node for name in node.output}
         wanted = {
             key: tensors[mark] for key, (mark, _) in probes.items() if tensors.get(mark) in made
         }
-        outputs = [output.name for output in model.graph.output]
-        names = list(dict.fromkeys([*outputs, *wanted.values()]))
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names[len(outputs) :])
-        results = dict(zip(names, self._run(model.SerializeToString(), feeds)))
-        return [results[name] for name in outputs], {k: results[n] for k, n in wanted.items()}
+        outputs = [output.name for output in graph.output]
+        results = self._read([*outputs, *wanted.values()], feeds)
+        return results[: len(outputs)], dict(zip(wanted, results[len(outputs) :]))
 
-    def integer_layers(self) -> set[str]:
-        """The layers whose weights go to an integer kernel in the runtime's optimised graph."""
+    def kernels(self) -> Kernels:
+        """Read from the graph that the runtime makes of the file."""
         optimized, weights = self._path.with_name("optimized"), self._graph.weights
         optimized.mkdir(exist_ok=True)
         _session(str(self._path), optimized / "model.onnx")
-        kernels = [
-            node
-            for node in onnx.load(optimized / "model.onnx").graph.node
-            if node.op_type in _INTEGER_KERNELS
-        ]
-        return {weights[name] for node in kernels for name in node.input if name in weights}
+        graph = onnx.load(optimized / "model.onnx").graph
+        kernels = [node for node in graph.node if node.op_type in self._target.integer_kernels]
+        layers = {weights[name] for node in kernels for name in node.input if name in weights}
+        return Kernels(layers, count_conversions(graph))

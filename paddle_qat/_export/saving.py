@@ -27,7 +27,7 @@ def save_models(
     prefix = check_path(path)
     targets: dict[str, Format] = {prefix.name: PaddleFormat()}
     if with_onnx:
-        targets[f"{prefix.name}.onnx"] = onnx_format(signed_weights=False)
+        targets[f"{prefix.name}.onnx"] = onnx_format(model, signed_weights=None)
     if input_spec is None:
         input_spec = _compiled_spec(model)
     return export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))[-1]

@@ -84,6 +84,7 @@ class Clip(NamedTuple):
 
 RELU = Clip(0.0, None, 0.0, zeroes_nan=True)  # As Paddle's does on the CPU.
 RELU6 = Clip(0.0, 6.0, 0.0)
+RECTIFIERS = {"relu": RELU, "relu6": RELU6}
 
 
 def learned_clip(

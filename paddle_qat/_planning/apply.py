@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from .._plugin import SiteInfo
 from .._settings import Settings
 from ..quantizers import Quantizer
+from ..quantizers._window import Window
 from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
 from ..wrappers._catalog import wrapper_for
@@ -23,9 +24,11 @@ from ..wrappers._site import Site, SiteBuilder, move_like, site_key
 from ..wrappers._sync import RangeSync
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
+from .hosting import Hosting
 from .plan import ALREADY_QUANTIZED, Plan, PlannedSite
 from .planner import Request, fold_candidates
 from .scope import Scope, children, walk
+from .target_checks import check_site
 
 
 class Applier:
@@ -51,11 +54,18 @@ class Applier:
             return
         for name in plan.weighted:
             self._wrap(name)
+        self._hosting = Hosting(plan, self._layers, self._new_ports)
         sites = [self._add_site(planned, index) for index, planned in enumerate(plan.sites)]
         for (name, call), index in plan.sources.items():
             planned, wrapper_call = plan.sites[index], self._layers[name]._ports.calls[call]
             wrapper_call.source = sites[index]
-            wrapper_call.source_is_model_input = not planned.ports[0].layer
+            wrapper_call.source_is_model_input = not planned.ports[0].name
+        for (name, call), operands in plan.operands.items():
+            if "_ports" not in vars(self._layers[name]):
+                self._add_ports(name)
+            sources = {path: sites[index] for path, index in operands.items()}
+            self._layers[name]._ports.calls[call].operands = sources
+        self._hosting.link(sites)
         for name, norm_name in plan.folds.items():
             link_fold(self._layers[name], self._layers[norm_name], norm_name)
         if self._pass is None:
@@ -86,7 +96,9 @@ class Applier:
         wrapper._adopt(layer, type(layer))
         hosts_nothing = self._scope.settings(name).activation_bits is None
         ports = Ports(layer, name) if hosts_nothing else self._new_ports(name)
-        vars(layer).update(_ports=ports, weight_site=None, _rounds_bias=name in self._plan.calls)
+        target = self._request.target
+        rounds_bias = name in self._plan.calls and (target is None or target.rounds_bias)
+        vars(layer).update(_ports=ports, weight_site=None, _rounds_bias=rounds_bias)
 
     def _add_site(self, planned: PlannedSite, index: int) -> Site:
         owner = planned.ports[0]
@@ -98,12 +110,21 @@ class Applier:
         site.key, site.forward_pass, site.delay = str(index), self._pass, self._request.quant_delay
         site.is_shared = len(planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
+        if (target := self._request.target) is not None:
+            check_site(target, site)
+            site.aim_at(target)
+        if planned.window is not None and isinstance(site.quantizer, Quantizer):
+            site.quantizer.window = Window(*planned.window)
 
         key = site_key(planned.role, owner.path)
+        key = f"{owner.op}_{key}" if owner.op else key
         key = f"parent{depth}_{key}" if depth else key
         self._check_mode(site, host)
         self._store(keeper, f"{key}_call{owner.call}" if owner.call else key, site)
-        if planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):
+        if owner.op:
+            site.notes["op"] = owner.op
+            self._hosting.bind(planned, site)
+        elif planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):
             host._bind_input(owner.path, site)
         elif planned.role != "weight":
             for port in planned.ports:
@@ -124,7 +145,7 @@ class Applier:
         layer = self._layers[name]
         if isinstance(layer, WeightedWrapper):
             return layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
-        info = SiteInfo(layer=name, role=planned.role, bits=planned.bits)
+        info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):
             bounds = (0.0, 1.0) if layer.is_probability else None
             return dataclasses.replace(info, has_heads=True, bounds=bounds)

@@ -20,9 +20,10 @@ from ..wrappers._batch_norm import (
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._passes import ForwardPass, add_hook
 from ..wrappers._weighted import WeightedWrapper
+from .graph import PORTS, Node, Trace
 from .plan import Skip
 from .scope import named_layers
-from .trace import Node, Trace, trace
+from .trace import trace
 
 _NOT_YET_FOLDED = (
     "fuse_conv_bn finds its pairs in the first eager call of the whole model, and there was none "
@@ -62,7 +63,7 @@ def find_folds(
 
 def _sole_producer(norm: Node) -> Node | None:
     node, is_sole = norm.inputs[0], True
-    while node is not None and node.kind in ("inlet", "outlet"):
+    while node is not None and node.kind in PORTS:
         is_sole = is_sole and len(node.consumers) == 1
         node = node.inputs[0]
     return None if node is None or (node.kind == "weighted" and not is_sole) else node

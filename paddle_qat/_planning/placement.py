@@ -1,4 +1,4 @@
-"""Where activations are quantized: wherever an integer runtime holds integers.
+"""Where activations are quantized without a target: wherever an integer runtime holds integers.
 
 Each real op's result starts a tree of nodes that keep its grid (ports, reshapes, max-pooling),
 whose leaves are the ops that use it. One site on the highest suitable port serves all below it.
@@ -11,21 +11,15 @@ from dataclasses import dataclass, field
 from paddle import nn
 
 from .._checks import shown
+from .._ops import OPS, WITH_OPERANDS
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow, wrapper_for
+from .graph import PASSES_GRID, PORTS, Node, Trace
 from .plan import Plan, PlannedSite, Skip
 from .scope import Scope, children
-from .trace import Node, Trace
 
-_PORTS = ("inlet", "outlet")
-_KEEPS_GRID = (*_PORTS, "keep", "split")
 _ELEMENTWISE = ("relu", "activation", "batch_norm")
-_LAYER_FOR_OP = {
-    "add": "QuantizedAdd",
-    "multiply": "QuantizedMultiply",
-    "concat": "QuantizedConcat",
-    "matmul": "QuantizedMatmul",
-}
+_LAYER_FOR_OP = {kind: OPS[kind].layers[0] for kind in WITH_OPERANDS}
 
 
 @dataclass
@@ -55,7 +49,7 @@ class Placer:
         """Ops that take their operands on a grid."""
         self._uses: dict[Node, _Uses] = {}
         self._shared: dict[Node, list[int]] = {}
-        self._noted: set[Skip] = set()
+        self._on_port: dict[Node, int] = {}
 
     def place(self) -> None:
         for node in self._nodes:
@@ -68,7 +62,7 @@ class Placer:
         # An integer kernel runs from its op through a folded BatchNorm and a ReLU.
         kernels: dict[Node, Node] = {}
         for node in self._nodes:
-            if node.kind in _KEEPS_GRID:
+            if node.kind in PASSES_GRID:
                 continue
             start = kernels.get(node) or (node if self._starts_kernel(node) else None)
             successor = start and self._fused_successor(node)
@@ -77,6 +71,16 @@ class Placer:
             else:
                 self._cover(node, start)
             self._note_float_op(node)
+        for node in self._nodes:
+            if node.kind == "matmul" and node.is_layer:
+                found = {x.path: self._site_upstream(x) for x in node.inputs if x is not None}
+                operands = {path: index for path, index in found.items() if index is not None}
+                self._plan.operands[node.layer, node.call] = operands
+
+    def _site_upstream(self, node: Node | None) -> int | None:
+        while node is not None and node.kind in PASSES_GRID and node not in self._on_port:
+            node = node.inputs[0]
+        return None if node is None else self._on_port.get(node)
 
     def _is_quantized(self, node: Node) -> bool:
         if node.kind == "weighted":
@@ -94,7 +98,7 @@ class Placer:
     def _is_fed(self, node: Node) -> bool:
         if node.kind == "input":
             return True
-        if node.kind in _KEEPS_GRID + _ELEMENTWISE:
+        if node.kind in PASSES_GRID + _ELEMENTWISE:
             return bool(node.inputs) and node.inputs[0] in self._fed
         if node.kind in ("other", "output") or not self._is_quantized(node):
             return False
@@ -107,7 +111,7 @@ class Placer:
         for consumer in node.consumers:
             later = self._uses[consumer]
             uses.reaches_integer_op |= later.reaches_integer_op or consumer in self._integer
-            if consumer.kind in _KEEPS_GRID:
+            if consumer.kind in PASSES_GRID:
                 uses.integer += later.integer
                 uses.floating += later.floating
                 uses.must_stay_float |= later.must_stay_float
@@ -159,13 +163,13 @@ class Placer:
         pending = [(consumer, producer) for consumer in reversed(producer.consumers)]
         while pending:
             node, tensor = pending.pop()
-            if node.kind not in _KEEPS_GRID:
+            if node.kind not in PASSES_GRID:
                 self._note_float_operand(node)
             elif not (
                 self._suits(node, producer, insists)
                 and self._add_site(node, tensor, producer, start)
             ):
-                same = tensor if node.kind in _PORTS else node
+                same = tensor if node.kind in PORTS else node
                 pending += [
                     (consumer, consumer if node.kind == "split" else same)
                     for consumer in reversed(node.consumers)
@@ -173,7 +177,7 @@ class Placer:
 
     def _suits(self, port: Node, producer: Node, insists: bool) -> bool:
         uses = self._uses[port]
-        if port.kind not in _PORTS or uses.must_stay_float or not self._can_host(port):
+        if port.kind not in PORTS or uses.must_stay_float or not self._can_host(port):
             return False
         if insists:
             return uses.reaches_integer_op
@@ -213,6 +217,7 @@ class Placer:
             index = plan.add(PlannedSite(role, [], settings, rule, reason, port.shape))
             siblings.append(index)
         plan.sites[index].ports.append(port.port)
+        self._on_port[port] = index
         for op in takers:
             if op.kind == "weighted":
                 plan.sources[op.layer, op.call] = index
@@ -226,9 +231,7 @@ class Placer:
         return f"operand of {_described(self._uses[port].integer[0])}"
 
     def _note(self, layer: str, reason: str) -> None:
-        if Skip(layer, reason) not in self._noted:
-            self._noted.add(Skip(layer, reason))
-            self._plan.skipped.append(Skip(layer, reason))
+        self._plan.note(Skip(layer, reason))
 
     def _note_float_operand(self, op: Node) -> None:
         if op in self._integer and op.kind != "output":

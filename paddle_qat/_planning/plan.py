@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._plugin import Role
 from .._settings import Settings
 from .._structure import Path
+from ..wrappers._affine import Term
 
 ALREADY_QUANTIZED = "already quantized"
 FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"
@@ -15,11 +16,16 @@ NOT_REACHED = "not reached by the example inputs, so its own inputs are quantize
 
 
 class Port(NamedTuple):
-    """A tensor in the arguments or the result of one call of a layer."""
+    """A tensor in the arguments or the result of one call of a layer, or of an op in that call."""
 
     layer: str
     call: int
     path: Path
+    op: str = ""
+
+    @property
+    def name(self) -> str:
+        return ".".join(part for part in (self.layer, self.op) if part)
 
 
 @dataclass
@@ -33,12 +39,38 @@ class PlannedSite:
     shape: tuple[int, ...] | None = None
     recipe_decides: bool = False
     """Whether it is the recipe's own quantizer for the result of a functional layer."""
+    bounds: tuple[float, float] | None = None
+    """The ends that the tensor is known to lie between."""
+    window: tuple[float, float] | None = None
+    """The ends beyond which its readers cannot tell values apart."""
 
     @property
     def bits(self) -> int:
         bits = self.settings.weight_bits if self.role == "weight" else self.settings.activation_bits
         assert bits is not None
         return bits
+
+
+@dataclass
+class PlannedStep:
+    """A functional op that a pass must find again."""
+
+    op: str
+    is_integer: bool = False
+    sources: list[int | None] = field(default_factory=list)
+    """For each operand, the index of the site on whose grid it lies."""
+    gate: str | None = None
+    term: Term | None = None
+
+
+class PlannedChain(NamedTuple):
+    """Scales and shifts to fold into a call of a layer."""
+
+    layer: str
+    call: int
+    side: str
+    ports: tuple[Port, ...]
+    meets_padding: bool
 
 
 class Skip(NamedTuple):
@@ -55,9 +87,21 @@ class Plan:
     """How often the example inputs called each layer."""
     sources: dict[tuple[str, int], int] = field(default_factory=dict)
     """For a call of a weighted layer, the index of the site that the trace gave its input."""
+    operands: dict[tuple[str, int], dict[Path, int]] = field(default_factory=dict)
+    """For a call of a matmul layer, the same for its operands."""
     folds: dict[str, str] = field(default_factory=dict)
     """The BatchNorm that is folded into each weighted layer."""
+    steps: dict[Port, PlannedStep] = field(default_factory=dict)
+    chains: list[PlannedChain] = field(default_factory=list)
+    sightings: dict[tuple[str, int], list[Any]] = field(default_factory=dict)
+    """As in the trace."""
     skipped: list[Skip] = field(default_factory=list)
+    _noted: set[Skip] = field(default_factory=set)
+
+    def note(self, skip: Skip) -> None:
+        if skip not in self._noted:
+            self._noted.add(skip)
+            self.skipped.append(skip)
 
     def add(self, site: PlannedSite) -> int:
         self.sites.append(site)

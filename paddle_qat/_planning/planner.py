@@ -15,6 +15,7 @@ from .._recipes import Recipe
 from .._rules import Rule
 from .._settings import Settings
 from .._structure import Path, as_arguments, map_leaves
+from .._targets import Target
 from ..wrappers._attention import Operand
 from ..wrappers._base import Wrapper
 from ..wrappers._batch_norm import is_batch_norm
@@ -22,9 +23,11 @@ from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
 from .folding import find_folds
+from .graph import Trace
 from .placement import Placer
 from .plan import ALREADY_QUANTIZED, FUSED_STATES, NOT_REACHED, Plan, PlannedSite, Port, Skip
 from .scope import Scope
+from .target_placement import TargetPlacer
 from .trace import trace
 
 
@@ -39,11 +42,15 @@ class Request:
     quant_delay: int = 0
     freeze_bn_delay: int | None = None
     folds_without_examples: bool = False
+    target: Target | None = None
 
 
-def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
+def make_plan(
+    scope: Scope, request: Request, example_inputs: Any, flow: Trace | None = None
+) -> Plan:
+    """``flow`` is the trace of the example inputs, if it has been made."""
     plan = Plan()
-    unsupported = _choose_layers(plan, scope, request)
+    unsupported = _choose_layers(plan, scope, request, flow.parameters if flow else set())
     functional = [
         name
         for name, layer in scope.layers.items()
@@ -61,7 +68,8 @@ def make_plan(scope: Scope, request: Request, example_inputs: Any) -> Plan:
                 stacklevel=4,
             )
     elif plan.weighted or functional:
-        _place_by_dataflow(plan, scope, request, example_inputs)
+        flow = flow or trace(scope.layers, *as_arguments(scope.layers[""], example_inputs))
+        _place_by_dataflow(plan, scope, request, flow)
 
     inside_fused_ops = {id(cell) for layer in scope.layers.values() for cell in fused_cells(layer)}
     for name in (*plan.weighted, *functional):
@@ -88,8 +96,11 @@ def _is_chosen_operand(scope: Scope, name: str) -> bool:
     return scope.deciding_rule("output", name) is not None
 
 
-def _choose_layers(plan: Plan, scope: Scope, request: Request) -> list[Skip]:
-    """Add the weighted layers to the plan. Returns those left float without being asked to."""
+def _choose_layers(plan: Plan, scope: Scope, request: Request, handled: set[int]) -> list[Skip]:
+    """Add the weighted layers to the plan. Returns those left float without being asked to.
+
+    ``handled`` are the ids of the parameters that functional ops account for.
+    """
     unsupported: list[Skip] = []
     registered = {id(layer) for layer in scope.layers.values()}
     fused_in = {id(cell): layer for layer in scope.layers.values() for cell in cells_of(layer)}
@@ -101,7 +112,8 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request) -> list[Skip]:
         )
         unsupported += [] if asked else _unregistered_layers(name, layer, registered)
         if wrapper is None:
-            has_weights = any(p is not None and p.ndim > 1 for p in layer._parameters.values())
+            own = (p for p in layer._parameters.values() if p is not None and id(p) not in handled)
+            has_weights = any(p.ndim > 1 for p in own)
             if has_weights and not cells_of(layer):
                 reason = asked or f"there is no quantized {type(layer).__name__}"
                 (plan.skipped if asked else unsupported).append(Skip(name, reason))
@@ -197,8 +209,7 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
         plan.add(result)
 
 
-def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, example_inputs: Any) -> None:
-    flow = trace(scope.layers, *as_arguments(scope.layers[""], example_inputs))
+def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) -> None:
     plan.folds, unfolded = find_folds(flow, scope.layers, *fold_candidates(plan, scope))
     plan.skipped += unfolded
     if request.recipe.follows_dataflow:
@@ -208,7 +219,11 @@ def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, example_input
             for name, count in flow.calls.items()
             if is_in_dataflow(scope.layers[name]) or not wrapper_for(scope.layers[name])
         }
-        Placer(flow, scope, plan, request.recipe.quantizes_output).place()
+        target, quantizes_output = request.target, request.recipe.quantizes_output
+        if target is None:
+            Placer(flow, scope, plan, quantizes_output).place()
+        else:
+            TargetPlacer(flow, scope, plan, target, quantizes_output).place()
 
 
 def fold_candidates(plan: Plan, scope: Scope) -> tuple[set[str], set[str]]:

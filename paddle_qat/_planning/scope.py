@@ -12,6 +12,7 @@ from .._rules import Rule
 from .._settings import Settings
 from ..wrappers._passes import StepCounter
 from ..wrappers._site import Site
+from .plan import Port
 
 
 def walk(layer: nn.Layer, name: str = "") -> Iterator[tuple[str, nn.Layer]]:
@@ -38,7 +39,9 @@ def named_layers(model: nn.Layer) -> dict[str, nn.Layer]:
 
 
 class Scope:
-    def __init__(self, model: nn.Layer, settings: Settings, rules: Sequence[Rule]) -> None:
+    def __init__(
+        self, model: nn.Layer, settings: Settings, rules: Sequence[Rule], ops: Iterable[Port] = ()
+    ) -> None:
         self.layers = named_layers(model)
         self.rules = rules
         self._base = settings
@@ -49,14 +52,32 @@ class Scope:
             outer = inherited.get(name.rpartition(".")[0], set())
             inherited[name] = outer | {index for index in own if not rules[index]._arguments}
             self._matches[id(layer)] |= own | outer
-        for rule in self.rules_that_miss(self.layers):
-            hint = suggestion(rule._match, inherited) if isinstance(rule._match, str) else ""
+        self._hosts = {op.name: op.layer for op in ops if op.name not in self.layers}
+        """The layer of each functional op, which takes that layer's rules and globs on its name."""
+        globs = [index for index, rule in enumerate(rules) if isinstance(rule._match, str)]
+        self._op_matches = {
+            name: {index for index in globs if rules[index]._selects(name, None)}
+            for name in self._hosts
+        }
+        for rule in self.rules_that_miss([*self.layers, *self._hosts]):
+            known = [*inherited, *self._hosts]
+            hint = suggestion(rule._match, known) if isinstance(rule._match, str) else ""
             names = [name for name in inherited if name]
             listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
             raise ValueError(f"{rule} matches no layer.{hint} The model's layers are: {listed}.")
 
+    def _layer_of(self, name: str) -> nn.Layer:
+        return self.layers[self._hosts.get(name, name)]
+
+    def is_singled_out(self, op: str) -> bool:
+        """Whether a rule gives settings to an op and not to the layer that it is in."""
+        own = self._op_matches.get(op, set()) - self._matches[id(self._layer_of(op))]
+        return any(self.rules[index]._settings for index in own)
+
     def _matching(self, names: Iterable[str]) -> list[Rule]:
-        indices = set().union(*(self._matches[id(self.layers[name])] for name in names))
+        indices: set[int] = set()
+        for name in names:
+            indices.update(self._matches[id(self._layer_of(name))], self._op_matches.get(name, ()))
         return [self.rules[index] for index in sorted(indices)]
 
     def rules_that_miss(self, names: Iterable[str]) -> list[Rule]:
@@ -76,7 +97,7 @@ class Scope:
         return None
 
     def skip_reason(self, name: str) -> str | None:
-        if getattr(self.layers[name], "skip_quant", False) is True:
+        if getattr(self._layer_of(name), "skip_quant", False) is True:
             return "skip_quant is True"
         last = next((r for r in reversed(self._matching([name])) if r._skip is not None), None)
         return f"skipped by {last}" if last is not None and last._skip else None

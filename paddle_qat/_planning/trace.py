@@ -10,16 +10,15 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
+from .._interception import replaced
 from .._modes import disabled
+from .._ops import BY_GRAD_NODE, OPS
 from .._snapshot import borrowed, eager
 from .._structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
 from ..wrappers._batch_norm import is_batch_norm
@@ -27,75 +26,48 @@ from ..wrappers._catalog import wrapper_for
 from ..wrappers._embedding import attend_in_float
 from ..wrappers._functional import functional_op
 from ..wrappers._passes import add_hook
-from .plan import Port
+from .graph import Node, Trace
 
-_OPS_BY_KIND = {
-    # What comes out lies on the grid of what went in.
-    "keep": "Assign Dropout Expand Flatten Flip MaxPool2dWithIndex MaxPool3dWithIndex "
-    "NearestInterp PixelShuffle PixelUnshuffle ChannelShuffle Reshape Slice Squeeze StridedSlice "
-    "Tile Transpose Unsqueeze ViewShape",
-    "split": "Split SplitWithNum Unbind Unstack",
-    # An integer kernel does these by saturating.
-    "relu": "Relu Relu6 Clip Hardtanh",
-    "activation": "Celu Elu Gelu Hardsigmoid Hardswish LeakyRelu Mish Prelu Scale Selu Sigmoid "
-    "Silu Softplus Swish Tanh",
-    "add": "Add AddN Subtract",
-    "multiply": "Multiply",
-    "concat": "Concat",
-    "pool": "Pool2d Pool3d Mean",
-    "matmul": "Matmul Bmm",
-}
-_KINDS = {op: kind for kind, ops in _OPS_BY_KIND.items() for op in ops.split()}
 _ALL_CONTAINERS = (tuple, list, dict)
 
 
-@dataclass(eq=False)
-class Node:
-    """A tensor, and what made it."""
-
-    kind: str
-    layer: str
-    """The layer whose call it is or, for a functional op, in whose ``forward`` it ran."""
-    inputs: list[Node | None] = field(default_factory=list)
-    """``None`` stands for a constant."""
-    consumers: list[Node] = field(default_factory=list)
-    call: int = 0
-    path: Path = ()
-    shape: tuple[int, ...] = ()
-    is_layer: bool = False
-
-    @property
-    def port(self) -> Port:
-        return Port(self.layer, self.call, self.path)
-
-
-@dataclass
-class Trace:
-    nodes: list[Node]
-    """Producers come before their consumers."""
-    calls: dict[str, int]
-
-
-def _opaque_kind(layer: nn.Layer) -> str | None:
-    """The kind of a layer that is one node. Any other layer is looked into."""
-    if wrapper_for(layer):
-        return "weighted"
-    if is_batch_norm(layer):
-        return "batch_norm"
-    if getattr(layer, "mode", None) == "downscale_in_infer":
-        return "activation"
-    return functional_op(layer)
-
-
-class _Recorder:
-    def __init__(self) -> None:
+class Recorder:
+    def __init__(self, layers: dict[str, nn.Layer]) -> None:
+        self.layers = layers
         self.nodes: list[Node] = []
         self.calls: Counter[str] = Counter()
-        self.max_pools: set[int] = set()
         self.alive: list[Any] = []
         """What an address below stands for must outlive it, or the address is used again."""
+        self._max_pools: set[int] = set()
         self._by_address: dict[int, Node | None] = {}
         self._open: list[tuple[str, int, list[Node]]] = []
+
+    def opaque_kind(self, layer: nn.Layer) -> str | None:
+        """The kind of a layer that is one node. Any other layer is looked into."""
+        if wrapper_for(layer):
+            return "weighted"
+        if is_batch_norm(layer):
+            return "batch_norm"
+        if getattr(layer, "mode", None) == "downscale_in_infer":
+            return "activation"
+        return functional_op(layer)
+
+    def run(self, args: Any, kwargs: Any) -> Trace:
+        pools = [
+            (paddle._C_ops, name, functools.partial(self._pool, getattr(paddle._C_ops, name)))
+            for name in OPS["avg_pool"].functions
+        ]
+        with replaced(pools):
+            self.layers[""](*args, **kwargs)
+        return Trace(self.nodes, dict(self.calls))
+
+    def _pool(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Maximum and average pooling have the same grad node, so their calls are watched."""
+        y = original(*args, **kwargs)
+        if y.grad_fn is not None and any(isinstance(a, str) and a == "max" for a in args):
+            self.alive.append(y.grad_fn)
+            self._max_pools.add(y.grad_fn.node_ptr())
+        return y
 
     def _add(self, node: Node) -> Node:
         for producer in node.inputs:
@@ -128,9 +100,12 @@ class _Recorder:
                 pending += unknown
                 continue
             inputs = [None if f is None else known[f.node_ptr()] for f in earlier]
-            kind = _KINDS.get(step.name().partition("GradNode")[0], "other")
-            kind = "keep" if step.node_ptr() in self.max_pools else kind
-            known[step.node_ptr()] = self._add(Node(kind, inside, inputs)) if any(inputs) else None
+            op = BY_GRAD_NODE.get(step.name().partition("GradNode")[0])
+            op = OPS["max_pool"] if step.node_ptr() in self._max_pools else op
+            node = (
+                Node(op.kind, inside, inputs, op=op.name) if op else Node("other", inside, inputs)
+            )
+            known[step.node_ptr()] = self._add(node) if any(inputs) else None
             self.alive.append(step)
         return known[start.node_ptr()]
 
@@ -173,7 +148,7 @@ class _Recorder:
     def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
         name, call, inlets = self._open[-1]
         whole = None
-        if kind := _opaque_kind(layer):
+        if kind := self.opaque_kind(layer):
             inputs: list[Node | None] = list(inlets)
             if kind == "weighted":  # A subclass may take more, which stays float.
                 inputs = [inlet for inlet in inlets if inlet.path == (0,)]
@@ -195,30 +170,13 @@ class _Recorder:
         return output
 
 
-@contextmanager
-def _noting_max_pools(recorder: _Recorder) -> Iterator[None]:
-    """Maximum and average pooling have the same grad node, so their calls are watched."""
-
-    def pool(original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        y = original(*args, **kwargs)
-        if y.grad_fn is not None and any(isinstance(a, str) and a == "max" for a in args):
-            recorder.alive.append(y.grad_fn)
-            recorder.max_pools.add(y.grad_fn.node_ptr())
-        return y
-
-    originals = {name: getattr(paddle._C_ops, name) for name in ("pool2d", "pool3d")}
-    try:
-        for name, original in originals.items():
-            setattr(paddle._C_ops, name, functools.partial(pool, original))
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(paddle._C_ops, name, original)
-
-
 def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
+    return record(Recorder(layers), args, kwargs)
+
+
+def record(recorder: Recorder, args: Any, kwargs: Any) -> Trace:
     """Run the model, ``layers[""]``, once in float and in eval mode, and leave it as it was."""
-    model, recorder = layers[""], _Recorder()
+    layers, model = recorder.layers, recorder.layers[""]
     with borrowed(model), disabled(model), eager(), paddle.enable_grad():
         for name, layer in layers.items():
             add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
@@ -226,8 +184,7 @@ def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
             if isinstance(layer, nn.Embedding) and not hasattr(layer, "attend"):
                 vars(layer)["attend"] = functools.partial(attend_in_float, layer)
         try:
-            with _noting_max_pools(recorder):
-                model(*args, **kwargs)
+            return recorder.run(args, kwargs)
         except Exception as error:
             add_context(
                 error,
@@ -237,4 +194,3 @@ def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
                 "The model is unchanged.",
             )
             raise
-    return Trace(recorder.nodes, dict(recorder.calls))

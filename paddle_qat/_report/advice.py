@@ -9,7 +9,7 @@ from typing import Any
 from .._checks import first_few, shown
 from ..quantizers import Fixed
 from ..wrappers._site import Site
-from .inventory import Switch, has_lattice, rule_for
+from .inventory import Switch, has_lattice, op_name, rule_for
 
 Row = dict[str, Any]
 
@@ -42,7 +42,7 @@ def _piece(kind: str, layer: str, message: str, code: object = None) -> Row:
 
 def _tensor(row: Row) -> str:
     call = f" (call {row['call']})" if row["call"] else ""
-    return f"the {row['weight'] or row['role']} of {shown(row['layer'])}{call}"
+    return f"the {row['weight'] or row['role']} of {shown(op_name(row['layer'], row['op']))}{call}"
 
 
 def _quality(row: Row) -> float:

@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
-from .._structure import as_array
+from .._interception import OpCall
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
 from ..wrappers._site import Site
-from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, weights_of
+from ..wrappers._steps import Step
+from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
 from .probing import after_each_call, intercepted, temporary_hooks, tensors_in
 
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
@@ -43,7 +43,7 @@ class CostCounter:
         self._multiplications: Counter[_Product] = Counter()
         self._called: set[str] = set()
         self._examples = 0
-        self._on_grids: list[tuple[Site, Tensor]] = []
+        self._values: Counter[Step] = Counter()
 
     @contextmanager
     def counting(self, call: Arguments) -> Iterator[None]:
@@ -58,25 +58,46 @@ class CostCounter:
             for name, layer in layers.items()
             if isinstance(layer, QuantizedEmbedding)
         }
-        with temporary_hooks() as handles, intercepted(heads, "_attend"):
+        hosts = {
+            layer: {step: functools.partial(self._count_op, name, step) for step in steps}
+            for name, layer in layers.items()
+            if (steps := steps_of(layer))
+        }
+        with (
+            temporary_hooks() as handles,
+            intercepted(heads, "_attend"),
+            intercepted(hosts, "_overrides"),
+        ):
             for name, layer in layers.items():
                 if isinstance(layer, nn.MultiHeadAttention):
                     count = self._count_attention
-                elif functional_op(layer) == "matmul":
+                elif functional_op(layer) == "matmul" and layer not in hosts:
                     count = self._count_matmul
                 elif self._weights[name] or cells_of(layer):
                     count = self._count_weights
                 else:
                     continue
                 handles += after_each_call(layer, functools.partial(count, name))
-            if any(functional_op(layer) == "matmul" for layer in layers.values()):
-                for site in {s for layer in layers.values() for s in activation_sites(layer)}:
-                    handles.append(site.register_forward_post_hook(self._keep_result))
             yield
-        self._on_grids = []
 
-    def _keep_result(self, site: Site, args: Any, y: Tensor) -> None:
-        self._on_grids.append((site, y))
+    def _count_op(
+        self,
+        name: str,
+        step: Step,
+        call: OpCall,
+        operands: list[Any],
+        compute: Callable[[], Tensor],
+    ) -> Tensor:
+        y = compute()
+        self._values[step] += math.prod(y.shape)
+        if step.op == "matmul":
+            is_transposed = bool(call.options.get("transpose_x", (*call.attributes, False)[0]))
+            part = step.name.rpartition(".")[2]
+            self._add_matmul(name, part, step.sources, operands[0], is_transposed, y)
+        return y
+
+    def values_per_example(self, step: Step) -> float:
+        return _tidy(self._values[step] / max(self._examples, 1))
 
     def _count_weights(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
         self._called.add(name)
@@ -106,25 +127,17 @@ class CostCounter:
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
         given = dict(zip(("x", "y", "transpose_x"), args)) | kwargs
-        left, right = given["x"], given["y"]
-        contracted = left.shape[-2 if given.get("transpose_x") and left.ndim > 1 else -1]
-        product = _Product(name, "matmul", *(bits_of(self._grid_of(x)) for x in (left, right)))
-        self._multiplications[product] += math.prod(y.shape) * contracted
+        call = layer._ports.current if "_ports" in vars(layer) else None
+        found = {} if call is None else dict(call.inputs) | (call.operands or {})
+        sites = found.get((0,)), found.get((1,))
+        self._add_matmul(name, "matmul", sites, given["x"], bool(given.get("transpose_x")), y)
 
-    def _grid_of(self, operand: Tensor) -> Site | None:
-        """The operand's site can be upstream, behind reshapes, which keep its values."""
-        for site, y in self._on_grids:
-            if y is operand:
-                return site
-        values = np.unique(as_array(operand))
-        return next(
-            (
-                site
-                for site, y in reversed(self._on_grids)
-                if values.any() and np.isin(values, as_array(y)).all()
-            ),
-            None,
-        )
+    def _add_matmul(
+        self, name: str, part: str, sites: Any, left: Tensor, is_transposed: bool, y: Tensor
+    ) -> None:
+        contracted = left.shape[-2 if is_transposed and left.ndim > 1 else -1]
+        product = _Product(name, part, *map(bits_of, sites))
+        self._multiplications[product] += math.prod(y.shape) * contracted
 
     def _count_attention(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:
         given = dict(zip(("query", "key", "value", "attn_mask", "cache"), args))

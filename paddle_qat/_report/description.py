@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._site import Site
+from ..wrappers._steps import Step
 from ..wrappers._weighted import WeightedWrapper
-from .inventory import bits_of, granularity_of, has_lattice, weights_of
+from .inventory import bits_of, granularity_of, has_lattice, steps_of, weights_of
 
 
 def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
         "range": _range(layer, site),
         "unseen": _is_unseen(site),
         "call": 0,
+        "op": None,
         "reason": "built directly",
         "rule": None,
     } | site.notes
@@ -75,6 +78,28 @@ def folds(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
         for name, layer in layers.items()
         if isinstance(layer, WeightedWrapper) and layer._fold is not None
     ]
+
+
+def ops(layers: dict[str, nn.Layer]) -> dict[Step, dict[str, Any]]:
+    """The functional ops that a target runs on integers or folds, and each functional matmul."""
+    folded_into: dict[Step, list[str]] = defaultdict(list)
+    for name, layer in layers.items():
+        calls = layer._ports.calls if isinstance(layer, WeightedWrapper) else []
+        for affines in filter(None, (call.affines for call in calls)):
+            for chain in filter(None, (affines.before, affines.after)):
+                for step in chain.steps:
+                    folded_into[step].append(name)
+    return {
+        step: {
+            "name": step.name,
+            "op": step.op,
+            "integer": step.is_integer,
+            "operand_bits": [bits_of(source) for source in step.sources if source],
+            "folded_into": folded_into[step],
+        }
+        for layer in layers.values()
+        for step in steps_of(layer)
+    }
 
 
 def _is_wrapped(layer: nn.Layer | None) -> bool:

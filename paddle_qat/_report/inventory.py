@@ -14,6 +14,8 @@ from ..quantizers import IntGrid, Quantizer
 from ..wrappers._precision import Precision
 from ..wrappers._recurrent import cells_of
 from ..wrappers._site import Site
+from ..wrappers._steps import Step
+from ..wrappers._twins import Twin
 
 FLOAT_BITS = 16
 """What the cost model charges for an operand that is not quantized."""
@@ -46,6 +48,16 @@ def activation_sites(layer: nn.Layer) -> list[Site]:
     return layer._ports.sites() if "_ports" in vars(layer) else []
 
 
+def steps_of(layer: nn.Layer) -> list[Step]:
+    """The layer's functional ops, but for products that a layer stands in for."""
+    steps = layer._ports.steps() if "_ports" in vars(layer) else []
+    return [step for step in steps if step.layer is None]
+
+
+def op_name(layer: str, op: str | None) -> str:
+    return ".".join(part for part in (layer, op) if part)
+
+
 def precisions(layer: nn.Layer) -> list[Precision]:
     return [layer._precision] if "_precision" in vars(layer) else []
 
@@ -68,6 +80,9 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
     if cells_of(layer):  # An LSTM and its kin list their cells' weights a second time.
         return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
+    lent = {id(twin.weight) for twin in layer._sub_layers.values() if isinstance(twin, Twin)}
+    unmatched = {k: p for k, p in unmatched.items() if id(p) not in lent}
+    unmatched |= {"weight": layer.weight} if isinstance(layer, Twin) else {}
     weights = []
     for key, site in layer._sub_layers.items():
         if site in weight_sites(layer):

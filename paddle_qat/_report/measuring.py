@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paddle import nn
@@ -10,6 +11,7 @@ from paddle import nn
 from .._calibration.batches import calls_from
 from .._modes import sites_of
 from ..wrappers._site import Site
+from ..wrappers._steps import Step
 from .cost import CostCounter
 from .float_reads import read_in_float
 from .inventory import Switch
@@ -21,6 +23,8 @@ from .statistics import SiteStatistics
 class Measurements(NamedTuple):
     sites: dict[Site, dict[str, Any]]
     model: dict[str, Any]
+    values_of: Callable[[Step], float]
+    """How many values a functional op makes for one example."""
 
 
 def measure(
@@ -67,6 +71,7 @@ def measure(
             "metric": scores,
             "sensitivity": ranking(harms, output_errors),
         },
+        costs.values_per_example,
     )
 
 

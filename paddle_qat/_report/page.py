@@ -50,7 +50,10 @@ def as_fragment(data: dict[str, Any], plots: str) -> str:
         _advice(data["advice"]),
         _table(tables.sensitivity(data)),
         plots,
-        *(_table(f(data)) for f in (tables.cost, tables.sites, tables.skipped, tables.folds)),
+        *(
+            _table(f(data))
+            for f in (tables.cost, tables.sites, tables.skipped, tables.folds, tables.ops)
+        ),
         "</div>",
     ]
     return "\n".join(part for part in parts if part)

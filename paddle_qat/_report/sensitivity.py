@@ -11,7 +11,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .inventory import Switch, named_sites, precisions, weight_sites
+from .inventory import Switch, named_sites, op_name, precisions, weight_sites
 from .probing import Prober
 
 Metric = Callable[[nn.Layer], Any]
@@ -30,7 +30,7 @@ def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Switch]]:
     taken = {site for sites in groups.values() for site in sites}
     for name, site in named_sites(layers):
         if site not in taken:
-            groups[name].append(site)
+            groups.setdefault(op_name(name, site.notes.get("op")), []).append(site)
     return {name: sites for name, sites in groups.items() if sites}
 
 

@@ -99,6 +99,9 @@ class SiteStatistics:
         site = self._site
         x, y = as_array(raw), as_array(result)
         rounded = x if prepared is raw else as_array(prepared)
+        if (window := getattr(site.quantizer, "window", None)) is not None:
+            # What the readers cannot tell apart is no error.
+            x, rounded, y = (values.clip(window.low, window.high) for values in (x, rounded, y))
         finite = np.isfinite(x)
         self._not_finite += int(np.count_nonzero(finite & ~np.isfinite(y)))
         usable = finite & np.isfinite(y)

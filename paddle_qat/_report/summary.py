@@ -13,6 +13,7 @@ from paddle import nn
 
 from .._checks import check_model
 from .._files import publish, staging_folder
+from .._modes import sites_of
 from .._planning.scope import named_layers
 from .._structure import map_leaves
 from . import description, page
@@ -67,7 +68,7 @@ def _finite_or_none(_: Any, value: Any) -> Any:
 def summary(
     model: nn.Layer, batches: Iterable[Any] | None = None, *, metric: Metric | None = None
 ) -> Summary:
-    """Each site of ``model``, each folded BatchNorm, and what was left float and why.
+    """Each site of ``model``, each fold and functional op, and what was left float and why.
 
     The model, its ranges, its mode and the random state stay as they are.
 
@@ -97,10 +98,12 @@ def summary(
     groups = sites_by_layer(layers)
     data: dict[str, Any] = {
         "model": model.__class__.__name__,
+        "target": next((s.target.name for s in sites_of(model) if s.target), None),
         "folds": description.folds(layers),
         "skipped": description.skipped(layers),
         "kernel": description.kernel(model),
     }
+    ops = description.ops(layers)
     with lent(model):
         rows = {
             site: description.describe_site(name, layers[name], site)
@@ -110,5 +113,8 @@ def summary(
             measured = measure(layers, groups, batches, metric)
             rows = {site: row | measured.sites[site] for site, row in rows.items()}
             data |= measured.model
+            ops = {step: row | {"values": measured.values_of(step)} for step, row in ops.items()}
     advice = advise(rows, groups, data.get("sensitivity", []), data.get("output_error", 0))
-    return Summary(data | {"sites": list(rows.values()), "advice": advice})
+    return Summary(
+        data | {"sites": list(rows.values()), "ops": list(ops.values()), "advice": advice}
+    )

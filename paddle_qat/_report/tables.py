@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .inventory import op_name
+
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], Any]]
 
@@ -19,7 +21,7 @@ class Table(NamedTuple):
 
 
 def layer_name(row: Row) -> str:
-    return str(row["layer"] or "(model)")
+    return op_name(row["layer"], row.get("op")) or "(model)"
 
 
 def role(row: Row) -> str:
@@ -94,6 +96,22 @@ def sites(data: Row) -> Table:
 def folds(data: Row) -> Table:
     columns: Columns = {"batch_norm": lambda row: row["batch_norm"]}
     return _table(f"Folded BatchNorms ({len(data['folds'])})", data["folds"], columns)
+
+
+def ops(data: Row) -> Table:
+    rows = [row | {"layer": row["name"], "op": None} for row in data["ops"]]
+    columns: Columns = {
+        "runs": _how_it_runs,
+        "bits": lambda row: " x ".join(map(str, row["operand_bits"])),
+        "values": lambda row: _count(row["values"]) if "values" in row else None,
+    }
+    return _table(f"Functional ops ({len(rows)})", rows, columns)
+
+
+def _how_it_runs(row: Row) -> str:
+    if row["folded_into"]:
+        return f"folded into {', '.join(row['folded_into'])}"
+    return "on integers" if row["integer"] else "in float"
 
 
 def skipped(data: Row) -> Table:

@@ -12,7 +12,14 @@ _WIDTH = 100
 
 def as_text(data: dict[str, Any]) -> str:
     # What matters most comes last, where a terminal leaves it on the screen.
-    builders = (tables.sites, tables.folds, tables.skipped, tables.cost, tables.sensitivity)
+    builders = (
+        tables.sites,
+        tables.folds,
+        tables.ops,
+        tables.skipped,
+        tables.cost,
+        tables.sensitivity,
+    )
     parts = [_table(table) for build in builders if (table := build(data)).rows]
     if data["advice"]:
         parts.append("\n".join(["Advice", *map(_advice, data["advice"])]))

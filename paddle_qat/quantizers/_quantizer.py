@@ -22,6 +22,7 @@ from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
 from ._learned import Learned
 from ._ranges import Fixed, MeanMagnitude, MinMax, Range
+from ._window import Window
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
 
@@ -69,6 +70,7 @@ class Quantizer(Plugin):
 
     collector: Callable[[Tensor], None] | None = None
     """While calibration sets this, tensors go to it and pass unchanged."""
+    window: Window | None = None
 
     def __init__(
         self,
@@ -210,7 +212,7 @@ class Quantizer(Plugin):
         source, ops = self._sub_layers["range"], backend_for(x)
         fit = COMPILED.get(type(source))
         is_usual = type(self.grid) is IntGrid and source.shard_group is None
-        is_idle = self.collector is None and self.padding is None
+        is_idle = self.collector is None and self.padding is None and self.window is None
         if fit is None or ops is plain or not (is_usual and is_idle):
             return None
         if self.per_channel:
@@ -234,10 +236,12 @@ class Quantizer(Plugin):
         values = self.arrange(x)
         # A padded token has a range of its own, so there is nothing for it to move.
         sample = values if self.padding is None or self.layout else self.unpadded(x)
+        source, grid = self.range, self.grid
+        if self.window and not is_tracing() and (self.collector or not source.is_known()):
+            sample = self.window.clip(sample)  # A range is about to be searched for.
         if self.collector is not None:
             self.collector(sample)
             return x
-        source, grid = self.range, self.grid
         ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
         if self.is_updating():
             source.observe(ops, sample, quantizing=True)
@@ -277,7 +281,10 @@ class Quantizer(Plugin):
         assert isinstance(self.grid, IntGrid)
         if isinstance(self.range, Fixed) and self.range.low == self.range.high:
             return Lattice(ops.constant(1), ops.constant(0), ops.constant(0))
-        return self.grid.fit(ops, *self.range.ends(ops, sample))
+        low, high = self.range.ends(ops, sample)
+        if self.window is not None:
+            low, high = self.window.fit(ops, low, high, self.grid.steps)
+        return self.grid.fit(ops, low, high)
 
     def observe(self, x: Tensor) -> None:
         """Update the range from a training batch that will not be quantized."""

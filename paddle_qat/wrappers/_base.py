@@ -28,6 +28,11 @@ class Wrapper(nn.Layer):
         set_class(layer, _class_for(cls, float_class))
 
     @classmethod
+    def _members_for(cls, float_class: Any) -> dict[str, Any]:
+        """What the class that is generated for ``float_class`` has of its own."""
+        return {}
+
+    @classmethod
     def _wrap(cls, layer: nn.Layer) -> Any:
         if not isinstance(layer, cls):
             cls._adopt(layer, type(layer))
@@ -77,6 +82,7 @@ def _class_for(wrapper: type[Wrapper], float_class: type) -> type[Wrapper]:
         "_generated_from": wrapper,
         "__class__": property(lambda self: float_class),
         "__module__": wrapper.__module__,
+        **wrapper._members_for(float_class),
     }
     for name in ("weight", "bias"):
         if isinstance(original := getattr(float_class, name, None), property):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from paddle import Tensor, nn
+from paddle.utils import flatten
 
 from .._plugin import Role
 from .._structure import Path
@@ -29,6 +30,14 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
         return quantizer.step().reshape([-1, 1]).astype(self.weight.dtype)
 
 
+def has_zero_padding(layer: nn.Layer) -> bool:
+    if isinstance(layer, nn.Linear) or layer._padding_mode != "zeros":
+        return False
+    if isinstance(layer._padding, str):
+        return layer._padding.upper() == "SAME" and max(layer._kernel_size) > 1
+    return any(flatten(layer._padding))
+
+
 class ConvolutionWrapper(WeightedWrapper):
     _weight_axis = 0
 
@@ -36,6 +45,11 @@ class ConvolutionWrapper(WeightedWrapper):
     def _channels(cls, layer: nn.Layer, role: Role, path: Path) -> tuple[int, int]:
         axis = 1 if layer._channel_dim == 1 else -1
         return axis, layer._in_channels if role == "input" else layer._out_channels
+
+    def _spread_over_inputs(self, per_channel: Tensor) -> Tensor:
+        rows = per_channel.reshape([self._groups, 1, -1])
+        rows = rows.tile([1, self._out_channels // self._groups, 1])
+        return rows.reshape([self._out_channels, -1, *[1] * len(self._kernel_size)])
 
 
 class TransposeWrapper(ConvolutionWrapper):

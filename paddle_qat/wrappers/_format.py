@@ -12,6 +12,7 @@ from numpy import ndarray
 from paddle import nn
 
 from .._plugin import Plugin
+from .._targets import TARGETS, Target
 from ..quantizers import AqtGrid, FloatGrid, Quantizer
 
 FORMAT_VERSION = 1
@@ -30,6 +31,22 @@ def describe(quantizer: nn.Layer, bits: int) -> list[int]:
     own_bits = getattr(quantizer, "bits", None)
     hashes = [zlib.crc32(text.encode()).to_bytes(4, "big")[:2] for text in (grid, source)]
     return [FORMAT_VERSION, own_bits if isinstance(own_bits, int) else bits, *hashes[0], *hashes[1]]
+
+
+def describe_target(target: Target | None) -> list[int]:
+    """A second record, which only the sites of a target have."""
+    return [] if target is None else [target.number, target.revision]
+
+
+def describe_other_target(stored: ndarray | None, own: Target | None) -> list[str]:
+    numbers = [] if stored is None else [round(float(number)) for number in stored.ravel()]
+    if numbers == describe_target(own):
+        return []
+    known = (target for target in (None, *TARGETS.values()) if describe_target(target) == numbers)
+    for saved in known:
+        names = [target and target.name for target in (saved, own)]
+        return ["It was saved with target={!r}, but the model has target={!r}".format(*names)]
+    return ["It was saved for a target that this version does not know. Upgrade paddle_qat"]
 
 
 def _grid_text(quantizer: Quantizer) -> str:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor, nn
 
+from .._ops import OPS
+
 
 class QuantizedAdd(nn.Layer):
     """``x + y``."""
@@ -45,15 +47,13 @@ class QuantizedMatmul(nn.Layer):
         return paddle.matmul(x, y, transpose_x, transpose_y)
 
 
-_OPS = {
-    "add": (QuantizedAdd, nn.quant.add, nn.quant.subtract),
-    "multiply": (QuantizedMultiply, nn.quant.multiply),
-    # Only its result is quantized: a divisor on a grid can be zero.
-    "divide": (nn.quant.divide,),
-    "concat": (QuantizedConcat, nn.quant.concat),
-    "matmul": (QuantizedMatmul, nn.quant.matmul),
+_KINDS = {
+    globals().get(name) or getattr(nn.quant, name): op.kind
+    for op in OPS.values()
+    for name in op.layers
 }
 
 
 def functional_op(layer: nn.Layer) -> str | None:
-    return next((op for op, classes in _OPS.items() if isinstance(layer, classes)), None)
+    """The kind of op that the layer stands for, if it does."""
+    return next((kind for cls, kind in _KINDS.items() if isinstance(layer, cls)), None)

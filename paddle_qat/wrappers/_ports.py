@@ -12,8 +12,10 @@ from .._checks import shown
 from .._compiling import entry_point
 from .._kernels import Clip
 from .._structure import Path, is_float_tensor, positional_names, replace_at
+from ._affine import Affines
 from ._passes import ForwardPass, add_hook, has_hooks
 from ._site import Site
+from ._steps import Program, Step
 
 # Paddle's layers take their input under either keyword.
 _INPUT_KEYWORDS = ("x", "input")
@@ -26,6 +28,11 @@ class Call:
     source: Site | None = None
     """The site, here or upstream, on whose grid the input of a weighted layer lies."""
     source_is_model_input: bool = False
+    operands: dict[Path, Site] | None = None
+    """The same for each operand of a matmul layer."""
+    affines: Affines | None = None
+    program: Program | None = None
+    """The functional ops of a host."""
     remembered: tuple[Any, Any] | None = None
     """In inference, a fingerprint of all that a weighted layer's operands come from, and those."""
 
@@ -52,7 +59,19 @@ class Ports:
         add_hook(layer, self.leave, pre=False, first=True)
 
     def sites(self) -> list[Site]:
-        return [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
+        own = [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
+        return own + [site for step in self.steps() for site in step.sites()]
+
+    def steps(self) -> list[Step]:
+        return [step for call in self.calls if call.program for step in call.program.steps]
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._forward_pass is None or self._forward_pass.enabled
+
+    def warn_once(self, message: str) -> None:
+        assert self._forward_pass is not None
+        self._forward_pass.warn_once(message)
 
     @entry_point
     def enter(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -69,9 +88,9 @@ class Ports:
         inputs = call.inputs if self._forward_pass is None else self._inputs_to_quantize(call)
         for path, site in inputs:
             if path == (0,) and args and is_float_tensor(args[0]):  # The usual case, spelled out.
-                args = self._apply(site, args[0]), *args[1:]
+                args = self.apply(site, args[0]), *args[1:]
                 continue
-            apply = functools.partial(self._apply, site)
+            apply = functools.partial(self.apply, site)
             keyword = self._keyword(path[0], args, kwargs)
             if keyword is None:
                 args = replace_at(args, path, apply)
@@ -81,14 +100,18 @@ class Ports:
 
     def quantize_outputs(self, output: Any) -> Any:
         for path, site in self.current.outputs:
-            output = replace_at(output, path, functools.partial(self._apply, site))
+            output = replace_at(output, path, functools.partial(self.apply, site))
         return output
 
     def rectify_and_quantize(self, x: Tensor, rectifier: Clip) -> Tensor | None:
         """``quantize_outputs`` of ``x`` behind ``rectifier``, if the fused kernel can do both."""
-        outputs, forward_pass = self.current.outputs, self._forward_pass
-        if len(outputs) != 1 or not isinstance(x, Tensor) or has_hooks(site := outputs[0][1]):
+        outputs = self.current.outputs
+        return self.apply_behind(outputs[0][1], rectifier, x) if len(outputs) == 1 else None
+
+    def apply_behind(self, site: Site, rectifier: Clip, x: Tensor) -> Tensor | None:
+        if not isinstance(x, Tensor) or has_hooks(site):
             return None
+        forward_pass = self._forward_pass
         if forward_pass is not None and forward_pass.is_open:
             forward_pass.ran[site.key] = True
         return site.behind(rectifier, x)
@@ -138,7 +161,7 @@ class Ports:
             )
         return []
 
-    def _apply(self, site: Site, x: Tensor) -> Tensor:
+    def apply(self, site: Site, x: Tensor) -> Tensor:
         forward_pass = self._forward_pass
         if forward_pass is None or not forward_pass.is_open:
             return site.call(x)

@@ -18,10 +18,11 @@ from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from .._settings import LayerSpec, Settings
 from .._structure import Path
+from .._targets import Target
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
-from ._format import describe
+from ._format import describe, describe_target
 from ._passes import ForwardPass, add_hook, has_hooks
 
 _OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary)}
@@ -45,6 +46,8 @@ def _evaluate(plugin: nn.Layer, args: Any, kwargs: Any = None) -> None:
 
 
 class Site(nn.Layer):
+    target: Target | None = None
+
     def __init__(self, info: SiteInfo, preprocess: nn.Layer | None, quantizer: nn.Layer) -> None:
         super().__init__()
         self.info = info
@@ -70,11 +73,20 @@ class Site(nn.Layer):
     def describe(self) -> list[int]:
         return describe(self.quantizer, self.info.bits)
 
+    def aim_at(self, target: Target) -> None:
+        self.target = target
+        self.register_buffer("runtime", paddle.zeros_like(self._buffers["format"][:2]))
+
     def _refresh_format(self, state: Any) -> None:
-        """``set_state_dict`` may have put another model's record here."""
-        record = self._buffers["format"]
-        if not is_tracing():
-            record.set_value(paddle.to_tensor(self.describe()).astype(record.dtype))
+        """``set_state_dict`` may have put another model's records here."""
+        if is_tracing():
+            return
+        for key, numbers in (
+            ("format", self.describe()),
+            ("runtime", describe_target(self.target)),
+        ):
+            if (record := self._buffers.get(key)) is not None:
+                record.set_value(paddle.to_tensor(numbers).astype(record.dtype))
 
     def freeze(self) -> None:
         for plugin in self.children():
@@ -154,11 +166,13 @@ class Site(nn.Layer):
         return paddle.where(active, prepared, x), paddle.where(active, y, unchanged)
 
     def _is_active(self) -> bool | Tensor:
-        forward_pass = self.forward_pass
-        if not self.training or forward_pass is None or forward_pass.counter is None:
-            return True
-        forward_pass.note_training_call(self.key)
-        return forward_pass.counter.has_reached(self.delay) if self.delay else True
+        if self.training and self.forward_pass is not None:
+            self.forward_pass.note_training_call(self.key)
+        return self.is_past_delay()
+
+    def is_past_delay(self) -> bool | Tensor:
+        counter = self.forward_pass and self.forward_pass.counter
+        return counter.has_reached(self.delay) if counter and self.training and self.delay else True
 
     def _observe(self, x: Tensor) -> None:
         if isinstance(self.quantizer, Quantizer):

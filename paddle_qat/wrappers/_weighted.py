@@ -16,15 +16,13 @@ from .._plugin import Plugin, Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._recompute import is_recomputing
 from .._settings import SETTING_NAMES, LayerSpec, Settings
-from .._structure import Path
+from .._structure import Path, first_argument
 from ..quantizers import Quantizer
+from ._affine import Affines, round_bias
 from ._base import Wrapper, has_own_forward
 from ._batch_norm import Fold, Handover
 from ._ports import Ports
 from ._site import Site, SiteBuilder, site_key
-
-# Beyond this many steps, float32 cannot tell a rounded bias from the bias.
-_LARGEST_ROUNDED_BIAS = 2.0**23
 
 
 def _is_integer(quantizer: nn.Layer) -> bool:
@@ -170,8 +168,12 @@ class WeightedWrapper(Wrapper):
         call.inputs.append((path, site))
         call.source = call.source or site
 
+    @classmethod
+    def _computes_as_stock(cls, layer: nn.Layer) -> bool:
+        return not has_own_forward(layer, cls._stock)
+
     def _is_stock(self) -> bool:
-        return not has_own_forward(self, self._stock)
+        return self._computes_as_stock(self)
 
     def _commutes_with_fold(self) -> bool:
         """Whether the weight is quantized before the fold, as it can be if Q(c*W) is c*Q(W)."""
@@ -194,17 +196,26 @@ class WeightedWrapper(Wrapper):
         site, fold = self._sub_layers.get("weight_site"), self._fold
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
-        if self.training and (fold is None or fold.commutes) and not self._is_aqt_mode():
-            weight = site.in_one_pass(self.weight)
+        affines = self._ports.current.affines
+        is_plain = affines is None or not affines.changes_training
+        if self.training and is_plain and (fold is None or fold.commutes):
+            weight = None if self._is_aqt_mode() else site.in_one_pass(self.weight)
             if weight is not None:
                 return self._compute_and_release(weight, args, kwargs)
         weights, weight, change = self._remembered(site, self._operands)
+        inputs, additions = (args, kwargs), [change] if fold is None and change is not None else []
+        if affines is not None and affines.moves_zero_point:
+            # The padding is a level of the input's grid, which misses zero by this much.
+            x, residue = first_argument(args, kwargs), self._shift_in_bias()
+            inputs = (x - residue.astype(x.dtype),), {}
+            additions.append(self._response(weight, residue))
         operands = {"weight": weight}
+        for addition in additions:
+            bias, addition = operands.get("bias", self.bias), addition.astype(weight.dtype)
+            operands["bias"] = addition if bias is None else bias + addition
+        y, float_y = self._float_forward(operands, *inputs), None
         if fold is None:
-            if change is not None:
-                operands["bias"] = self.bias + change.astype(self.bias.dtype)
-            return self._float_forward(operands, args, kwargs)
-        y, float_y = self._float_forward(operands, args, kwargs), None
+            return y
         if not fold.commutes and fold.norm._takes_float_statistics():
             float_y = self._float_forward({"weight": weights.prepared}, args, kwargs)
         if float_y is not None or change is not None:
@@ -225,9 +236,22 @@ class WeightedWrapper(Wrapper):
     def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
         """The weights, the one to compute with, and what rounding adds to the folded bias."""
         weights = self._weights(site)
-        rounded = None if self.training else self._rounded_bias(weights)
-        change = None if rounded is None else plain.detached(rounded - self._folded_bias())
+        exact, after, change = None, self._affines.after, None
+        if not self.training and self._rounds_bias:
+            exact = self._folded_bias(weights)
+        step = None if exact is None else self._bias_step(weights)
+        if after is not None:
+            after.bias = None if step is None else (exact, step, self._output_axis())
+        elif step is not None:
+            change = plain.detached(round_bias(exact, step) - exact)
         return weights, weights.unfolded, change
+
+    @property
+    def _affines(self) -> Affines:
+        return self._ports.current.affines or Affines()
+
+    def _output_axis(self) -> int:
+        return self._channels(self, "output", ())[0]
 
     def _remembered(self, site: Site, work_out: Callable[[Site], Any]) -> Any:
         """In inference on the fused kernel, ``work_out(site)`` is kept until its inputs change."""
@@ -244,6 +268,8 @@ class WeightedWrapper(Wrapper):
         weight, source = self.weight, self._ports.current.source
         ops = backend_for(weight)
         if ops is plain or site.training or not site.is_ours_alone():
+            return None
+        if self._ports.current.affines is not None:
             return None
         holders = [site.quantizer, *site.quantizer._sub_layers.values(), site.preprocess]
         if source is not None and (self._rounds_bias or self._is_aqt_mode()):
@@ -267,18 +293,70 @@ class WeightedWrapper(Wrapper):
 
     def _weight_factor(self) -> Tensor | None:
         """What the weight is multiplied by before it is quantized."""
+        factor, before = None, self._affines.before
         if self._fold is not None and not self._fold.commutes:
-            return self._spread(self._fold.factor()).astype(self.weight.dtype)
-        return None
+            factor = self._spread(self._fold.factor())
+        if before is not None and before.scales_channels:
+            gain = self._spread_over_inputs(before.affine().gain)
+            factor = gain if factor is None else factor * gain
+        return None if factor is None else factor.astype(self.weight.dtype)
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
         return plain.along(per_channel, self.weight, self._weight_axis)
 
-    def _folded_bias(self) -> Tensor | None:
+    def _spread_over_inputs(self, per_channel: Tensor) -> Tensor:
+        """One value for each input channel, shaped to multiply the weight."""
+        return plain.along(per_channel, self.weight, 1 - self._weight_axis)
+
+    def _response(self, weight: Tensor, level: Tensor) -> Tensor:
+        """What each output gets from an input that is ``level`` everywhere."""
+        level = level if level.shape[0] == 1 else self._spread_over_inputs(level)
+        axes = [axis for axis in range(weight.ndim) if axis != self._weight_axis]
+        return (weight.astype("float32") * level).sum(axes)
+
+    def _zero_point_move(self) -> Tensor | None:
+        """The whole steps of the input's grid that come nearest to the shift in front."""
+        before, source = self._affines.before, self._ports.current.source
+        if before is None or source is None or not source.enabled or source.quantizer.collector:
+            return None
+        ops = backend_for(self.weight)
+        scale, low, high = map(ops.as_tensor, source.quantizer.lattice(ops))
+        steps = -before.root() / plain.where(scale > 0, scale, 1.0)
+        return paddle.minimum(paddle.maximum(steps.round(), -high), -low)
+
+    def _shift_in_bias(self) -> Tensor:
+        """The part of the shift in front that the kernel has in its bias."""
+        affines, source = self._affines, self._ports.current.source
+        assert affines.before is not None
+        gain, shift = affines.before.affine()
+        if not affines.moves_zero_point:
+            return shift
+        steps = self._zero_point_move()
+        is_active = source is not None and steps is not None and source.is_past_delay()
+        if is_active is False:
+            return paddle.zeros_like(shift)
+        ops = backend_for(self.weight)
+        scale = ops.as_tensor(self._input_scale(ops))
+        residue = plain.where(scale > 0, shift - gain * scale * steps, 0.0)
+        return residue if is_active is True else residue * is_active.astype("float32")
+
+    def _scalar_gain(self) -> Tensor | None:
+        """A scale in front that the weights are not multiplied by until they are shipped."""
+        before = self._affines.before
+        return None if before is None or before.scales_channels else before.affine().gain
+
+    def _folded_bias(self, weights: Weights) -> Tensor | None:
+        """The kernel's bias, but for a chain behind the layer."""
+        bias, affines = None if self.bias is None else self.bias.astype("float32"), self._affines
+        if affines.before is not None:
+            response = self._response(weights.unfolded, self._shift_in_bias())
+            bias = response if bias is None else bias + response
         if self._fold is not None:
-            return self._fold.bias(self.bias)
-        return None if self.bias is None else self.bias.astype("float32")
+            return self._fold.bias(bias)
+        if bias is None and affines.after is not None:
+            return paddle.zeros([self._channels(self, "output", ())[1]], "float32")
+        return bias
 
     def _input_scale(self, ops: Backend) -> Array | None:
         """The step of the input, if it is one constant."""
@@ -289,21 +367,21 @@ class WeightedWrapper(Wrapper):
         is_constant = not (quantizer.per_channel or quantizer.range.dynamic)
         return quantizer.lattice(ops).scale if is_constant else None
 
-    def _rounded_bias(self, weights: Weights) -> Tensor | None:
-        """The folded bias as an integer kernel has it: a multiple of the two scales' product."""
+    def _bias_step(self, weights: Weights) -> Tensor | None:
+        """An integer kernel's bias is a multiple of this: the product of the two scales."""
         if not (self._rounds_bias and self._is_stock() and self.weight_site) or self._is_aqt_mode():
             return None
         quantizer, fold = self.weight_site.quantizer, self._fold
         if not _is_integer(quantizer) or quantizer.range.axis not in (None, self._weight_axis):
             return None
         ops = backend_for(weights.prepared)
-        exact, input_scale = self._folded_bias(), self._input_scale(ops)
-        if exact is None or input_scale is None:
+        input_scale = self._input_scale(ops)
+        if input_scale is None:
             return None
         step = ops.as_tensor(quantizer.lattice(ops, weights.unrounded).scale * input_scale)
         if self._shares_scales and step.shape[0] > 1:
             step = step.tile([self._groups])
         if fold is not None and fold.commutes:
             step = step * fold.factor().abs()
-        steps = exact / step
-        return paddle.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step, exact)
+        gain = self._scalar_gain()
+        return step if gain is None else step * gain.abs()

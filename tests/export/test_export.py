@@ -58,7 +58,9 @@ def run_file(path, *feeds, onednn=True):
     feeds = [np.asarray(feed) for feed in feeds]
     if path.suffix != ".onnx":
         return run_paddle(path, feeds, onednn)[0]
-    session = onnxruntime.InferenceSession(str(path))
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # As with VNNI.
+    session = onnxruntime.InferenceSession(str(path), options)
     return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), feeds)})[0]
 
 
@@ -203,10 +205,9 @@ def test_weight_storage(onnx_path, bits, signed, stored, size):
 
 @pytest.mark.parametrize("recipe", ["default", "tensorflow"])
 @pytest.mark.parametrize("bits", [6, 7, 8])
-def test_default_weights_cannot_saturate_without_vnni(onnx_path, recipe, bits):
-    paddle_qat.export(
-        calibrated(small_cnn(), images(), recipe=recipe, weight_bits=bits), onnx_path, FIXED
-    )
+def test_without_signed_weights_no_sum_can_saturate(onnx_path, recipe, bits):
+    model = calibrated(small_cnn(), images(), recipe=recipe, weight_bits=bits)
+    paddle_qat.export(model, onnx_path, FIXED, signed_weights=False)
     for tensor in onnx.load(onnx_path).graph.initializer:
         if tensor.data_type == onnx.TensorProto.INT8:
             assert 2 * 255 * np.abs(onnx.numpy_helper.to_array(tensor).astype(int)).max() < 2**15

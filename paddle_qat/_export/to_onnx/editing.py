@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -86,13 +87,13 @@ class Editor:
         self.replace(node, self.add("Identity", [source], node))
         return str(result)
 
-    def finish(self, kept_names: set[str]) -> onnx.ModelProto:
-        """The model with the nodes that its outputs need, each after those that it reads.
+    def finish(self, probes: list[str], kept_names: set[str]) -> onnx.ModelProto:
+        """The model with the nodes that its outputs and ``probes`` need, in an order that runs.
 
         Other tensors between nodes get short names: long ones show in a small model's size.
         """
         ordered, visited = [], set()
-        pending = [(name, False) for name in reversed(self.outputs)]
+        pending = [(name, False) for name in reversed([*self.outputs, *probes])]
         while pending:
             name, is_ready = pending.pop()
             node = self.producers.get(name)
@@ -103,7 +104,7 @@ class Editor:
                 pending += [(name, True), *((read, False) for read in reversed(node.input))]
         read = dict.fromkeys(name for node in ordered for name in node.input)
         made = (name for node in ordered for name in node.output)
-        kept_names = {"", *kept_names, *self.outputs}
+        kept_names = {"", *kept_names, *probes, *self.outputs}
         short = {
             name: self.fresh_name(f"t{i}") for i, name in enumerate(made) if name not in kept_names
         }
@@ -125,3 +126,23 @@ class Editor:
             ir_version=old.ir_version,
             producer_name=old.producer_name,
         )
+
+
+def with_outputs(model: onnx.ModelProto, more: Iterable[str] = ()) -> onnx.ModelProto:
+    """A copy that also gives those tensors, without the nodes that no output needs."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    graph = copy.graph
+    needed = {output.name for output in graph.output}
+    extra = [name for name in dict.fromkeys(more) if name not in needed]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
+    needed.update(extra)
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(graph.node[index].input)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+    return copy

@@ -9,51 +9,63 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Union
 
 import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
+from ..._ops import KEEPS_GRID, OPS, onnx_types
+from ..._targets import Target
 from ..forms import BiasMark, Grid, WeightMark
 from .editing import Editor
 from .graph import MARKER_OP
+from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
 from .weights import Storage, WeightWriter
 
-# Quantizing before or after one of these gives the same values.
-_KEEP_GRID = {
-    *("DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice"),
-    *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-}
-_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-_INTEGER_OPS = {*_WEIGHTED, "Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}
+_KEEP_GRID = onnx_types(*KEEPS_GRID)
+_WEIGHTED = onnx_types("convolution", "matmul")
 
 
 @dataclass
 class QuantizedGraph:
     model: onnx.ModelProto
+    """It also makes each of ``tensors``, where its outputs need only the integers."""
     tensors: dict[str, str]
     """The tensor of each marker that only labels one."""
     weights: dict[str, str]
     """The layer that each integer weight tensor belongs to."""
 
 
+Marks = dict[str, Union[Grid, WeightMark, BiasMark]]
+
+
 def insert_qdq(
-    model: onnx.ModelProto, marks: dict[str, Grid | WeightMark | BiasMark], storage: Storage
+    model: onnx.ModelProto, marks: Marks, storage: Storage, target: Target
 ) -> QuantizedGraph:
-    return _Rewriter(model, marks, storage).run()
+    return _Rewriter(model, marks, storage, target).run()
+
+
+def keeps_grid(node: NodeProto) -> bool:
+    """Whether quantizing before or after the node gives the same values."""
+    modes = [attribute.s for attribute in node.attribute if attribute.name == "mode"]
+    if node.op_type == "Resize":
+        return modes in ([], [b"nearest"])
+    if node.op_type == "Pad":
+        return modes not in ([], [b"constant"])
+    return node.op_type in _KEEP_GRID
 
 
 class _Rewriter:
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        marks: dict[str, Grid | WeightMark | BiasMark],
-        storage: Storage,
+        self, model: onnx.ModelProto, marks: Marks, storage: Storage, target: Target
     ) -> None:
         self._editor, self._marks = Editor(model), marks
         self._weights = WeightWriter(self._editor, storage)
         self._pair_inputs: dict[Grid, list[str]] = {}
         self._grids: dict[str, Grid] = {}
+        self._integer_ops = _WEIGHTED.union(*(OPS[op].onnx for op in target.integer_ops))
+        self._sharing_ops = {name for op in target.shared_scales for name in OPS[op].onnx}
 
     def run(self) -> QuantizedGraph:
         editor = self._editor
@@ -68,6 +80,8 @@ class _Rewriter:
                 self._quantize(node, mark)
         for name, grid in list(self._grids.items()):
             self._carry_forward(name, grid)
+        for node in [node for node in editor.nodes if node.op_type == "QuantizeLinear"]:
+            keep_on_integers(editor, node)
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), WeightMark):
                 self._weights.write(node, mark, self._has_integer_use(node))
@@ -78,7 +92,7 @@ class _Rewriter:
             if node.op_type in _WEIGHTED - {"MatMul"} and node.input:
                 self._keep_float_weight(node)
         layers = self._weights.layers
-        return QuantizedGraph(editor.finish({*tensors.values(), *layers}), tensors, layers)
+        return QuantizedGraph(editor.finish([*tensors.values()], {*layers}), tensors, layers)
 
     def _pair(
         self, source: str, grid: Grid, like: NodeProto, clip: Grid | None = None
@@ -111,15 +125,20 @@ class _Rewriter:
         editor, clip, passed = self._editor, grid, []
         name = marker.input[0]
         while editor.is_private(name) and (node := editor.producers.get(name)) is not None:
-            if (bounds := self._bounds(node)) is None and not self._keeps_grid(node):
+            if node.op_type == "HardSigmoid" and self._is_on_grid(node.input[0]):
+                expand_hard_sigmoid(editor, node)
+                continue
+            if (bounds := self._bounds(node)) is None and not keeps_grid(node):
                 break
             if len(node.output) > 1:
                 break
             passed.append((node, bounds))
             name = node.input[0]
         source = editor.producers.get(name)
-        if source is None or source.op_type not in _INTEGER_OPS or not editor.is_private(name):
+        if source is None or source.op_type not in self._integer_ops or not editor.is_private(name):
             passed = passed[: next((i for i, (_, b) in enumerate(passed) if b is None), None)]
+        elif source.op_type in self._sharing_ops:
+            self._quantize_operands(source, grid)
         top = marker
         for node, bounds in passed:
             if bounds is None:
@@ -139,6 +158,20 @@ class _Rewriter:
             editor.replace(marker, self._pair(marker.input[0], grid, marker))
         self._grids[pair.output[0]] = self._grids[marker.output[0]] = grid
 
+    def _quantize_operands(self, op: NodeProto, grid: Grid) -> None:
+        """Rounding a concat rounds its operands, whose own kernels can do that."""
+        editor = self._editor
+        for name in dict.fromkeys(op.input):
+            if name in editor.producers and not self._is_on_grid(name):
+                marker = editor.add(MARKER_OP, [name], op)
+                editor.redirect(name, marker.output[0], [op])
+                self._quantize(marker, grid)
+
+    def _is_on_grid(self, name: str) -> bool:
+        while (node := self._editor.producers.get(name)) is not None and keeps_grid(node):
+            name = node.input[0]
+        return name in self._grids
+
     def _bounds(self, node: NodeProto) -> tuple[float, float] | None:
         if node.op_type == "Relu":
             return 0.0, np.inf
@@ -153,19 +186,13 @@ class _Rewriter:
             return None
         return low.item(), high.item()
 
-    def _keeps_grid(self, node: NodeProto) -> bool:
-        if node.op_type == "Resize":
-            modes = [attribute.s for attribute in node.attribute if attribute.name == "mode"]
-            return modes in ([], [b"nearest"])
-        return node.op_type in _KEEP_GRID
-
     def _keepers(self, name: str) -> list[NodeProto]:
         readers = self._editor.readers(name)
-        return [node for node in readers if self._keeps_grid(node) and node.input[0] == name]
+        return [node for node in readers if keeps_grid(node) and node.input[0] == name]
 
     def _leads_to_integers(self, name: str) -> bool:
         users = (node.op_type for node in self._editor.readers(name))
-        return any(op in _INTEGER_OPS or op == "QuantizeLinear" for op in users) or any(
+        return any(op in self._integer_ops or op == "QuantizeLinear" for op in users) or any(
             self._leads_to_integers(later) for node in self._keepers(name) for later in node.output
         )
 
@@ -181,6 +208,30 @@ class _Rewriter:
                     repeated = self._pair(result, grid, node).output[0]
                     editor.redirect(result, repeated, readers)
                     self._carry_forward(repeated, grid)
+        for node in editor.readers(name):
+            affine, result = scalar_affine(editor, node), node.output[0]
+            if affine and affine[1] and not affine[2] and self._is_operand(result):
+                scaled = grid.times(affine[1])
+                readers = editor.readers(result)
+                repeated = self._pair(result, scaled, node).output[0]
+                editor.redirect(result, repeated, readers)
+                self._carry_forward(repeated, scaled)
+
+    def _is_operand(self, name: str) -> bool:
+        """Whether an integer op reads the tensor as it is: neither a layer nor a quantizer does."""
+        editor = self._editor
+        for node in editor.readers(name):
+            if keeps_grid(node) and any(map(self._is_operand, node.output)):
+                return True
+            others = (editor.producers.get(other) for other in node.input)
+            is_layer = any(other and other.op_type == MARKER_OP for other in others)
+            if (
+                node.op_type in self._integer_ops
+                and not is_layer
+                and not scalar_affine(editor, node)
+            ):
+                return True
+        return False
 
     def _is_dequantized(self, name: str) -> bool:
         producer = self._editor.producers.get(name)

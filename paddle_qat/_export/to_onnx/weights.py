@@ -68,8 +68,7 @@ class WeightWriter:
 def _stored(weight: IntegerWeight, storage: Storage) -> tuple[TensorProto, np.integer]:
     """The weight in the smallest type that holds it, and the zero point.
 
-    x86 without VNNI adds two uint8 * int8 products in 16 bits, which saturates unless the weights
-    stay within 7 bits. Its kernel for unsigned weights is slower, but right.
+    Up to 7 bits it is always signed: those cannot saturate a sum of two products.
     """
     if weight.float8:
         float8 = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, weight.float8))

@@ -1,0 +1,113 @@
+"""Which layers can have signed 8-bit weights, which are the fast ones.
+
+x86 without VNNI adds each two neighbouring uint8 * int8 products in 16 bits, and saturates. That
+takes two large weights of one sign and two large inputs, so in most layers it hardly happens.
+Its kernel for unsigned weights is slower, and exact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from numpy import ndarray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+_POSITIONS = 512
+_VALUES_AT_ONCE = 1 << 23
+_HARMLESS = 0.5
+"""The error of saturation, over that of rounding the layer's input."""
+_RANGE_OVER_MEAN = 8.0
+"""Of the made-up inputs. Their magnitudes are exponential, and one in 3,000 is out of range."""
+
+
+class _Product(NamedTuple):
+    weight: str
+    rows: ndarray
+    """``[groups, outputs, taps, channels]``: the last two in the order of the kernel's sum."""
+    input: str
+    channel_axis: int
+    zero_point: int
+
+
+def saturating_weights(
+    model: onnx.ModelProto, sum_bits: int, run: Callable[[list[str]], list[ndarray]]
+) -> list[str]:
+    """The signed weights that would lose accuracy. ``run`` gives tensors on some inputs.
+
+    Those inputs may be noise that leaves deep layers quiet, so made-up ones are tried as well.
+    """
+    products, random = list(_products(model)), np.random.default_rng(0)
+    inputs = run([product.input for product in products]) if products else []
+    found = []
+    for product, x in zip(products, inputs):
+        x = np.moveaxis(x, product.channel_axis, -1).reshape(-1, x.shape[product.channel_axis])
+        seen = x[random.permutation(len(x))[:_POSITIONS]]
+        made_up = _made_up(product.zero_point, x.shape[1], random)
+        if any(_harm(product.rows, each, sum_bits) > _HARMLESS for each in (seen, made_up)):
+            found.append(product.weight)
+    return list(dict.fromkeys(found))
+
+
+def make_unsigned(model: onnx.ModelProto, weights: list[str]) -> None:
+    readers = (node for node in model.graph.node if node.input and node.input[0] in weights)
+    dequantizers = [node for node in readers if node.op_type == "DequantizeLinear"]
+    names = {*weights, *(node.input[2] for node in dequantizers)}
+    for tensor in model.graph.initializer:
+        if tensor.name in names:
+            moved = numpy_helper.to_array(tensor).astype(np.int16) + 128
+            tensor.CopyFrom(numpy_helper.from_array(moved.astype(np.uint8), tensor.name))
+
+
+def _products(model: onnx.ModelProto) -> Iterator[_Product]:
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    sources = {n.output[0]: n for n in model.graph.node if n.op_type == "DequantizeLinear"}
+    for node in model.graph.node:
+        if node.op_type not in ("Conv", "Gemm", "MatMul"):
+            continue
+        x, weight = (sources.get(name) for name in node.input[:2])
+        stored = weight and constants.get(weight.input[0])
+        if x is None or stored is None or stored.data_type != TensorProto.INT8:
+            continue
+        zero_point = numpy_helper.to_array(constants[x.input[2]])
+        rows = _rows(node, numpy_helper.to_array(stored))
+        # A depthwise kernel widens each product first.
+        is_depthwise = len(rows) > 1 and rows.shape[1] == rows.shape[3] == 1
+        if zero_point.dtype == np.uint8 and not is_depthwise:
+            axis = 1 if node.op_type == "Conv" else -1
+            yield _Product(stored.name, rows, x.input[0], axis, int(zero_point))
+
+
+def _rows(node: NodeProto, weight: ndarray) -> ndarray:
+    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    if node.op_type != "Conv":
+        return (weight if attributes.get("transB") else weight.T)[None, :, None, :]
+    groups = attributes.get("group", 1)
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(2, 3)
+
+
+def _made_up(zero_point: int, channels: int, random: np.random.Generator) -> ndarray:
+    shape = _POSITIONS, channels
+    room = np.where(random.random(shape) < 0.5, -zero_point, 255 - zero_point)
+    return zero_point + room * np.minimum(random.exponential(1 / _RANGE_OVER_MEAN, shape), 1)
+
+
+def _harm(rows: ndarray, x: ndarray, sum_bits: int) -> float:
+    """One position stands for all the taps of a window, which overstates it a little."""
+    groups, outputs, taps, channels = rows.shape
+    limit, length = 2 ** (sum_bits - 1) - 1, taps * channels
+    weights = rows.reshape(groups * outputs, length).astype(np.float32)
+    first, second = weights[:, 0 : length - 1 : 2], weights[:, 1::2]
+    row, pair = np.nonzero(np.abs(first + second) * 255 > limit)
+    if not len(row) or not len(x):
+        return 0.0
+    columns = [row // outputs * channels + (2 * pair + side) % channels for side in (0, 1)]
+    row_starts, squares = np.flatnonzero(np.diff(row, prepend=-1)), 0.0
+    for part in np.array_split(x.astype(np.float32), 1 + len(x) * len(row) // _VALUES_AT_ONCE):
+        sums = part[:, columns[0]] * first[row, pair] + part[:, columns[1]] * second[row, pair]
+        lost = np.add.reduceat(sums - sums.clip(-limit, limit), row_starts, axis=1)
+        squares += float(np.square(lost, dtype=np.float64).sum())
+    rounding = float(np.square(weights, dtype=np.float64).sum()) / 12
+    return float(np.sqrt(squares / len(x) / rounding))

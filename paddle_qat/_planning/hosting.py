@@ -1,0 +1,79 @@
+"""Carrying out the part of a plan that concerns functional ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from paddle import nn
+
+from ..quantizers._window import Window
+from ..wrappers._affine import Affines, Chain
+from ..wrappers._host import Host
+from ..wrappers._ports import Ports
+from ..wrappers._site import Site
+from ..wrappers._steps import Event, Program, Step
+from .plan import Plan, PlannedChain, PlannedSite, Port
+
+
+class Hosting:
+    def __init__(
+        self, plan: Plan, layers: dict[str, nn.Layer], new_ports: Callable[[str], Ports]
+    ) -> None:
+        self._plan, self._layers = plan, layers
+        self._steps = {
+            port: Step(
+                port.name,
+                planned.op,
+                gate_op=planned.gate,
+                term=planned.term,
+                is_integer=planned.is_integer,
+            )
+            for port, planned in plan.steps.items()
+        }
+        for (name, call), sightings in plan.sightings.items():
+            events = []
+            for seen in sightings:
+                port = Port(name, call, (), seen.label)
+                if seen.label and port.name in plan.weighted and port not in self._steps:
+                    self._steps[port] = Step(port.name, seen.op, layer=layers[port.name])
+                step = self._steps.get(port) if seen.label else None
+                events.append((seen.place, Event(seen.op, seen.rank, step)))
+            if any(event.step for _, event in events):
+                if not isinstance(layers[name], Host):
+                    ports = new_ports(name)
+                    vars(Host._wrap(layers[name]))["_ports"] = ports
+                layers[name]._ports.calls[call].program = Program(events)
+
+    def bind(self, planned: PlannedSite, site: Site) -> None:
+        port = planned.ports[0]
+        step = self._steps[port._replace(path=())]
+        if planned.role == "input":
+            step.operands.append((int(port.path[0]), site))
+        elif planned.role == "gate":
+            step.gate = site
+        else:
+            step.result = site
+
+    def link(self, sites: list[Site]) -> None:
+        """Once all sites exist, give each step its operands' and each layer its chains."""
+        for port, planned in self._plan.steps.items():
+            sources = (None if index is None else sites[index] for index in planned.sources)
+            self._steps[port].sources = tuple(sources)
+        chains: dict[tuple[Port, ...], Chain] = {}
+        for each in self._plan.chains:
+            if each.ports not in chains:
+                chains[each.ports] = Chain([self._steps[port] for port in each.ports])
+            self._fold(each, chains[each.ports])
+
+    def _fold(self, planned: PlannedChain, chain: Chain) -> None:
+        call = self._layers[planned.layer]._ports.calls[planned.call]
+        affines = call.affines = call.affines or Affines()
+        if planned.side == "after":
+            affines.after = chain.steps[-1].ends = chain
+            return
+        affines.before, affines.moves_zero_point = chain, planned.meets_padding
+        if planned.meets_padding:
+            quantizer = call.source.quantizer
+            quantizer.window = quantizer.window or Window()
+            if chain.root not in quantizer.window.anchors:
+                quantizer.window.anchors.append(chain.root)

@@ -1,0 +1,48 @@
+"""Refusing settings that a target cannot run."""
+
+from __future__ import annotations
+
+from .._targets import Target
+from ..quantizers import IntGrid, Quantizer
+from ..wrappers._site import Site
+
+
+def check_recipe(target: Target, recipe: str) -> None:
+    if recipe not in target.recipes:
+        raise ValueError(
+            f"target={target.name!r} cannot run recipe={recipe!r}. Choose one of "
+            f"{', '.join(map(repr, target.recipes))}, or leave out target."
+        )
+
+
+def check_site(target: Target, site: Site) -> None:
+    is_weight, quantizer = site.info.role == "weight", site.quantizer
+    setting, plugin = ("weight", "weight") if is_weight else ("activation", "act")
+    allowed = target.weight_bits if is_weight else target.activation_bits
+    bits = own if isinstance(own := getattr(quantizer, "bits", None), int) else site.info.bits
+    refusal = f"target={target.name!r} cannot run"
+    if bits not in allowed:
+        raise ValueError(
+            f"{refusal} {bits} bits on {site.info}. Choose {setting}_bits from {allowed[0]} to "
+            f"{allowed[-1]} or None, or leave out target."
+        )
+    if not _gives_integers(site):
+        ranges = "for the tensor or each channel" if is_weight else "that is stored, for the tensor"
+        what = quantizer.scheme if isinstance(quantizer, Quantizer) else type(quantizer).__name__
+        raise ValueError(
+            f"{refusal} the quantizer on {site.info} ({what}). As {plugin}_quantize_layer, choose "
+            f"None, a Quantizer on an IntGrid with a range {ranges}, or a layer of your own "
+            "with an integer_grid method. Or leave out target."
+        )
+
+
+def _gives_integers(site: Site) -> bool:
+    quantizer = site.quantizer
+    if not isinstance(quantizer, Quantizer):
+        return hasattr(quantizer, "integer_grid")
+    if not isinstance(quantizer.grid, IntGrid) or quantizer.layout or quantizer.mode == "aqt":
+        return False
+    if site.info.role == "weight":
+        rank, axis = len(site.info.weight_shape or ()), quantizer.range.axis
+        return axis is None or axis % rank == site.info.channel_axis
+    return not (quantizer.per_channel or quantizer.range.dynamic)

@@ -1,0 +1,190 @@
+"""Where a target's sites go: on each tensor that one of its integer kernels reads or writes."""
+
+from __future__ import annotations
+
+from .._checks import shown
+from .._ops import OPS
+from .._plugin import Role
+from .._settings import Settings
+from .._targets import Target
+from ..wrappers._catalog import is_in_dataflow
+from ..wrappers._dense import has_zero_padding
+from .graph import Node, Trace
+from .kernels import TOO_SHORT, Kernel, Kernels
+from .plan import Plan, PlannedChain, PlannedSite, PlannedStep, Port, Skip
+from .scope import Scope
+
+_PROBABILITIES = ("sigmoid", "hardsigmoid")
+
+
+class TargetPlacer:
+    def __init__(
+        self, trace: Trace, scope: Scope, plan: Plan, target: Target, quantizes_output: bool
+    ) -> None:
+        self._scope, self._plan, self._target = scope, plan, target
+        self._trace, self._quantizes_output = trace, quantizes_output
+        self._kernels = Kernels(trace, scope, plan, target)
+        self._grids: dict[Node, int] = {}
+        """The site on whose grid a tensor lies, up to a scale that is folded."""
+        self._operand_sites: dict[tuple[Node, int], int] = {}
+
+    def place(self) -> None:
+        self._plan.sightings = self._trace.sightings
+        for kernel in self._kernels.all:
+            sources = self._place_operands(kernel) if kernel.is_integer else {}
+            self._describe(kernel, sources)
+            self._place_result(kernel, sources)
+            self._note_float(kernel)
+
+    def _step(self, node: Node) -> PlannedStep:
+        port = node.port._replace(path=())
+        return self._plan.steps.setdefault(port, PlannedStep(node.op))
+
+    def _add(self, role: Role, node: Node, port: Port, subjects: list[str], reason: str) -> int:
+        settings, rule = self._scope.settings(*subjects), self._scope.deciding_rule(role, *subjects)
+        if port.op:
+            self._step(node)
+        return self._plan.add(PlannedSite(role, [port], settings, rule, reason, node.shape))
+
+    def _place_operands(self, kernel: Kernel) -> dict[int, int]:
+        """The site of each operand. One that has none upstream gets one here."""
+        reader, sources = kernel.reader, {}
+        for index, source in kernel.operands():
+            if source in self._grids:
+                sources[index] = self._grids[source]
+            elif reader.op not in self._target.shared_scales:
+                sources[index] = self._operand_site(kernel, index)
+        if not reader.term and reader.kind in ("add", "multiply", "matmul"):
+            for index in (i for i, operand in enumerate(reader.inputs) if operand is None):
+                sources[index] = self._operand_site(kernel, index)
+        return sources
+
+    def _operand_site(self, kernel: Kernel, index: int) -> int:
+        reader = kernel.reader
+        if (reader, index) not in self._operand_sites:
+            operand = reader.inputs[index]
+            is_input = operand is not None and operand.origin.kind == "input"
+            reason = "the model's input" if is_input else f"operand of {shown(kernel.head.name)}"
+            port = reader.port._replace(path=(index,))
+            site = self._add("input", reader, port, [reader.name, kernel.head.name], reason)
+            self._plan.sites[site].shape = operand.shape if operand and operand.shape else None
+            self._operand_sites[reader, index] = site
+        return self._operand_sites[reader, index]
+
+    def _describe(self, kernel: Kernel, sources: dict[int, int]) -> None:
+        """Tell the plan what the kernel's ops do beside holding sites."""
+        head, plan = kernel.head, self._plan
+        if kernel.is_layer:
+            if 0 in sources or kernel.before:
+                plan.sources[head.layer, head.call] = next(iter(sources.values()))
+            for side, nodes in (("before", kernel.before), ("after", kernel.after)):
+                self._add_chain(head, side, nodes.nodes if isinstance(nodes, Kernel) else nodes)
+            return
+        if not head.label or not (kernel.is_integer or head.kind == "matmul"):
+            return
+        self._step(head).sources = [sources.get(index) for index in range(len(head.inputs))]
+        for node in kernel.nodes:
+            step = self._step(node)
+            step.term, step.is_integer = node.term, kernel.is_integer
+        if kernel.is_integer and (gate := dict(self._target.gates).get(head.op)):
+            self._step(head).gate = gate
+            settings = Settings(activation_bits=self._target.gate_bits)
+            reason = f"the {gate} inside {shown(head.name)}"
+            plan.add(PlannedSite("gate", [head.port], settings, None, reason, head.shape))
+            plan.sites[-1].bounds = (0.0, 1.0)
+
+    def _add_chain(self, layer: Node, side: str, nodes: list[Node] | None) -> None:
+        if not nodes:
+            return
+        for node in nodes:
+            step = self._step(node)
+            step.term, step.is_integer = node.term, True
+        shifts = side == "before" and any(node.term and node.term.shifts for node in nodes)
+        meets_padding = shifts and has_zero_padding(self._scope.layers[layer.layer])
+        ports = tuple(node.port for node in nodes)
+        self._plan.chains.append(PlannedChain(layer.layer, layer.call, side, ports, meets_padding))
+
+    def _place_result(self, kernel: Kernel, sources: dict[int, int]) -> None:
+        tail, readers = kernel.tail, self._kernels.readers(kernel.tail)
+        takers = [reader for reader in readers if reader.is_integer]
+        port = self._result_port(tail)
+        if port is None or kernel.is_folded or not self._needs_site(kernel, readers, takers):
+            return
+        if _only_rescales(kernel, takers, self._target) and sources:
+            self._grids[tail] = next(iter(sources.values()))
+            return
+        subjects = [tail.name, *(taker.head.name for taker in takers)]
+        if self._scope.settings(*subjects).activation_bits is None:
+            return
+        if kernel.is_integer or not takers:
+            reason = f"result of {shown(kernel.head.name)}"
+        else:
+            reason = f"operand of {shown(takers[0].head.name)}"
+        self._grids[tail] = self._add("output", tail, port, subjects, reason)
+        site = self._plan.sites[-1]
+        site.shape = site.shape or self._outlets(tail)[0].shape
+        if tail.op in _PROBABILITIES:
+            site.bounds = (0.0, 1.0)
+        windows = [reader.head.window for reader in readers if reader.is_integer]
+        if len(windows) == len(readers) and windows and all(windows):
+            lows, highs = zip(*filter(None, windows))
+            site.window = min(lows), max(highs)
+
+    def _outlets(self, layer: Node) -> list[Node]:
+        return [node for node in layer.consumers if node.kind == "outlet"]
+
+    def _result_port(self, tail: Node) -> Port | None:
+        if tail.label:
+            return None if self._scope.skip_reason(tail.name) else tail.port
+        outlets = self._outlets(tail)
+        is_own = tail.is_layer and self._kernels.is_integer(tail) and len(outlets) == 1
+        return outlets[0].port if is_own else None
+
+    def _needs_site(self, kernel: Kernel, readers: list[Kernel], takers: list[Kernel]) -> bool:
+        if not readers or any(self._wants_float(reader.head) for reader in readers):
+            return False
+        if len(readers) == 1 and takers and takers[0].head.op in self._target.shared_scales:
+            return False  # Rounding the result rounds this operand to the same grid.
+        if self._quantizes_output and any(reader.head.kind == "output" for reader in readers):
+            return True
+        if not kernel.is_integer:
+            return len(takers) == len(readers)
+        return bool(takers) or not self._kernels.can_return_float(kernel)
+
+    def _wants_float(self, node: Node) -> bool:
+        """Whether a layer was asked to take a float input, or has its own site for it."""
+        if node.kind != "weighted":
+            return False
+        layer = self._scope.layers[node.layer]
+        has_own_site = "_ports" in vars(layer) or not is_in_dataflow(layer)
+        return has_own_site or self._scope.settings(node.layer).activation_bits is None
+
+    def _note_float(self, kernel: Kernel) -> None:
+        head, kernels = kernel.head, self._kernels
+        if kernel.is_integer or kernel.is_folded or not (head.op or kernel.is_layer):
+            return
+        if kernel.is_layer:
+            layer, target = self._scope.layers[head.layer], self._target
+            if is_in_dataflow(layer) and not isinstance(layer, target.integer_layers):
+                reason = f"{target.name} has no integer kernel for it: only its weight is quantized"
+                self._plan.note(Skip(head.layer, reason))
+            return
+        is_near = any(kernels.is_integer(source) for _, source in kernel.operands()) or any(
+            reader.is_integer for reader in kernels.readers(kernel.tail)
+        )
+        if head.label and (why := kernel.why_float or self._scope.skip_reason(head.name)):
+            if is_near or why == TOO_SHORT or head.kind == "matmul":
+                self._plan.note(Skip(head.name, f"the {head.op} stays float: {why}"))
+        elif not head.label and is_near and not self._scope.skip_reason(head.layer):
+            reason = (
+                f"a functional {head.op} stays float: it runs in a hook, in attention, in a "
+                "forward that was set on the instance, or through a stored builtin"
+            )
+            if OPS[head.op].kind != "activation" or head.op in self._target.integer_ops:
+                self._plan.note(Skip(head.layer, reason))
+
+
+def _only_rescales(kernel: Kernel, takers: list[Kernel], target: Target) -> bool:
+    """A tensor times a scalar is the same integers with another scale, for any op to read."""
+    is_scale = kernel.is_integer and kernel.is_chain and not any(t.shifts for t in kernel.terms)
+    return is_scale and not any(t.is_layer or t.head.op in target.shared_scales for t in takers)

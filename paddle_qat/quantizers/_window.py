@@ -1,0 +1,35 @@
+"""What is known of a site's range from the ops that read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from paddle import Tensor
+
+from .._kernels import Array, Backend, plain
+
+
+@dataclass
+class Window:
+    low: float = -math.inf
+    high: float = math.inf
+    """Beyond these, all values are the same to the readers, so levels would be wasted there."""
+    anchors: list[Callable[[], Tensor]] = field(default_factory=list)
+    """Values that must be in the range: what a folded shift turns into a convolution's padding."""
+
+    def clip(self, x: Tensor) -> Tensor:
+        is_open = math.isinf(self.low) and math.isinf(self.high)
+        return x if is_open else x.detach().clip(self.low, self.high)
+
+    def fit(self, ops: Backend, low: Array, high: Array, steps: int) -> tuple[Array, Array]:
+        low, high = low.clip(self.low, 0.0), high.clip(0.0, self.high)
+        for anchor in self.anchors:
+            value = anchor() if ops is plain else anchor().numpy()
+            value = ops.where(high > low, value, ops.full_like(low, 0.0))
+            low, high = ops.minimum(low, value), ops.maximum(high, value)
+        # Nudging the zero point moves an end by half a step, and it must not come inside.
+        margin = (high - low) * (0.5 / max(steps - 1, 1))
+        low = low if math.isinf(self.low) else low - margin
+        return low, high if math.isinf(self.high) else high + margin

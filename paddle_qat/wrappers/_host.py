@@ -1,0 +1,104 @@
+"""A layer whose ``forward`` has functional ops with sites."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ClassVar
+
+from paddle import nn
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from .._checks import first_few
+from .._compiling import entry_point, is_tracing, traceable
+from .._interception import OpCall, compute, handled_by, intercepting, is_intercepting, locate
+from ._base import Wrapper
+from ._ports import Ports
+from ._steps import ByPlace, ByScript, Event, Override, Program, Step
+
+
+class Host(Wrapper):
+    _float_class: ClassVar[Any]
+    _ports: Ports
+    _overrides: dict[Step, Override] | None = None
+    """Set by export and by reports, on a model that they have borrowed."""
+
+    @classmethod
+    def _members_for(cls, float_class: Any) -> dict[str, Any]:
+        # ``to_static`` and ``recompute`` bind arguments by the signature.
+        forward = entry_point(cls._forward)
+        forward.__name__ = "forward"
+        forward.__signature__ = inspect.signature(_undecorated(float_class.forward))
+        return {"forward": forward}
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        ports = self._ports
+        args, kwargs = ports.quantize_inputs(args, kwargs)
+        program, forward = ports.current.program, _undecorated(self._float_class.forward)
+        forward = traceable(forward.__get__(self))
+        if program is None or not ports.is_enabled:
+            with handled_by(None):
+                return ports.quantize_outputs(forward(*args, **kwargs))
+        finder: ByPlace | ByScript = ByPlace(program)
+        if is_tracing():
+            finder = ByScript(program, program.scripts.get(self.training, program.scripts[False]))
+        output = intercepting(_Visit(self, program, finder), forward, *args, **kwargs)
+        if missed := finder.finish():
+            ports.warn_once(
+                f"This pass took another branch than the example inputs, and did not run "
+                f"{first_few(repr(step.name) for step in missed)}. The ops in their place stay "
+                "float. If only training does so, call paddle_qat.calibrate after it."
+            )
+        program.scripts[self.training] = finder.script
+        return ports.quantize_outputs(output)
+
+
+def _undecorated(forward: Any) -> Any:
+    """A compiled ``forward`` would run its ops where they cannot be caught."""
+    return forward.dygraph_function if isinstance(forward, StaticFunction) else forward
+
+
+def can_host(layer: nn.Layer) -> bool:
+    is_plain = inspect.isfunction(_undecorated(inspect.getattr_static(type(layer), "forward")))
+    is_taken = isinstance(layer, Wrapper) or "_ports" in vars(layer)
+    return is_plain and not is_taken and "forward" not in vars(layer)
+
+
+class _Visit:
+    """One call of a host."""
+
+    def __init__(self, host: Host, program: Program, finder: ByPlace | ByScript) -> None:
+        self._host, self._program, self._finder = host, program, finder
+        self._outer = 0
+
+    def handle(self, call: OpCall, caller: FrameType) -> Any:
+        if call.op not in self._program.ops:
+            return None
+        place, boundary = locate(caller)
+        step = self._finder.find(call, place, self._outer) if is_intercepting(boundary) else None
+        if step is None:
+            return None
+        override = self._host._overrides and self._host._overrides.get(step)
+        ports = self._host._ports
+        return compute(
+            call, functools.partial(step.run, call, ports=ports, override=override or None)
+        )
+
+    def recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        scripts: list[list[Event]] = []
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if scripts:
+                replay = _Visit(self._host, self._program, ByScript(self._program, scripts[0]))
+                return intercepting(replay, function, *args, **kwargs)
+            start, outer = len(self._finder.script), self._outer
+            self._outer = len(locate(sys._getframe())[0])
+            output = function(*args, **kwargs)
+            self._outer = outer
+            scripts.append(self._finder.script[start:])
+            return output
+
+        return run
