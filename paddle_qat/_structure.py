@@ -54,6 +54,20 @@ def map_leaves(
     )
 
 
+def tensors_in(structure: Any) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+
+    def visit(path: Path, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            found[path] = value
+        elif hasattr(value, "__dataclass_fields__"):
+            map_leaves(dict(vars(value)), visit, path=path)
+        return value
+
+    map_leaves(structure, visit)
+    return found
+
+
 def replace_at(structure: Any, path: Path, function: Callable[[Tensor], Tensor]) -> Any:
     """Replace the float tensor at ``path``. There may be none: inputs can be optional."""
     if not path:

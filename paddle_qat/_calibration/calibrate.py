@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ from ..wrappers._site import Site
 from ..wrappers._sync import share_starts
 from .adapting import adapt, adaptable_layers
 from .batches import Arguments, repeatable_calls, run_batch
+from .equalising import equalisable, equalise, scaled_parameters
+from .importance import Importances
 
 
 def calibrate(
@@ -32,10 +35,10 @@ def calibrate(
     batches: Iterable[Any],
     *,
     adapt_weights: bool = False,
-    method: str = "mse",
+    method: str | None = None,
     percentile: float = 99.99,
 ) -> nn.Layer:
-    """Set the model's ranges from ``batches``, without labels or gradients, and return it.
+    """Set the model's ranges from ``batches``, without labels, and return it.
 
     The model runs over the batches in float and in eval mode. Its mode stays as it is, and so do
     its weights and BatchNorm statistics unless they are adapted. A failed call changes nothing.
@@ -45,9 +48,12 @@ def calibrate(
         batches: Each is a tensor, an array, or a tuple or dict of inputs. What ``forward`` has
             no parameter for is dropped, so a ``DataLoader`` of ``(input, label)`` works.
         adapt_weights: Also round the weights so that later columns make up for the errors of
-            earlier ones on this data, and correct the biases. Training can go on from the result.
-        method: ``"mse"`` takes the range with the least squared error, ``"minmax"`` the extremes
-            and ``"percentile"`` leaves out the rarest values at each end.
+            earlier ones on this data, and correct the biases. With a target it first evens out
+            the channels between layers. Training can go on from the result.
+        method: ``"mse"`` takes the range with the least squared error. ``"output"`` weighs each
+            error by its effect on the model's output, which takes a backward pass for each batch.
+            ``"minmax"`` takes the extremes, and ``"percentile"`` leaves out the rarest values at
+            each end. The default is ``"output"`` with a target, and ``"mse"`` without.
         percentile: The share of non-zero values, in percent, that each end keeps.
 
     Example:
@@ -55,18 +61,23 @@ def calibrate(
         >>> model = calibrate(model, [paddle.rand([8, 1, 28, 28])])
     """
     require_quantized(model, "calibrate")
-    check_choice("method", method, ("mse", "minmax", "percentile"))
+    if method is None:
+        method = "output" if any(site.target for site in sites_of(model)) else "mse"
+    check_choice("method", method, ("mse", "output", "minmax", "percentile"))
     check_number("percentile", percentile, "a number from 50 to 100", 50, 100)
     layers = adaptable_layers(model) if check_flag("adapt_weights", adapt_weights) else []
     adapted = [p for layer in layers for p in layer.parameters(include_sublayers=False)]
+    readers = equalisable(layers)
+    adapted += [parameter for reader in readers for parameter in scaled_parameters(reader)]
     with (
         rollback_on_error(model, [*_plugin_tensors(model), *adapted]),
         repeatable_calls(model, batches, repeats=bool(layers)) as calls,
     ):
-        observers = _observe(model, calls())
+        equalise(model, readers, calls)
+        observers = _observe(model, calls(), Importances() if method == "output" else None)
         for observer in observers:
             observer.merge(replica_groups())
-            observer.set_range(method, percentile)
+            observer.set_range("mse" if method == "output" else method, percentile)
         adapt(model, layers, calls)
     _warn_of_missing_ranges(model, observers)
     return model
@@ -85,23 +96,31 @@ def _plugins(model: nn.Layer) -> list[nn.Layer]:
 
 
 class _Observer:
-    def __init__(self, quantizer: Quantizer) -> None:
-        self.quantizer = quantizer
+    def __init__(self, quantizer: Quantizer, importances: Importances | None) -> None:
+        self.quantizer, self._importances = quantizer, importances
         self.histogram: Any = None
         self.weight: Tensor | None = None
         self.summaries: list[ndarray] = []
 
-    def __call__(self, x: Tensor) -> None:
-        source = self.quantizer.range
+    def __call__(self, x: Tensor, sample: Tensor) -> Tensor:
+        source, sample = self.quantizer.range, sample.detach()
         if isinstance(source, GetBounds):
-            self.summaries.append(paddle.stack(source.summarise(plain, x, False)).numpy())
-        if not isinstance(source, StoredRange):
-            return
-        if source.of_weight:
-            self.weight = x
-            return
+            self.summaries.append(paddle.stack(source.summarise(plain, sample, False)).numpy())
+        elif isinstance(source, StoredRange) and source.of_weight:
+            self.weight = sample
+        elif isinstance(source, StoredRange):
+            count = functools.partial(self._count, by_channel(sample, source.axis))
+            if self._importances is not None:
+                return self._importances.watch(x, count)
+            count(None)
+        return x
+
+    def _count(self, rows: ndarray, importance: Tensor | None) -> None:
+        source = self.quantizer.range
         self.histogram = self.histogram or Histogram(source.channels)
-        self.histogram.add(by_channel(x, source.axis))
+        self.histogram.add(
+            rows, None if importance is None else by_channel(importance, source.axis)
+        )
 
     def merge(self, groups: list[Any]) -> None:
         """Take in what the other ranks saw."""
@@ -143,11 +162,15 @@ class _Observer:
 
 
 @contextmanager
-def _observing(model: nn.Layer) -> Iterator[list[_Observer]]:
+def _observing(model: nn.Layer, importances: Importances | None) -> Iterator[list[_Observer]]:
     """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
     plugins = _plugins(model)
-    observers = [_Observer(layer) for layer in plugins if isinstance(layer, Quantizer)]
-    with borrowed(model, keeping=plugins), eager(), paddle.no_grad():
+    observers = [_Observer(layer, importances) for layer in plugins if isinstance(layer, Quantizer)]
+    with (
+        borrowed(model, keeping=plugins),
+        eager(),
+        paddle.set_grad_enabled(importances is not None),
+    ):
         for plugin in plugins:
             plugin.training = True
         for observer in observers:
@@ -159,7 +182,9 @@ def _observing(model: nn.Layer) -> Iterator[list[_Observer]]:
                 del observer.quantizer.collector
 
 
-def _observe(model: nn.Layer, calls: Iterable[Arguments]) -> list[_Observer]:
+def _observe(
+    model: nn.Layer, calls: Iterable[Arguments], importances: Importances | None
+) -> list[_Observer]:
     groups = replica_groups()
     starters = [
         layer
@@ -167,11 +192,13 @@ def _observe(model: nn.Layer, calls: Iterable[Arguments]) -> list[_Observer]:
         if isinstance(layer, Plugin) and isinstance(layer, Starter)
     ]
     waiting = [starter for starter in starters if groups and not starter.has_started()]
-    with _observing(model) as observers:
+    with _observing(model, importances) as observers:
         for starter in waiting:
             starter.keep_samples()
         for index, call in enumerate(calls):
-            run_batch(model, index, call)
+            output = run_batch(model, index, call)
+            if importances is not None:
+                importances.settle(output)
     if waiting:
         share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
     return observers

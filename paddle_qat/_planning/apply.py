@@ -66,6 +66,8 @@ class Applier:
             sources = {path: sites[index] for path, index in operands.items()}
             self._layers[name]._ports.calls[call].operands = sources
         self._hosting.link(sites)
+        for name, maker in plan.sole_makers.items():
+            self._layers[name]._ports.calls[0].sole_maker = self._layers[maker]
         for name, norm_name in plan.folds.items():
             link_fold(self._layers[name], self._layers[norm_name], norm_name)
         if self._pass is None:

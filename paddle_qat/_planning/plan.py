@@ -91,6 +91,8 @@ class Plan:
     """For a call of a matmul layer, the same for its operands."""
     folds: dict[str, str] = field(default_factory=dict)
     """The BatchNorm that is folded into each weighted layer."""
+    sole_makers: dict[str, str] = field(default_factory=dict)
+    """As in a call's ports."""
     steps: dict[Port, PlannedStep] = field(default_factory=dict)
     chains: list[PlannedChain] = field(default_factory=list)
     sightings: dict[tuple[str, int], list[Any]] = field(default_factory=dict)

@@ -35,6 +35,8 @@ class TargetPlacer:
             self._describe(kernel, sources)
             self._place_result(kernel, sources)
             self._note_float(kernel)
+            if reader := self._kernels.sole_reader(kernel):
+                self._plan.sole_makers[reader.head.layer] = kernel.head.layer
 
     def _step(self, node: Node) -> PlannedStep:
         port = node.port._replace(path=())

@@ -14,13 +14,14 @@ from paddle import Tensor, nn
 from .._calibration.batches import Arguments
 from .._checks import shown
 from .._interception import OpCall
+from .._structure import tensors_in
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
 from ..wrappers._site import Site
 from ..wrappers._steps import Step
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
-from .probing import after_each_call, intercepted, temporary_hooks, tensors_in
+from .probing import after_each_call, intercepted, temporary_hooks
 
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSES = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from .._calibration.batches import Arguments, run_batch
 from .._modes import disabled, sites_of
 from .._snapshot import Snapshot, borrowed, eager
-from .._structure import Path, as_array, map_leaves
+from .._structure import Path, as_array, map_leaves, tensors_in
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._quantizer import Notice
 from .inventory import Switch, precisions
@@ -80,20 +80,6 @@ def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0)
             count = len(batches)
     total = None if count is None else count * passes_per_batch + more
     return tqdm(desc=title, total=total, unit="pass", leave=False, delay=PROGRESS_DELAY)
-
-
-def tensors_in(structure: Any) -> dict[Path, Tensor]:
-    found: dict[Path, Tensor] = {}
-
-    def visit(path: Path, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            found[path] = value
-        elif hasattr(value, "__dataclass_fields__"):
-            map_leaves(dict(vars(value)), visit, path=path)
-        return value
-
-    map_leaves(structure, visit)
-    return found
 
 
 class Prober:

@@ -36,13 +36,15 @@ class Histogram:
         self._zeros = np.zeros(channels)
         self._exponent = np.full(channels, -120)
 
-    def add(self, rows: ndarray) -> None:
+    def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
+        """``weights`` say how many times each value counts."""
         self.batches += 1
         width = max(_CHUNK // len(rows), self.bins)
         for start in range(0, rows.shape[1], width):
-            self._add_chunk(rows[:, start : start + width])
+            at = np.s_[:, start : start + width]
+            self._add_chunk(rows[at], None if weights is None else weights[at])
 
-    def _add_chunk(self, rows: ndarray) -> None:
+    def _add_chunk(self, rows: ndarray, weights: ndarray | None) -> None:
         usable = np.abs(rows) < LARGEST
         is_zero = rows == 0
         if not usable.all():
@@ -54,11 +56,11 @@ class Histogram:
         index = np.floor(np.ldexp(rows, -self._exponent[:, None].astype(np.int32)) * half)
         index = (index.astype(np.intp) + half + self.bins * np.arange(len(rows))[:, None]).ravel()
         size, shape = self._counts.size, self._counts.shape
-        self._counts += np.bincount(index, minlength=size).reshape(shape)
-        self._sums += np.bincount(index, rows.ravel(), minlength=size).reshape(shape)
         # Zeros are counted apart: after a ReLU they would drag their bin's mean down.
-        self._zeros += is_zero.sum(axis=1)
-        self._counts[:, half] -= (is_zero | ~usable).sum(axis=1)
+        counts = (rows != 0) if weights is None else (rows != 0) * weights
+        self._zeros += (is_zero if weights is None else is_zero * weights).sum(axis=1)
+        self._counts += np.bincount(index, counts.ravel(), size).reshape(shape)
+        self._sums += np.bincount(index, (rows * counts).ravel(), size).reshape(shape)
 
     def merge(self, other: Histogram) -> None:
         """Add the counts of ``other``, which is widened on the way."""
@@ -83,7 +85,7 @@ class Histogram:
             self._exponent[channel] = needed[channel]
 
     def _means(self) -> ndarray:
-        return (self._sums / np.maximum(self._counts, 1)).astype(np.float32)
+        return (self._sums / np.where(self._counts > 0, self._counts, 1)).astype(np.float32)
 
     def least_error(self, grid: IntGrid) -> tuple[ndarray, ndarray]:
         if grid.steps * 16 > self.bins:  # The bins cannot resolve so fine a grid.

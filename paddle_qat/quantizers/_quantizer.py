@@ -68,8 +68,8 @@ class Quantizer(Plugin):
         [-2.0, 0.5, 1.0, 1.5]
     """
 
-    collector: Callable[[Tensor], None] | None = None
-    """While calibration sets this, tensors go to it and pass unchanged."""
+    collector: Callable[[Tensor, Tensor], Tensor] | None = None
+    """While calibration sets this, it gets each tensor and the range's view of it, and answers."""
     window: Window | None = None
 
     def __init__(
@@ -240,8 +240,7 @@ class Quantizer(Plugin):
         if self.window and not is_tracing() and (self.collector or not source.is_known()):
             sample = self.window.clip(sample)  # A range is about to be searched for.
         if self.collector is not None:
-            self.collector(sample)
-            return x
+            return self.collector(x, sample)
         ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
         if self.is_updating():
             source.observe(ops, sample, quantizing=True)

@@ -30,6 +30,8 @@ class Call:
     source_is_model_input: bool = False
     operands: dict[Path, Site] | None = None
     """The same for each operand of a matmul layer."""
+    sole_maker: Any = None
+    """The layer whose channels only this one reads, with at most a ReLU between."""
     affines: Affines | None = None
     program: Program | None = None
     """The functional ops of a host."""

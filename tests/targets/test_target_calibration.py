@@ -1,0 +1,102 @@
+"""Calibration that knows what the model does with each tensor."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+from helpers import (
+    Net,
+    assert_close,
+    assert_same,
+    batch_norm,
+    conv,
+    images,
+    no_warnings,
+    relative_error,
+    report,
+)
+from paddle import nn
+from paddle.nn import functional as F
+
+import paddle_qat
+
+
+def error_after(model, x, bits=8, **options):
+    exact, model = model.eval()(x), copy.deepcopy(model)
+    paddle_qat.quantize(model, x[:1], target="onnxruntime", activation_bits=bits)
+    return relative_error(paddle_qat.calibrate(model, [x], **options)(x), exact), model
+
+
+def test_a_loud_input_that_nothing_heeds_does_not_set_the_range():
+    model, x = nn.Linear(16, 4), paddle.randn([512, 16])
+    x[:, 0] *= 3
+    model.weight.set_value(model.weight * (paddle.arange(16) > 0).astype("float32")[:, None])
+    by_output, quantized = error_after(model, x, 5)
+    assert by_output < 0.8 * error_after(model, x, 5, method="mse")[0]
+    assert all(parameter.grad is None for parameter in quantized.parameters())
+
+
+def test_without_gradients_it_is_the_least_squared_error():
+    def ranges(**options):
+        paddle.seed(0)
+        model = Net(lambda m, x: m.last(F.relu(m.first(x))).argmax(1), first=conv(), last=conv())
+        x = images()
+        with no_warnings():
+            paddle_qat.calibrate(paddle_qat.quantize(model, x), [x], **options)
+        return [row["range"] for row in report(model, "sites")]
+
+    assert ranges(method="output") == ranges(method="mse")
+
+
+def test_a_model_without_a_backward_pass_is_calibrated_with_a_warning():
+    def function(m, x):
+        y = m.conv(x).tanh()
+        return y.scale_(2.0)  # The tanh needs its result for backward.
+
+    model = paddle_qat.quantize(Net(function, conv=conv()), images())
+    with pytest.warns(UserWarning, match="no backward pass"):
+        paddle_qat.calibrate(model, [images(), images()], method="output")
+    assert not any(row["unseen"] for row in report(model, "sites"))
+
+
+def uneven(*between, groups=4):
+    """Channels of very different sizes, which the last layer brings back to one."""
+    first, last, sizes = conv(), conv(groups=groups), paddle.to_tensor([30.0, 1.0, 3.0, 0.5])
+    model = nn.Sequential(first, *between, last)
+    scaled = next((layer for layer in between if isinstance(layer, nn.BatchNorm2D)), first)
+    scaled.weight.set_value(scaled.weight * sizes.reshape([-1] + [1] * (scaled.weight.ndim - 1)))
+    last.weight.set_value(last.weight / sizes.reshape([-1, 1, 1, 1] if groups == 4 else [-1, 1, 1]))
+    return model
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("between", [tuple, lambda: (batch_norm(), nn.ReLU())])
+def test_channels_are_evened_out_between_layers(between, groups):
+    model, x = uneven(*between(), groups=groups), images(32)
+    error, adapted = error_after(model, x, adapt_weights=True)
+    assert error < 0.4 * error_after(model, x)[0]
+    with paddle_qat.disabled(adapted):
+        assert relative_error(adapted(x), model(x)) < 0.02
+
+
+def test_no_scale_moves_through_relu6_or_without_adapt_weights():
+    model, x = uneven(nn.ReLU6()), images(32)
+    sizes = [
+        np.abs(m[0].weight.numpy()).max((1, 2, 3))
+        for m in (model, error_after(model, x, adapt_weights=True)[1])
+    ]
+    assert_close(*sizes, rtol=0.02)
+    model = uneven()
+    assert_same(error_after(model, x)[1][0].weight, model[0].weight)
+
+
+def test_a_reader_that_the_trace_cannot_see_keeps_the_channels_as_they_are():
+    def function(m, x):
+        y = m.pair[0](x)
+        return m.pair[1](y) + y.detach()[:, 1:2]
+
+    model, x = Net(function, pair=uneven()), images(32)
+    adapted = error_after(model, x, adapt_weights=True)[1]
+    with paddle_qat.disabled(adapted):
+        assert relative_error(adapted(x), model(x)) < 0.02
