@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import logging
 import sys
 import tempfile
 from functools import partial
@@ -16,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from onnxruntime import quantization
 from paddle import nn
 from timing import interleaved, processor, ratio
 
@@ -24,36 +22,17 @@ import paddle_qat
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import resnet18_imagenet as example
+from runtime_peer import quantize_with_runtime
 
+# Weight bits, target and signed_weights.
 VARIANTS = {
-    "8 bits": (8, False),
-    "8 bits, signed": (8, True),
-    "7 bits": (7, False),
-    "4 bits": (4, False),
+    "8 bits": (8, None, None),
+    "8 bits, with the target": (8, "onnxruntime", None),
+    "8 bits, all signed": (8, None, True),
+    "8 bits, all unsigned": (8, None, False),
+    "7 bits": (7, None, None),
+    "4 bits": (4, None, None),
 }
-
-
-class Feeder(quantization.CalibrationDataReader):
-    def __init__(self, images: np.ndarray) -> None:
-        self.batches = iter(example.in_batches(images))
-
-    def get_next(self) -> dict | None:
-        batch = next(self.batches, None)
-        return None if batch is None else {"images": batch}
-
-
-def quantize_with_runtime(source: Path, target: Path, images: np.ndarray, seven_bits: bool) -> None:
-    folded = target.with_suffix(".folded.onnx")
-    quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
-    quantization.quantize_static(
-        folded,
-        target,
-        Feeder(images),
-        per_channel=True,
-        reduce_range=seven_bits,
-        activation_type=quantization.QuantType.QUInt8,
-        weight_type=quantization.QuantType.QInt8,
-    )
 
 
 def compare(
@@ -62,18 +41,18 @@ def compare(
     paths, simulated, kernels = {"float": folder / "float.onnx"}, {}, {}
     paddle_qat.export(float_model, paths["float"], example.INPUT_SPEC)
     models = {}
-    for name, (bits, signed) in VARIANTS.items():
-        if bits not in models:
+    for name, (bits, target, signed) in VARIANTS.items():
+        if (bits, target) not in models:
             model = paddle_qat.quantize(
-                copy.deepcopy(float_model), calibration[:1], weight_bits=bits
+                copy.deepcopy(float_model), calibration[:1], target=target, weight_bits=bits
             )
             paddle_qat.calibrate(model, example.in_batches(calibration))
             predict = example.paddle_predictor(model)
-            models[bits] = (
+            models[bits, target] = (
                 model,
                 example.classes(predict, held_out, name) if len(held_out) else None,
             )
-        model, simulated[name] = models[bits]
+        model, simulated[name] = models[bits, target]
         paths[name] = folder / f"{name}.onnx"
         result = paddle_qat.export(model, paths[name], example.INPUT_SPEC, signed_weights=signed)
         integer = len(result.integer_layers)
@@ -83,7 +62,9 @@ def compare(
         ("its quantizer, 7 bits", True),
     ):
         paths[name] = folder / f"{name}.onnx"
-        quantize_with_runtime(paths["float"], paths[name], calibration, seven_bits)
+        quantize_with_runtime(
+            paths["float"], paths[name], example.in_batches(calibration), seven_bits
+        )
 
     predictors = {name: example.onnx_predictor(path) for name, path in paths.items()}
     seconds = interleaved({n: partial(p, calibration[:1]) for n, p in predictors.items()}, rounds)
@@ -105,7 +86,6 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="photographs")
     parser.add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
-    logging.disable(logging.WARNING)
     images, _ = example.load_photographs(options.folder)
     paddle.seed(0)
     mobilenet = paddle.vision.models.mobilenet_v2()

@@ -1,0 +1,84 @@
+import re
+
+import numpy as np
+import ppocr_model
+import ppocr_recognition
+import pytest
+import text_lines
+from helpers import assert_close
+from PIL import Image
+
+
+@pytest.fixture
+def labels(tmp_path):
+    (tmp_path / "crops").mkdir()
+    rows = []
+    for index, line in enumerate(text_lines.draw_lines(8, text_lines.find_fonts())):
+        line.image.save(tmp_path / "crops" / f"line {index}.png")
+        rows.append(f"crops/line {index}.png\t{line.text}\n")
+    (tmp_path / "labels.txt").write_text("".join(rows), "utf-8")
+    return tmp_path / "labels.txt"
+
+
+def test_the_recogniser_on_a_users_lines(labels, tmp_path, capsys):
+    try:
+        ppocr_model.rapidocr_file()
+    except ValueError as error:
+        pytest.skip(str(error))
+    flags = ["--labels", labels, "--calibration-lines", 3, "--output", tmp_path / "m.onnx"]
+    ppocr_recognition.main(list(map(str, flags)))
+    text = capsys.readouterr().out
+    assert "integer kernels: 47 of 47 layers" in text
+    assert int(re.search(r"integers and float: (\d+)", text)[1]) <= 16
+    assert "On 4 other lines" in text
+    right = dict(re.findall(r"^(.+?) +(\d+)\.\d% +\d", text, re.MULTILINE))
+    assert len(right) == 5
+    assert right["Float"] == right["RapidOCR's float file"] == "100"
+    assert int(right["Ours, default"]) >= 75
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", " \n\n").replace("crops/", "crops\\"),
+        str.rstrip,
+    ],
+)
+def test_a_label_file_as_people_save_it(labels, saved):
+    expected = text_lines.read_label_file(labels)
+    labels.write_bytes(saved(labels.read_text("utf-8")).encode())
+    assert text_lines.read_label_file(labels) == expected
+    assert len(expected) == 8
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"crops/line 0.png words", "Line 1 .* a tab"),
+        ("crops/line 0.png\t\u4e2d".encode("gbk"), "not UTF-8"),
+        (b"line 0.png\tword", "no file.*--data-dir"),
+        (b'crops/line 0.png\t[{"transcription": "a"}]', "for a detector"),
+        (b"crops/line 0.png\ta\ncrops/line 0.png\ta", "at least two"),
+        (b"labels.txt\ta\ncrops/line 0.png\ta", "cannot be read as an image"),
+    ],
+)
+def test_a_bad_label_file_is_refused_with_its_cause(labels, content, words):
+    labels.write_bytes(content)
+    with pytest.raises(SystemExit, match=words):
+        ppocr_recognition.main(["--labels", str(labels)])
+
+
+def test_a_line_is_fed_as_paddleocr_feeds_it(tmp_path):
+    Image.new("RGB", (20, 10), (255, 0, 51)).save(tmp_path / "line.png")
+    pixels = text_lines.Line(tmp_path / "line.png", "").pixels()
+    assert_close(pixels[:, :, :96], np.broadcast_to([[[-0.6]], [[-1]], [[1]]], (3, 48, 96)))
+    assert pixels.shape == (3, 48, 320)
+    assert not pixels[:, :, 96:].any()
+
+
+def test_no_drawn_phrase_is_on_two_sides():
+    parts = ppocr_recognition.split_lines(ppocr_recognition.parse(["--test-lines", "200"]))
+    assert [len(part) for part in parts] == [32, 96, 200]
+    assert len({line.text for part in parts for line in part}) == 328
