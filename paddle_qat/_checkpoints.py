@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from paddle import nn
 
 from ._checks import check_model, first_few
 from ._snapshot import rollback_on_error
-from .quantizers import MinMax, MovingAverage, Quantizer
+from .quantizers import DSQ, GetBounds, MinMax, MovingAverage, Quantizer
 from .wrappers._format import describe_mismatch, describe_other_target
 from .wrappers._site import Site
 
@@ -61,6 +62,8 @@ def load_state_dict(
         owner, _, field = name.rpartition(".")
         if name in own:
             values[name] = array
+        elif (moved := _in_a_lone_student(key, own)) is not None:
+            values.setdefault(moved, array)
         elif field in ("_scale", "_accum", "_state") and "._fake_quant_" in f".{key}":
             converted = _their_range(owner, layers.get(owner), key, arrays, problems)
             values |= converted
@@ -68,6 +71,7 @@ def load_state_dict(
         else:
             ignored.append(key)
     problems += _other_targets(arrays, layers)
+    values = _completed(values, own, layers)
     for name, array in values.items():
         site = layers.get(name.removesuffix(".format"))
         if isinstance(site, Site):
@@ -79,10 +83,42 @@ def load_state_dict(
 
     with rollback_on_error(model, [own[name] for name in values]):
         for name, array in values.items():
-            own[name].set_value(paddle.to_tensor(array).astype(own[name].dtype))
+            is_count = own[name].dtype == paddle.int64 and array.dtype.kind == "f"
+            own[name].set_value(
+                paddle.to_tensor(array.round() if is_count else array).astype(own[name].dtype)
+            )
     missing = [name for name in own if name not in values and not name.endswith(_RECORDS)]
     _warn(ignored, missing, is_float=not any(_is_quantizer_key(name) for name in values))
     return LoadResult(ignored, missing)
+
+
+def _in_a_lone_student(key: str, own: Mapping[str, Any]) -> str | None:
+    """A site on the input of a larger model is stored in the first layer that reads that input."""
+    found = re.fullmatch(r"((?:.*\.)?)parent(\d+)_(input_site.*)", key)
+    if found is None or int(found[2]) <= found[1].count("."):
+        return None
+    depths = ("", *(f"parent{depth}_" for depth in range(1, int(found[2]))))
+    return next((name for depth in depths if (name := found[1] + depth + found[3]) in own), None)
+
+
+def _completed(
+    values: dict[str, ndarray], own: Mapping[str, Any], layers: Mapping[str, nn.Layer]
+) -> dict[str, ndarray]:
+    """With the keys that a checkpoint may lack and still be whole."""
+    owners = {name.rpartition(".")[0] for name in values}
+    # These may lack the share that had started, and then their range counts as it stands.
+    shares = {
+        name: np.zeros(tensor.shape, np.float32)
+        for name, tensor in own.items()
+        if name.endswith(".started")
+        and isinstance(layers.get(name.rpartition(".")[0]), (DSQ, GetBounds))
+        if name.rpartition(".")[0] in owners
+    }
+    by_tensor = {id(own[name]): array for name, array in values.items()}
+    repeats = {
+        name: by_tensor[id(t)] for name, t in own.items() if id(t) in by_tensor and "_site" in name
+    }
+    return shares | repeats | values
 
 
 def _other_targets(arrays: Mapping[str, ndarray], layers: Mapping[str, nn.Layer]) -> list[str]:
@@ -115,9 +151,11 @@ def _read(state: Any) -> dict[str, ndarray]:
                 f"state must hold only tensors, but {key!r} is a {type(value).__name__}. If the "
                 "model's state dict is one entry of a larger checkpoint, pass that entry."
             )
+    arrays = {k: np.asarray(v) if isinstance(v, ndarray) else v.numpy() for k, v in state.items()}
+    # NumPy has no bfloat16, so Paddle gives its bits as uint16.
     return {
-        key: np.asarray(value) if isinstance(value, ndarray) else value.numpy()
-        for key, value in state.items()
+        key: (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
+        for key, array in arrays.items()
     }
 
 

@@ -326,10 +326,25 @@ def locate(frame: FrameType) -> tuple[Place, FrameType]:
     """The way from the call of the innermost layer down to ``frame``, and that call's frame."""
     place = []
     while frame.f_code not in _BOUNDARIES and frame.f_back is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("paddle", "paddle_qat"):
+        if _is_the_users(frame):
             place.append(_position(frame.f_code, frame.f_lasti, frame.f_lineno))
         frame = frame.f_back
     return tuple(place), frame
+
+
+def callers(frame: FrameType | None, last: FrameType | None = None) -> Place:
+    """The user's code on the way from ``last``, or from the top, down to ``frame``."""
+    place = []
+    while frame is not None and frame is not last:
+        if _is_the_users(frame):
+            place.append(_position(frame.f_code, frame.f_lasti, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(place)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    package, _, inner = frame.f_globals.get("__name__", "").partition(".")
+    return package not in ("paddle", "paddle_qat") or inner.startswith("vision.models")
 
 
 def is_intercepting(boundary: FrameType) -> bool:

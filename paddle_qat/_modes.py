@@ -18,8 +18,16 @@ def sites_of(model: nn.Layer) -> list[Site]:
     return [layer for layer in model.sublayers() if isinstance(layer, Site)]
 
 
+def notice_edits(model: nn.Layer) -> None:
+    """Catch up with layers that the user has replaced, as each pass does."""
+    for layer in model.sublayers(include_self=True):
+        for forward_pass in vars(layer).get("_forward_passes", ()):
+            forward_pass.notice_edits()
+
+
 def require_quantized(model: nn.Layer, action: str) -> None:
     check_model(model)
+    notice_edits(model)
     if not any(isinstance(layer, (Site, Plugin)) for layer in model.sublayers(include_self=True)):
         raise ValueError(
             f"There is nothing to {action}: this {type(model).__name__} has no quantizers. "

@@ -12,9 +12,10 @@ import paddle
 from paddle import Tensor, nn
 
 from ._checks import shown
-from ._compiling import entry_point
-from ._kernels import places
+from ._compiling import entry_point, is_tracing
+from ._kernels import Array, Backend, autograd, places
 from ._kernels.precision import without_auto_cast
+from ._kernels.spec import LARGEST
 from ._recompute import is_recomputing
 
 Role = Literal["weight", "input", "output", "gate"]
@@ -45,9 +46,22 @@ class SiteInfo:
     """Whether the tensor is an attention operand: ``[batch, heads, length, width]``."""
     bounds: tuple[float, float] | None = None
     """The ends that the tensor is known to lie between, as probabilities do."""
+    may_saturate: bool = False
+    """Whether the target adds this weight's products in pairs, and its input is far from 0."""
 
     def __str__(self) -> str:
         return f"the {self.role} of {shown(self.layer)}"
+
+
+class _CountSetter:
+    """An average of checkpoints has floats for counts, which Paddle would refuse to load."""
+
+    def __init__(self, count: Tensor) -> None:
+        self._count = count.detach()
+
+    def __call__(self, value: Any) -> None:
+        numbers = np.asarray(value.astype("float64"))
+        self._count.set_value(np.rint(numbers).astype("int64"))
 
 
 class ExactState(nn.Layer):
@@ -61,6 +75,9 @@ class ExactState(nn.Layer):
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         self.host_copies.clear()  # Loading a checkpoint comes through here too.
+        for buffer in self._buffers.values():
+            if buffer is not None and buffer.dtype == paddle.int64 and not is_tracing():
+                vars(buffer)["set_value"] = _CountSetter(buffer)
         return super()._state_dict_impl(*args, **kwargs)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,10 +89,41 @@ class ExactState(nn.Layer):
 
 
 class Starter:
-    """State that starts from the first batch, which several ranks must then agree on."""
+    """State that starts from the first batch, which several ranks must then agree on.
+
+    That batch may be no real one, such as zeros to check a shape. So the start is on trial for the
+    next few, and is made again if they are of quite another size.
+    """
 
     _SAMPLE_SIZE = 1 << 16
+    _TRIAL_BATCHES = 8
+    _FEWEST_TO_JUDGE = 16
     _samples: list[np.ndarray] | None = None
+    _batches_to_judge = 0
+    _was_too_wide = False
+
+    @property
+    def is_on_trial(self) -> bool:
+        if self._batches_to_judge <= 0:
+            return False
+        # A step must not wait for a device, so there only passes without backward are in doubt.
+        own = vars(self)["_parameters"].values()
+        return all(places.is_on_cpu(parameter) or parameter.grad is None for parameter in own)
+
+    def begin_trial(self) -> None:
+        vars(self).update(_batches_to_judge=self._TRIAL_BATCHES, _was_too_wide=False)
+
+    def fails_trial(self, values: np.ndarray, reach: float) -> bool:
+        """``reach`` is the start's largest magnitude. Asking again gives the same failure."""
+        magnitudes, is_too_wide = np.abs(values[(np.abs(values) < LARGEST) & (values != 0)]), False
+        if magnitudes.size >= self._FEWEST_TO_JUDGE:
+            # A quiet batch may be the odd one itself, so it takes two in a row.
+            is_too_wide = bool(reach > 8 * magnitudes.max())
+            typical = np.sqrt(np.square(magnitudes, dtype=np.float64).mean())
+            if (is_too_wide and self._was_too_wide) or typical > 1.5 * reach:
+                return True
+        vars(self).update(_batches_to_judge=self._batches_to_judge - 1, _was_too_wide=is_too_wide)
+        return False
 
     def has_started(self) -> bool:
         raise NotImplementedError
@@ -110,6 +158,11 @@ class Plugin(ExactState):
     site: SiteInfo | None = None
     padding: Callable[[Tensor], Tensor | None] | None = None
     """While a padding mask is set: which elements of a tensor are real, if any are not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not is_tracing():  # Better now than first inside a block that is recomputed.
+            autograd.is_as_assumed()
 
     def is_updating(self) -> bool:
         return self.training and not self.frozen and not is_recomputing()
@@ -155,6 +208,15 @@ def is_set(owner: ExactState, name: str, flag: Tensor, row: int = 0) -> bool:
     if not known.get(name):
         known[name] = bool(flag.numpy()[row].max() > 0)
     return known[name]
+
+
+def without_unstarted(ops: Backend, value: Array, share: Array, unstarted: float) -> Array:
+    """What ``value`` is once it has started, in an average where only ``share`` of it had.
+
+    A share of 0 leaves it as it is: it has not started, or its checkpoint has no share.
+    """
+    share = ops.where(share > 0, share, 1.0)
+    return (value - (1 - share) * unstarted) / share
 
 
 def warn_if_unstarted(owner: nn.Layer, buffer: str, row: int = 0) -> None:

@@ -13,7 +13,7 @@ from ._plugin import SiteInfo
 from .quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from .quantizers._layouts import Groups
 from .quantizers._learned import Lsq
-from .quantizers._ranges import WindowMax
+from .quantizers._ranges import PairedMinMax, WindowMax
 
 QuantizerFactory = Callable[[SiteInfo], nn.Layer]
 
@@ -41,7 +41,8 @@ def _default_weight(site: SiteInfo) -> Quantizer:
     grid = IntGrid(site.bits, narrow=True)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned(), per_channel=True)
-    return Quantizer(grid, MinMax(), per_channel=True, gradient="identity")
+    ends = PairedMinMax() if site.may_saturate else MinMax()
+    return Quantizer(grid, ends, per_channel=True, gradient="identity")
 
 
 def _default_activation(site: SiteInfo) -> Quantizer:

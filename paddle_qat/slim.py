@@ -125,13 +125,13 @@ def _completed(config: Any) -> dict[str, Any]:
 
 
 def _parsed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower()
-    for number in (int, float):
+    """YAML 1.1 reads ``1e4`` as a string, and ``1.0e+4`` as a float."""
+    if isinstance(value, str):
+        word = value.strip().lower()
+        value = _WORDS.get(word, word)
         with contextlib.suppress(ValueError):
-            return number(word)
-    return _WORDS.get(word, word)
+            value = float(word)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _preprocess(config: dict[str, Any], key: str) -> LayerSpec:

@@ -13,7 +13,7 @@ from paddle_qat import preprocess, quantizers, wrappers
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["training.md", "plugins.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["training.md", "targets.md", "plugins.md", "transformers.md"])
 def test_the_first_example_of_a_page(page, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._checks import check_choice, check_flag, check_number, first_few
-from .._kernels import plain
 from .._modes import require_quantized, sites_of
 from .._plugin import Plugin, Starter
-from .._ranks import gather_objects, replica_groups
+from .._ranks import replica_groups
 from .._snapshot import borrowed, eager, rollback_on_error
-from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
-from ..quantizers._histogram import Histogram, by_channel, least_error_range
-from ..quantizers._ranges import StoredRange
-from ..quantizers._shards import AcrossShards
+from ..quantizers import Quantizer
 from ..wrappers._site import Site
 from ..wrappers._sync import share_starts
 from .adapting import adapt, adaptable_layers
 from .batches import Arguments, repeatable_calls, run_batch
 from .equalising import equalisable, equalise, scaled_parameters
 from .importance import Importances
+from .observer import Observer
 
 
 def calibrate(
@@ -74,12 +69,18 @@ def calibrate(
         repeatable_calls(model, batches, repeats=bool(layers)) as calls,
     ):
         equalise(model, readers, calls)
-        observers = _observe(model, calls(), Importances() if method == "output" else None)
+        observers = _observe(model, calls(), method)
         for observer in observers:
             observer.merge(replica_groups())
-            observer.set_range("mse" if method == "output" else method, percentile)
+            observer.set_range(percentile)
         adapt(model, layers, calls)
     _warn_of_missing_ranges(model, observers)
+    if odd := [str(each.quantizer.site) for each in observers if each.has_left_out_batches]:
+        warnings.warn(
+            f"calibrate left out batches whose values are hundreds of times the usual, at "
+            f"{first_few(odd)}. If they are real, pass method='minmax'.",
+            stacklevel=2,
+        )
     return model
 
 
@@ -95,77 +96,15 @@ def _plugins(model: nn.Layer) -> list[nn.Layer]:
     return [part for part in dict.fromkeys(parts) if not isinstance(part, Site)]
 
 
-class _Observer:
-    def __init__(self, quantizer: Quantizer, importances: Importances | None) -> None:
-        self.quantizer, self._importances = quantizer, importances
-        self.histogram: Any = None
-        self.weight: Tensor | None = None
-        self.summaries: list[ndarray] = []
-
-    def __call__(self, x: Tensor, sample: Tensor) -> Tensor:
-        source, sample = self.quantizer.range, sample.detach()
-        if isinstance(source, GetBounds):
-            self.summaries.append(paddle.stack(source.summarise(plain, sample, False)).numpy())
-        elif isinstance(source, StoredRange) and source.of_weight:
-            self.weight = sample
-        elif isinstance(source, StoredRange):
-            count = functools.partial(self._count, by_channel(sample, source.axis))
-            if self._importances is not None:
-                return self._importances.watch(x, count)
-            count(None)
-        return x
-
-    def _count(self, rows: ndarray, importance: Tensor | None) -> None:
-        source = self.quantizer.range
-        self.histogram = self.histogram or Histogram(source.channels)
-        self.histogram.add(
-            rows, None if importance is None else by_channel(importance, source.axis)
-        )
-
-    def merge(self, groups: list[Any]) -> None:
-        """Take in what the other ranks saw."""
-        source = self.quantizer.range
-        if source.shard_group is not None and not isinstance(source, GetBounds):
-            groups = [*groups, paddle.distributed.get_group(source.shard_group)]
-        if not groups or source.of_weight or not isinstance(source, (StoredRange, GetBounds)):
-            return
-        histograms, summaries = zip(*gather_objects((self.histogram, self.summaries), groups))
-        self.summaries = [summary for rank in summaries for summary in rank]
-        self.histogram, *others = [each for each in histograms if each is not None] or [None]
-        for other in others:
-            self.histogram.merge(other)
-
-    def set_range(self, method: str, percentile: float) -> None:
-        source, grid, histogram = self.quantizer.range, self.quantizer.grid, self.histogram
-        if isinstance(source, GetBounds):
-            for summary in self.summaries:
-                source.add_statistics(paddle.to_tensor(summary, place=source.bound.place))
-            source.update_bounds()
-        if self.weight is not None:
-            rows, ops = by_channel(self.weight, source.axis), source.backend(self.weight)
-            rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
-            if method == "mse" and isinstance(source, Learned):
-                source.set_ends(self.weight, *least_error_range(grid, rows), 1)
-                return
-            # A weight range that follows the extremes in training does so here too.
-            histogram, method = Histogram(len(rows)), "minmax"
-            histogram.add(rows)
-        if histogram is None:
-            return
-        if method == "mse" and isinstance(grid, IntGrid):
-            low, high = histogram.least_error(grid)
-        elif method == "percentile":
-            low, high = histogram.percentile(percentile)
-        else:
-            low, high = histogram.low, histogram.high
-        source.set_ends(self.weight, low, high, histogram.batches)
-
-
 @contextmanager
-def _observing(model: nn.Layer, importances: Importances | None) -> Iterator[list[_Observer]]:
+def _observing(
+    model: nn.Layer, method: str, importances: Importances | None
+) -> Iterator[list[Observer]]:
     """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
     plugins = _plugins(model)
-    observers = [_Observer(layer, importances) for layer in plugins if isinstance(layer, Quantizer)]
+    observers = [
+        Observer(layer, method, importances) for layer in plugins if isinstance(layer, Quantizer)
+    ]
     with (
         borrowed(model, keeping=plugins),
         eager(),
@@ -182,17 +121,15 @@ def _observing(model: nn.Layer, importances: Importances | None) -> Iterator[lis
                 del observer.quantizer.collector
 
 
-def _observe(
-    model: nn.Layer, calls: Iterable[Arguments], importances: Importances | None
-) -> list[_Observer]:
-    groups = replica_groups()
+def _observe(model: nn.Layer, calls: Iterable[Arguments], method: str) -> list[Observer]:
+    groups, importances = replica_groups(), Importances() if method == "output" else None
     starters = [
         layer
         for layer in _plugins(model)
         if isinstance(layer, Plugin) and isinstance(layer, Starter)
     ]
     waiting = [starter for starter in starters if groups and not starter.has_started()]
-    with _observing(model, importances) as observers:
+    with _observing(model, method, importances) as observers:
         for starter in waiting:
             starter.keep_samples()
         for index, call in enumerate(calls):
@@ -204,7 +141,7 @@ def _observe(
     return observers
 
 
-def _warn_of_missing_ranges(model: nn.Layer, observers: list[_Observer]) -> None:
+def _warn_of_missing_ranges(model: nn.Layer, observers: list[Observer]) -> None:
     optional = {site.quantizer for site in sites_of(model) if site.is_optional}
     missing = [
         str(observer.quantizer.site or "a quantizer")

@@ -12,6 +12,7 @@ from .._structure import as_array
 from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
 from ..quantizers._layouts import Groups
+from ..quantizers._ranges import PairedMinMax
 from ..wrappers._weighted import WeightedWrapper
 from .moments import Moments, as_matrices, as_weight
 from .rounding import Levels, Rounder, nearest
@@ -32,7 +33,8 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     if is_learned:
         _choose_range(layer, quantizer, seen, seconds)
     scale, low, high = (part.numpy() for part in quantizer.lattice(plain, seen))
-    pinned = _range_setters(quantizer, seen)
+    pruned = original == 0
+    pinned = _range_setters(quantizer, seen) | pruned
     levels = _levels(layer, quantizer, seen, (scale, low, high), pinned)
     rounders = [(Rounder(second), block) for second, block in zip(seconds, moments.blocks)]
     widths = _WIDTHS if is_learned else (1.0,)
@@ -41,7 +43,7 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     )
 
     adapted = as_weight(layer, rounded)
-    latent = _keeping_range(quantizer, seen, adapted, pinned)
+    latent = np.where(pruned, 0, _keeping_range(quantizer, seen, adapted, pinned))
     if is_learned:  # Its ends are relative to the weight's magnitude, which has changed.
         each = as_weight(layer, np.broadcast_to(width[:, :, None], rounded.shape))
         scale = scale * _by_range(quantizer, each)[:, 0]
@@ -152,7 +154,9 @@ def _follows_extremes(quantizer: Quantizer) -> bool:
 
 
 def _extremes(quantizer: Quantizer, weight: Tensor) -> list[ndarray]:
-    ends = plain.extremes(quantizer.arrange(weight), quantizer.range.axis)
+    source, values = quantizer.range, quantizer.arrange(weight)
+    is_paired = isinstance(source, PairedMinMax)
+    ends = source.ends(plain, values) if is_paired else plain.extremes(values, source.axis)
     covered = quantizer.grid.cover(host, *(end.numpy() for end in ends))
     return [_for_each_weight(quantizer, end, weight) for end in covered]
 
@@ -163,7 +167,17 @@ def _range_setters(quantizer: Quantizer, weight: Tensor) -> ndarray:
         return np.zeros(weight.shape, bool)
     values = weight.numpy()
     low, high = _extremes(quantizer, weight)
-    return ((values <= low) | (values >= high)) & (values != 0)
+    reach = np.abs(_pair_sums(quantizer, values)) >= high
+    return ((values <= low) | (values >= high) | reach) & (values != 0)
+
+
+def _pair_sums(quantizer: Quantizer, values: ndarray) -> ndarray:
+    """For each weight, its sum with its neighbour, where such sums set the range. Otherwise 0."""
+    sums = np.zeros(values.size, values.dtype)
+    if isinstance(quantizer.range, PairedMinMax):
+        first, second = quantizer.range.pairs(np.arange(values.size).reshape(values.shape))
+        sums[first] = sums[second] = values.ravel()[first] + values.ravel()[second]
+    return sums.reshape(values.shape)
 
 
 def _keeping_range(
@@ -172,4 +186,7 @@ def _keeping_range(
     """Float weights that the quantizer rounds to ``adapted``."""
     if not _follows_extremes(quantizer):
         return adapted
-    return np.where(pinned, weight.numpy(), np.clip(adapted, *_extremes(quantizer, weight)))
+    low, high = _extremes(quantizer, weight)
+    latent = np.where(pinned, weight.numpy(), np.clip(adapted, low, high))
+    sums = np.abs(_pair_sums(quantizer, latent))
+    return latent * np.divide(high, sums, out=np.ones_like(latent), where=sums > high)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,9 @@ from paddle import nn
 
 from .._checks import check_flag, check_model, first_few
 from .._files import publish, staging_folder
-from .._modes import sites_of
+from .._modes import notice_edits, sites_of
 from .._planning.scope import named_layers
-from .._snapshot import borrowed, eager
+from .._snapshot import Snapshot, borrowed, eager
 from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
@@ -37,7 +39,7 @@ class ExportResult:
 
     files: list[Path]
     size: int
-    """Bytes of the files."""
+    """Bytes of the files. Where both formats were written, all but ``files`` is of the ONNX one."""
     float_size: int
     """Bytes of the model's own parameters in float32."""
     difference: float
@@ -58,8 +60,10 @@ class ExportResult:
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
         ratio = f", {self.size / self.float_size:.3f} of float" if self.float_size else ""
+        count = 1 if self.files[0].suffix.lower() == ".onnx" else len(self.files)
+        others = "".join(f"; and {file}" for file in self.files[count:])
         lines = [
-            f"wrote {', '.join(map(str, self.files))}: {self.size:,} bytes{ratio}",
+            f"wrote {', '.join(map(str, self.files[:count]))}: {self.size:,} bytes{ratio}{others}",
             f"largest difference from the model: {self.difference:.3g} "
             f"({self.relative_difference:.2%} of the largest output)",
             f"integer kernels: {len(self.integer_layers)} of {layers} layers",
@@ -127,9 +131,18 @@ def export_all(
         raise ValueError("export was called inside paddle_qat.disabled(model). Leave it first.")
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
+    # Under FLAGS_enable_pir_api=0 Paddle would trace into its legacy kind of program.
+    with paddle.pir_utils.DygraphPirGuard():
+        return _export_all(model, folder, targets, input_spec, inputs)
+
+
+def _export_all(
+    model: nn.Layer, folder: Path, targets: dict[str, Format], input_spec: Any, inputs: Any
+) -> list[ExportResult]:
     arguments, examples = samples.read_spec(input_spec)
     given = examples if inputs is None else samples.read_inputs(inputs, arguments)
-    with staging_folder(folder) as staging, borrowed(model), paddle.no_grad():
+    notice_edits(model)
+    with staging_folder(folder) as staging, _whole(model), borrowed(model), paddle.no_grad():
         use_plain_batch_norm(model)
         with eager():
             checks = samples.generate(model, arguments) if given is None else [given]
@@ -147,6 +160,25 @@ def export_all(
     for result in results:
         result.files[:] = [folder / file.name for file in result.files]
     return results
+
+
+@contextmanager
+def _whole(model: nn.Layer) -> Iterator[None]:
+    """Part of a larger model may use sites that are stored in another part, such as the input's."""
+    own, before = set(sites_of(model)), Snapshot(model.sublayers(include_self=True))
+    for layer in named_layers(model).values():
+        if (ports := vars(layer).get("_ports")) is None:
+            continue
+        sources = [call.source for call in ports.calls if call.source_is_model_input]
+        keeper = next((x for x in layer.sublayers(True) if isinstance(x, WeightedWrapper)), layer)
+        for site in (*ports.sites(), *sources):
+            if site not in own:
+                own.add(site)
+                keeper.add_sublayer(f"outer_{len(own)}", site)
+    try:
+        yield
+    finally:
+        before.restore()
 
 
 def _lacks_a_range(layer: nn.Layer) -> bool:
@@ -204,6 +236,7 @@ def _write(
     ran = {site for site, _ in lowered.probes}
     unused = {str(s.info) for s in sites_of(model) if s.is_optional and s not in ran}
     used = set(captured.layers.values())
+    lowered.note_float_copies(captured)
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
     return ExportResult(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -191,7 +192,9 @@ def _tracer_repaired() -> Iterator[None]:
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
         (shufflenetv2, "channel_shuffle", nn.functional.channel_shuffle),
     ]
-    with replaced(replacements):
+    with replaced(replacements), warnings.catch_warnings():
+        # Paddle's own ``zeros_like`` asks a traced tensor where it is, and is warned for it.
+        warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
         yield
 
 

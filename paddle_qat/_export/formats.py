@@ -15,7 +15,8 @@ from .._targets import ONNX_RUNTIME
 from .capture import Captured, live_ops
 from .forms import PlainForm
 from .lowering import Probe
-from .paddle_format import run_paddle, save_paddle
+from .paddle_format import run_loaded, run_paddle, save_paddle
+from .predictor import PredictorError
 
 Probes = dict[Probe, tuple[str, Any]]
 
@@ -62,16 +63,30 @@ class PaddleFormat:
         self.form = PlainForm()
         self.caution: str | None = None
         self.remark: str | None = None
-        self._onednn = True
+        self._onednn = self._has_predictor = True
 
-    def run_more_plainly(self) -> bool:
+    def run_more_plainly(self, fault: str = "computes this model wrongly") -> bool:
         """Under oneDNN the predictor mixes up NHWC layers, and overwrites some values too early."""
         had_onednn, self._onednn = self._onednn, False
-        self.caution = (
-            "paddle.inference computes this model wrongly under oneDNN, its default on the CPU. "
-            "Run it with config.disable_onednn(), or with paddle.jit.load."
-        )
+        if had_onednn:
+            self.caution = (
+                f"paddle.inference {fault} under oneDNN, its default on the CPU. "
+                "Run it with config.disable_onednn(), or with paddle.jit.load."
+            )
         return had_onednn
+
+    def _run(self, prefix: Path, feeds: list[ndarray]) -> list[ndarray]:
+        while self._has_predictor:
+            try:
+                return run_paddle(prefix, feeds, self._onednn)
+            except PredictorError as error:
+                if not self.run_more_plainly("cannot run this model"):
+                    self._has_predictor = False
+                    self.caution = (
+                        f"paddle.inference cannot run this model on the CPU ({error}). "
+                        "Run it with paddle.jit.load, or export it to .onnx."
+                    )
+        return run_loaded(prefix, feeds)
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._captured, self._prefix = captured, path
@@ -81,7 +96,7 @@ class PaddleFormat:
         return save_paddle(captured, path)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return run_paddle(self._prefix, feeds, self._onednn)
+        return self._run(self._prefix, feeds)
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes
@@ -92,7 +107,7 @@ class PaddleFormat:
         save_paddle(
             dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
         )
-        results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
+        results, count = self._run(prefix, feeds), len(captured.outputs)
         return results[:count], dict(zip(values, results[count:]))
 
     def kernels(self) -> Kernels:

@@ -34,7 +34,7 @@ from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._recurrent import CellWrapper
 from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
-from .capture import Marker
+from .capture import MARKER_ATTRIBUTE, Captured, Marker, live_ops
 from .chains import Chains
 from .forms import Grid, PlainForm
 from .integers import IntegerWeight, Shipped, ship, ship_weight
@@ -49,6 +49,24 @@ class Lowered:
     """Why each site that does not ship as integers does not."""
     probes: dict[Probe, tuple[str, Any]] = field(default_factory=dict)
     """The marker and the traced value of each result of an activation site."""
+    unfolded: dict[str, Site] = field(default_factory=dict)
+    """The marker of each weight as it is without its folds."""
+
+    def note_float_copies(self, captured: Captured) -> None:
+        for op in live_ops(captured.program, captured.outputs):
+            site = op.has_attr(MARKER_ATTRIBUTE) and self.unfolded.get(
+                op.str_attr(MARKER_ATTRIBUTE)
+            )
+            if site:
+                self.float_sites[str(site.info)] = (
+                    "the layer's result is also read before what is folded into it, so a float "
+                    "copy of the weight ships too"
+                )
+
+    def unfolded_weight(self, site: Site, values: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        marker = Marker()
+        self.unfolded[marker.key] = site
+        return lambda: marker(values())
 
 
 def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
@@ -226,7 +244,9 @@ def _lower_product(
         shipped = ship(layer, site, weights, calls)
         weight = _weight_maker(name, site, shipped, layer.weight, form, lowered)
         is_folded = layer._fold is not None or layer._affines.after is not None
-        unfolded = form.floats(as_array(weights.unfolded)) if is_folded else None
+        unfolded = None
+        if is_folded:
+            unfolded = lowered.unfolded_weight(site, form.floats(as_array(weights.unfolded)))
         integers: Any = shipped.weight
         for call, bias in zip(calls, shipped.biases):
             stored = None

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from paddle import inference
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core
 
 from paddle_qat._export.capture import MARKER_ATTRIBUTE, Captured, claim_name, live_ops
+from paddle_qat._export.predictor import predict
 
 
 def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path]:
@@ -43,19 +43,13 @@ def run_paddle(
     prefix: str | os.PathLike[str], feeds: list[np.ndarray], onednn: bool = True
 ) -> list[np.ndarray]:
     """Run a saved model with ``paddle.inference`` on the CPU."""
-    config = inference.Config(*map(str, _paths(prefix)))
-    config.disable_glog_info()
-    if not onednn:
-        # Paddle 3.0 knows it by its older name.
-        (getattr(config, "disable_onednn", None) or config.disable_mkldnn)()
-    predictor = inference.create_predictor(config)
-    names = predictor.get_input_names()
-    if len(feeds) != len(names):
-        raise ValueError(f"The model takes the inputs {names}, but {len(feeds)} were given.")
-    for name, feed in zip(names, feeds):
-        predictor.get_input_handle(name).copy_from_cpu(np.array(feed, order="C"))
-    predictor.run()
-    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
+    return predict(_paths(prefix), [np.asarray(feed) for feed in feeds], onednn)
+
+
+def run_loaded(prefix: str | os.PathLike[str], feeds: list[np.ndarray]) -> list[np.ndarray]:
+    """Run a saved model with ``paddle.jit.load``."""
+    outputs = paddle.jit.load(os.fspath(prefix))(*map(paddle.to_tensor, feeds))
+    return [y.numpy() for y in paddle.utils.flatten(outputs)]
 
 
 def _paths(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:

@@ -30,7 +30,9 @@ def save_models(
         targets[f"{prefix.name}.onnx"] = onnx_format(model, signed_weights=None)
     if input_spec is None:
         input_spec = _compiled_spec(model)
-    return export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))[-1]
+    *others, result = export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))
+    result.files.extend(file for other in others for file in other.files)
+    return result
 
 
 def _compiled_spec(model: nn.Layer) -> Any:

@@ -17,7 +17,7 @@ import paddle
 
 from .._checks import check_choice
 from .._compiling import is_tracing
-from . import host, places, plain
+from . import autograd, host, places, plain
 from .spec import Array, Clip, Lattice, Learning, Rounding
 
 __all__ = [
@@ -43,6 +43,8 @@ def _cpu_backend() -> Backend:
     choice = os.environ.get(_KERNEL_VARIABLE) or "auto"
     check_choice(_KERNEL_VARIABLE, choice, ("auto", "plain"))
     if choice == "plain" or importlib.util.find_spec("numba") is None:
+        return plain
+    if not autograd.is_as_assumed():
         return plain
     try:
         return importlib.import_module(".fused", __name__)

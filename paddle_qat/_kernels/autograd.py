@@ -7,7 +7,9 @@ hooks that put our gradients in the place of theirs.
 
 from __future__ import annotations
 
+import functools
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import paddle
@@ -46,6 +48,41 @@ def with_gradients(y: Tensor, x: Tensor, sources: Sequence[Tensor], backward: Ba
     y._share_underline_tensor_to(link)
     # One more node, so that the user's own hooks on the result see its true gradient.
     return _C_ops.reshape(link, y.shape)
+
+
+@functools.cache
+def is_as_assumed() -> bool:
+    """Whether this Paddle has the private methods and the local variables that are used here."""
+    try:
+        with paddle.enable_grad():
+            works = _probe()
+    except Exception:
+        works = False
+    if not works:
+        warnings.warn(
+            f"Paddle {paddle.__version__} differs inside from the versions that paddle_qat knows, "
+            "so it uses slower ops, with the same results. Look for a newer paddle_qat.",
+            stacklevel=2,
+        )
+    return works
+
+
+def _probe() -> bool:
+    def vector(*values: float) -> Tensor:
+        return paddle.to_tensor(values, "float32", paddle.CPUPlace(), stop_gradient=False)
+
+    x, parameter, outer = vector(1, 2), vector(3), vector(5, 7)
+    y = with_gradients(
+        vector(8, 9).detach(), x, [x, parameter], lambda g: [g.detach() * 2, g.detach()[:1]]
+    )
+    first = paddle.grad([y], [x], [outer], create_graph=True)[0]
+    second = paddle.grad([first.sum()], [outer], allow_unused=True)[0]
+    with_gradient_of(y.detach(), y).sum().backward()
+    freed = y.detach().clone()
+    freed.get_tensor()._clear()
+    y.detach()._share_buffer_to(freed)
+    found = [each.tolist() for each in (freed, first, second, x.grad, parameter.grad)]
+    return found == [[8, 9], [10, 14], [2, 2], [2, 2], [1]]
 
 
 class _Hooks:

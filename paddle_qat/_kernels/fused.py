@@ -86,6 +86,10 @@ class Job:
             )
         return ends
 
+    def input_array(self) -> ndarray:
+        values = self._data.numpy()
+        return values if self.clip is None else self.clip.of(values)
+
     def mean_magnitude(self) -> ndarray:
         assert self.clip is None
         layout = self._layout

@@ -146,7 +146,7 @@ def _with_gradients(y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes
     sources = autograd.learners(x, slopes and slopes.parameter)
     if not sources:
         return y
-    if is_tracing():
+    if is_tracing() or not autograd.is_as_assumed():
         carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
         carrier = carrier if window is None else window(carrier)
         y = y + (carrier - detached(carrier))

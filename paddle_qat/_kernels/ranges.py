@@ -13,7 +13,7 @@ import numpy as np
 from numpy import float32, ndarray
 
 from .jit import HALF, ONE, ZERO, compiled, inlined, words
-from .spec import SMALLEST_SCALE, SMALLEST_UNIT
+from .spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
 
 
 @inlined
@@ -66,7 +66,13 @@ def min_max(ends: ndarray, coefficient: float, grid: Any) -> ndarray:
 
 @compiled
 def moving_average(
-    address: int, channels: int, ends: ndarray | None, momentum: float, start: Any, grid: Any
+    address: int,
+    channels: int,
+    ends: ndarray | None,
+    momentum: float,
+    start: Any,
+    one_batch: float,
+    grid: Any,
 ) -> ndarray:
     """Take in a batch's ``ends``, if there are any, and return the lattice after that."""
     state, lattice = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
@@ -78,14 +84,29 @@ def moving_average(
                     min(low, high * float32(grid[1] / grid[2])),
                     max(high, low * float32(grid[2] / grid[1])),
                 )
-            before = state[0, c], state[1, c], state[2, c]
+            before, kept, span = (
+                (state[0, c], state[1, c], state[2, c]),
+                float32(momentum),
+                high - low,
+            )
+            stored = (before[1] - before[0]) / max(before[2], float32(SMALLEST_SHARE))
+            limit = stored * float32(LARGEST_JUMP)
+            is_jump, least = span > limit and before[2] > ZERO, ZERO
+            if start is not None:
+                least = float32(start)
+            if before[2] <= float32(one_batch):
+                if is_jump or stored > (span + least) * float32(ODD_FIRST_BATCH):
+                    kept = ZERO
+            elif momentum and is_jump:
+                shrink = limit / max(span, float32(SMALLEST_SCALE))
+                low, high = low * shrink, high * shrink
             if start is not None and state[2, c] == ZERO:
                 before = -float32(start), float32(start), ONE
-            if high > low:
+            if span > ZERO:
                 for row, term in enumerate((low, high, ONE)):
-                    state[row, c] = before[row] * float32(momentum) + term
+                    state[row, c] = before[row] * kept + term
             state[3, c] += ONE
-        weight = max(state[2, c], ONE)
+        weight = max(state[2, c], float32(SMALLEST_SHARE))
         _fit(lattice, c, state[0, c] / weight, state[1, c] / weight, grid)
     return lattice
 
@@ -117,7 +138,8 @@ def learned(
             unit = max(magnitudes[c], float32(SMALLEST_UNIT))
         lower = _growth(stretch[0, c], gain, furthest) * unit
         upper = lower if rows == 1 else _growth(stretch[1, c], gain, furthest) * unit
-        _fit(lattice, c, state[0, c] * lower, state[1, c] * upper, grid)
+        weight = max(state[2, c], float32(SMALLEST_SHARE))
+        _fit(lattice, c, state[0, c] / weight * lower, state[1, c] / weight * upper, grid)
     return lattice
 
 

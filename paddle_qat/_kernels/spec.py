@@ -25,6 +25,15 @@ SMALLEST_SCALE = 1e-37
 SMALLEST_UNIT = 1e-30
 """What a weight's mean magnitude is kept above, as the unit of a learned range."""
 
+SMALLEST_SHARE = 1e-30
+"""What a range's weight is kept above. In an average of checkpoints it can be far below 1."""
+
+LARGEST_JUMP = 64.0
+"""A batch counts as at most so many times as wide as the range that it joins."""
+
+ODD_FIRST_BATCH = 4096.0
+"""A first batch that is so many times as wide as the second is forgotten."""
+
 EDGE_TOLERANCE = 1 + 2.0**-21
 """A value on the end of the range is inside it, though ``x / scale`` may land a few ulp beyond."""
 
@@ -80,6 +89,10 @@ class Clip(NamedTuple):
     @property
     def numbers(self) -> tuple[Any, ...]:
         return self[:-1]
+
+    def of(self, values: Any) -> Any:
+        """On an array."""
+        return values.clip(self.bottom, self.top)
 
 
 RELU = Clip(0.0, None, 0.0, zeroes_nan=True)  # As Paddle's does on the CPU.

@@ -16,16 +16,17 @@ from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
+from ..wrappers._optimizer_watch import OptimizerWatch
 from ..wrappers._passes import ForwardPass, StepCounter
 from ..wrappers._ports import Ports
 from ..wrappers._rectifier import QuantizedRectifier, is_stock_rectifier
 from ..wrappers._replaced_norms import norm_watches
-from ..wrappers._site import Site, SiteBuilder, move_like, site_key
+from ..wrappers._site import Site, SiteAlias, SiteBuilder, move_like, site_key
 from ..wrappers._sync import RangeSync
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
 from .hosting import Hosting
-from .plan import ALREADY_QUANTIZED, Plan, PlannedSite
+from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
 from .scope import Scope, children, walk
 from .target_checks import check_site
@@ -68,10 +69,12 @@ class Applier:
         self._hosting.link(sites)
         for name, maker in plan.sole_makers.items():
             self._layers[name]._ports.calls[0].sole_maker = self._layers[maker]
-        for name, norm_name in plan.folds.items():
-            link_fold(self._layers[name], self._layers[norm_name], norm_name)
+        layers = self._layers
+        folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
+        self._watch_parameters(sites)
         if self._pass is None:
             return
+        self._pass.folds = folds
         self._pass.attach(model)
         if self._has_delay:
             self._add_counter(self._pass)
@@ -81,8 +84,20 @@ class Applier:
         if self._folds_late:
             LateFolds(*fold_candidates(plan, self._scope), self._pass).attach(model)
 
+    def _watch_parameters(self, sites: list[Site]) -> None:
+        layers = [self._layers[name] for name in self._plan.weighted]
+        # Listing a layer's parameters also freezes the sites of its frozen weights.
+        own = [p for layer in layers for _, p in layer.named_parameters(include_sublayers=False)]
+        weights = [p for p in own if not p.stop_gradient and p.ndim > 1]
+        added = [p for site in sites for p in site.parameters() if not p.stop_gradient]
+        if weights and added:
+            watch = OptimizerWatch([weights[0], weights[-1]], added)
+            vars(layers[0])["_optimizer_watch"] = watch
+
     def _new_ports(self, name: str) -> Ports:
-        return Ports(self._layers[name], name, self._plan.calls.get(name, 1), self._pass)
+        calls = self._plan.calls.get(name, 1)
+        places = self._plan.places.get(name, ()) if calls > 1 else ()
+        return Ports(self._layers[name], name, calls, self._pass, places)
 
     def _add_ports(self, name: str) -> None:
         layer, ports = self._layers[name], self._new_ports(name)
@@ -104,7 +119,7 @@ class Applier:
 
     def _add_site(self, planned: PlannedSite, index: int) -> Site:
         owner = planned.ports[0]
-        host, (depth, keeper) = self._layers[owner.layer], self._keeper(owner.layer)
+        host, (keeper, key) = self._layers[owner.layer], self._home(planned.role, owner)
         settings, info = planned.settings, self._site_info(planned)
         if planned.recipe_decides:
             settings = Settings(act_quantize_layer=self._request.recipe.functional_result)
@@ -118,11 +133,10 @@ class Applier:
         if planned.window is not None and isinstance(site.quantizer, Quantizer):
             site.quantizer.window = Window(*planned.window)
 
-        key = site_key(planned.role, owner.path)
-        key = f"{owner.op}_{key}" if owner.op else key
-        key = f"parent{depth}_{key}" if depth else key
         self._check_mode(site, host)
-        self._store(keeper, f"{key}_call{owner.call}" if owner.call else key, site)
+        self._store(keeper, key, site)
+        for port in planned.aliases:
+            self._store(*self._home(planned.role, port), SiteAlias(site))
         if owner.op:
             site.notes["op"] = owner.op
             self._hosting.bind(planned, site)
@@ -137,6 +151,13 @@ class Applier:
                 (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))
         return site
 
+    def _home(self, role: str, port: Port) -> tuple[nn.Layer, str]:
+        """The layer that stores the site of a port, and its key there."""
+        (depth, keeper), key = self._keeper(port.layer), site_key(role, port.path)
+        key = f"{port.op}_{key}" if port.op else key
+        key = f"parent{depth}_{key}" if depth else key
+        return keeper, f"{key}_call{port.call}" if port.call else key
+
     def _check_mode(self, site: Site, host: nn.Layer) -> None:
         is_aqt = isinstance(site.quantizer, Quantizer) and site.quantizer.mode == "aqt"
         if is_aqt and not isinstance(host, nn.Linear):
@@ -146,7 +167,11 @@ class Applier:
         name = planned.ports[0].layer
         layer = self._layers[name]
         if isinstance(layer, WeightedWrapper):
-            return layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
+            info = layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
+            if planned.role != "weight" or name not in self._plan.two_sided:
+                return info
+            is_depthwise = layer.weight.shape[1 - layer._weight_axis] == 1
+            return dataclasses.replace(info, may_saturate=not is_depthwise)
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):
             bounds = (0.0, 1.0) if layer.is_probability else None

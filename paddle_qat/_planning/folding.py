@@ -83,10 +83,11 @@ def _mismatch(layer: nn.Layer, norm: nn.Layer, node: Node) -> str | None:
     return None
 
 
-def link_fold(layer: WeightedWrapper, norm: nn.Layer, norm_name: str) -> None:
+def link_fold(layer: WeightedWrapper, norm: nn.Layer, norm_name: str) -> Fold:
     wrapped = QuantizedBatchNorm._wrap(norm)
-    layer._fold = wrapped._fold = Fold(wrapped, norm_name, layer._commutes_with_fold())
-    layer._rounds_bias = True
+    fold = wrapped._fold = Fold(wrapped, norm_name, layer._commutes_with_fold())
+    layer.__dict__.update(_fold=fold, _rounds_bias=True)
+    return fold
 
 
 class LateFolds:
@@ -121,7 +122,6 @@ class LateFolds:
         finally:
             vars(model)["_forward_pre_hooks"] = hooks
         folds, unfolded = find_folds(flow, layers, self._weights, self._norms)
-        for name, norm_name in folds.items():
-            link_fold(layers[name], layers[norm_name], norm_name)
+        self._pass.folds = [link_fold(layers[n], layers[norm], norm) for n, norm in folds.items()]
         vars(model)["_left_float"] = [*model._left_float, *unfolded]
         model._folds_wait, self._pass.needs_whole_call = False, None

@@ -94,6 +94,8 @@ class Trace:
     nodes: list[Node]
     """Producers come before their consumers."""
     calls: dict[str, int]
+    places: dict[str, list[Place]] = field(default_factory=dict)
+    """Where in the source each call of each layer came from."""
     sightings: dict[tuple[str, int], list[Sighting]] = field(default_factory=dict)
     """For each call of a layer, the ops that were caught in it, in order."""
     twins: dict[str, nn.Layer] = field(default_factory=dict)

@@ -96,7 +96,7 @@ class _OpRecorder(Recorder):
 
     def run(self, args: Any, kwargs: Any) -> Trace:
         flow = intercepting(self, super().run, args, kwargs)
-        return Trace(flow.nodes, flow.calls, dict(self._sightings), self._twins)
+        return Trace(flow.nodes, flow.calls, flow.places, dict(self._sightings), self._twins)
 
     def recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

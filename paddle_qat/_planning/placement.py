@@ -15,7 +15,7 @@ from .._ops import OPS, WITH_OPERANDS
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow, wrapper_for
 from .graph import PASSES_GRID, PORTS, Node, Trace
-from .plan import Plan, PlannedSite, Skip
+from .plan import Plan, PlannedSite, Port, Skip
 from .scope import Scope, children
 
 _ELEMENTWISE = ("relu", "activation", "batch_norm")
@@ -45,6 +45,8 @@ class Placer:
         self._self_placed = set(plan.weighted) - self._wrapped
         self._fed: set[Node] = set()
         """Tensors that come from a quantized layer or the model's input by integer-like ops."""
+        self._computed: set[Node] = set()
+        """Tensors that any weighted layer has had a part in."""
         self._integer: set[Node] = set()
         """Ops that take their operands on a grid."""
         self._uses: dict[Node, _Uses] = {}
@@ -55,6 +57,8 @@ class Placer:
         for node in self._nodes:
             if self._is_fed(node):
                 self._fed.add(node)
+            if node.kind == "weighted" or not self._computed.isdisjoint(node.inputs):
+                self._computed.add(node)
         for node in reversed(self._nodes):
             self._uses[node] = self._gather_uses(node)
             if self._is_integer(node):
@@ -218,10 +222,38 @@ class Placer:
             siblings.append(index)
         plan.sites[index].ports.append(port.port)
         self._on_port[port] = index
+        if port.kind == "inlet" and producer not in self._computed:
+            plan.sites[index].aliases += self._students_ports(port, plan.sites[index])
         for op in takers:
             if op.kind == "weighted":
                 plan.sources[op.layer, op.call] = index
         return True
+
+    def _students_ports(self, port: Node, site: PlannedSite) -> list[Port]:
+        """Whole models that read one input can each be saved and loaded alone."""
+        if len(site.ports) > 1:
+            names = [each.layer.split(".") for each in (site.ports[0], port)]
+            shared = next((i for i, (a, b) in enumerate(zip(*names)) if a != b), len(names[0]))
+            branches = (".".join(name[: shared + 1]) for name in names)
+            return [port.port] if all(map(self._is_model, branches)) else []
+        inlets = [port]
+        while len(inlets) == 1:
+            inlets = [node for node in inlets[0].consumers if node.kind == "inlet"]
+        ports = [self._lone_port(inlet) for inlet in inlets if self._is_model(inlet.layer)]
+        return [each for each in ports if each is not None]
+
+    def _is_model(self, name: str) -> bool:
+        layers = self._scope.layers[name].sublayers()
+        return sum(wrapper_for(layer) is not None for layer in layers) > 1
+
+    def _lone_port(self, inlet: Node) -> Port | None:
+        pending, source = [inlet], Node("input", "")
+        while pending:
+            node = pending.pop()
+            if node.kind in PASSES_GRID and self._suits(node, source, insists=False):
+                return node.port
+            pending += reversed(node.consumers) if node.kind in PASSES_GRID else ()
+        return None
 
     def _reason(self, port: Node, producer: Node, start: Node | None) -> str:
         if producer.kind == "input":

@@ -44,6 +44,9 @@ class PlannedSite:
     window: tuple[float, float] | None = None
     """The ends beyond which its readers cannot tell values apart."""
 
+    aliases: list[Port] = field(default_factory=list)
+    """Where each of the students that share it would have it, if it were quantized alone."""
+
     @property
     def bits(self) -> int:
         bits = self.settings.weight_bits if self.role == "weight" else self.settings.activation_bits
@@ -85,12 +88,16 @@ class Plan:
     sites: list[PlannedSite] = field(default_factory=list)
     calls: dict[str, int] = field(default_factory=dict)
     """How often the example inputs called each layer."""
+    places: dict[str, list[Any]] = field(default_factory=dict)
+    """As in the trace."""
     sources: dict[tuple[str, int], int] = field(default_factory=dict)
     """For a call of a weighted layer, the index of the site that the trace gave its input."""
     operands: dict[tuple[str, int], dict[Path, int]] = field(default_factory=dict)
     """For a call of a matmul layer, the same for its operands."""
     folds: dict[str, str] = field(default_factory=dict)
     """The BatchNorm that is folded into each weighted layer."""
+    two_sided: set[str] = field(default_factory=set)
+    """The integer layers whose input has a zero point in the middle of its grid."""
     sole_makers: dict[str, str] = field(default_factory=dict)
     """As in a call's ports."""
     steps: dict[Port, PlannedStep] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from .._checks import suggestion
 from .._rules import Rule
 from .._settings import Settings
 from ..wrappers._passes import StepCounter
-from ..wrappers._site import Site
+from ..wrappers._site import Site, SiteAlias
 from .plan import Port
 
 
@@ -26,7 +26,7 @@ def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
     return [
         (key, child)
         for key, child in layer._sub_layers.items()
-        if child is not None and not isinstance(child, (Site, StepCounter))
+        if child is not None and not isinstance(child, (Site, SiteAlias, StepCounter))
     ]
 
 

@@ -9,14 +9,16 @@ are not seen; nothing that is planned from the trace gives wrong numbers because
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
+from types import FrameType
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .._interception import replaced
+from .._interception import Place, callers, replaced
 from .._modes import disabled
 from .._ops import BY_GRAD_NODE, OPS
 from .._snapshot import borrowed, eager
@@ -36,6 +38,8 @@ class Recorder:
         self.layers = layers
         self.nodes: list[Node] = []
         self.calls: Counter[str] = Counter()
+        self._places: dict[str, list[Place]] = defaultdict(list)
+        self._top: FrameType | None = None
         self.alive: list[Any] = []
         """What an address below stands for must outlive it, or the address is used again."""
         self._max_pools: set[int] = set()
@@ -57,9 +61,13 @@ class Recorder:
             (paddle._C_ops, name, functools.partial(self._pool, getattr(paddle._C_ops, name)))
             for name in OPS["avg_pool"].functions
         ]
-        with replaced(pools):
-            self.layers[""](*args, **kwargs)
-        return Trace(self.nodes, dict(self.calls))
+        self._top = sys._getframe()
+        try:
+            with replaced(pools):
+                self.layers[""](*args, **kwargs)
+        finally:
+            self._top = None
+        return Trace(self.nodes, dict(self.calls), dict(self._places))
 
     def _pool(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Maximum and average pooling have the same grad node, so their calls are watched."""
@@ -125,6 +133,7 @@ class Recorder:
     def enter(self, name: str, layer: nn.Layer, args: Any, kwargs: Any) -> Any:
         call, inlets = self.calls[name], []
         self.calls[name] += 1
+        self._places[name].append(callers(sys._getframe(), self._top))
 
         def mark(path: Path, x: Any) -> Any:
             if not is_float_tensor(x):

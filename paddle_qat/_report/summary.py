@@ -13,7 +13,7 @@ from paddle import nn
 
 from .._checks import check_model
 from .._files import publish, staging_folder
-from .._modes import sites_of
+from .._modes import notice_edits, sites_of
 from .._planning.scope import named_layers
 from .._structure import map_leaves
 from . import description, page
@@ -94,6 +94,7 @@ def summary(
         )
     if metric is not None and batches is None:
         raise ValueError("A metric needs batches too: summary(model, batches, metric=metric).")
+    notice_edits(model)
     layers = named_layers(model)
     groups = sites_by_layer(layers)
     data: dict[str, Any] = {

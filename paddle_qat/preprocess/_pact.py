@@ -9,11 +9,12 @@ from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
 from .._checks import check_flag, check_number
 from .._compiling import is_tracing
-from .._kernels import Array, Backend, Clip, backend_for
-from .._kernels.spec import learned_clip
-from .._plugin import Plugin, Starter, is_set
+from .._kernels import Array, Backend, Clip, backend_for, plain
+from .._kernels.spec import LARGEST, learned_clip
+from .._plugin import Plugin, Starter, is_set, without_unstarted
 
 _SMALLEST_ALPHA = 1e-4
+_UNSTARTED = 20.0
 _LEAST_FLOAT32_ALPHA = float(np.float32(_SMALLEST_ALPHA))
 
 
@@ -52,7 +53,7 @@ class PACT(Plugin, Starter):
         self.two_sided = check_flag("two_sided", two_sided)
         self.alpha = self.new_parameter(
             [1],
-            20.0 if alpha is None else float(alpha),
+            _UNSTARTED if alpha is None else float(alpha),
             learning_rate=check_number("learning_rate", learning_rate, "a number >= 0", 0),
             regularizer=regularizer,
         )
@@ -68,12 +69,15 @@ class PACT(Plugin, Starter):
         if largest > 0:
             self.alpha.set_value(np.array([max(largest, _SMALLEST_ALPHA)], np.float32))
             self.started.set_value(np.ones(1, np.float32))
+            self.begin_trial()
 
     def bound(self, ops: Backend) -> Array:
-        alpha = ops.at_least(ops.read(self.alpha), _SMALLEST_ALPHA)
-        if self.starts_from_data:
-            return ops.where(ops.read(self.started) > 0, alpha, float("inf"))
-        return alpha
+        alpha = ops.read(self.alpha)
+        if not self.starts_from_data:
+            return ops.at_least(alpha, _SMALLEST_ALPHA)
+        started = ops.read(self.started)
+        alpha = ops.at_least(without_unstarted(ops, alpha, started, _UNSTARTED), _SMALLEST_ALPHA)
+        return ops.where(started > 0, alpha, float("inf"))
 
     def transform(self, x: Tensor) -> Tensor:
         ops = backend_for(x)
@@ -81,26 +85,40 @@ class PACT(Plugin, Starter):
             self._update_alpha(ops, x)
         return ops.clip(x, self.bound(ops), self.alpha, self.two_sided)
 
-    def as_clip(self, rectifier: Clip | None) -> Clip | None:
+    def as_clip(self, x: Tensor, rectifier: Clip | None) -> Clip | None:
         """The layer behind ``rectifier``, for the fused kernel, unless it has state to update."""
+        if self.is_on_trial and self.is_updating():
+            values = self.unpadded(x).numpy()
+            self._start_if_due(values if rectifier is None else rectifier.of(values))
         alpha = self._parameters["alpha"]
         bound = alpha.item()
-        if not (bound >= _LEAST_FLOAT32_ALPHA and self.has_started()):
+        is_settled = not self.starts_from_data or self._buffers["started"].item() == 1
+        if not (bound >= _LEAST_FLOAT32_ALPHA and is_settled):
             return None
         return learned_clip(bound, alpha, self.two_sided, rectifier)
 
     def _update_alpha(self, ops: Backend, x: Tensor) -> None:
-        alpha = ops.read(self.alpha)
-        if self.starts_from_data and (is_tracing() or not self.has_started()):
+        if self.starts_from_data and is_tracing():
             low, high = ops.extremes(self.unpadded(x), None)
-            if self._samples is not None and not is_tracing():
-                self.note_sample(np.array([[low.item(), high.item()]], np.float32))
-            largest = ops.maximum(high, -low) if self.two_sided else high
-            started = ops.read(self.started)
+            largest, started = (
+                ops.maximum(high, -low) if self.two_sided else high,
+                ops.read(self.started),
+            )
             begin = (started == 0) & (largest > 0)
-            alpha = ops.where(begin, largest, alpha)
+            ops.write(self.alpha, [ops.where(begin, largest, ops.read(self.alpha))])
             ops.write(self.started, [ops.where(begin, 1.0, started)])
-        ops.write(self.alpha, [ops.at_least(alpha, _SMALLEST_ALPHA)])
+        elif self.is_on_trial or not self.has_started():
+            self._start_if_due(self.unpadded(x).numpy())
+        ops.write(self.alpha, [ops.at_least(ops.read(self.alpha), _SMALLEST_ALPHA)])
+
+    def _start_if_due(self, values: np.ndarray) -> None:
+        values = values if self.two_sided else values.clip(min=0)
+        if self.has_started() and not self.fails_trial(values, self.bound(plain).item()):
+            return
+        finite = values[np.abs(values) < LARGEST]
+        ends = np.array([[finite.min(initial=0), finite.max(initial=0)]], np.float32)
+        self.note_sample(ends)
+        self.start_from(ends)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha.item():.4g}, two_sided={self.two_sided}"

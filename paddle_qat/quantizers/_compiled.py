@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from .._kernels import Backend, Learning
 from .._plugin import Plugin
+from .._recompute import as_in_first_run
 from ._learned import Learned
 from ._ranges import MinMax, MovingAverage
 
@@ -29,9 +30,10 @@ def _moving_average(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> F
     if state is None or source.of_weight or "pending" in buffers:
         return None
     ends = job.extremes() if quantizer.is_updating() else None
-    lattice = ops.ranges.moving_average(
-        state, channels, ends, source.momentum, source.start, source.grid.numbers
-    )
+    settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
+    lattice = ops.ranges.moving_average(state, channels, ends, *settings)
+    if quantizer.training:
+        lattice = as_in_first_run(source, lattice)
     # Evaluation without a range gets a warning.
     return (lattice, None) if ends is not None or ops.ranges.is_ranged(lattice) else None
 
@@ -45,6 +47,8 @@ def _learned(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
     if None in addresses or not source._buffers["started"].item():
         return None
     if source.of_weight and job.clip is not None:
+        return None
+    if source.is_on_trial and quantizer.is_updating() and source.is_refuted_by(job.input_array()):
         return None
     magnitudes = job.mean_magnitude() if source.of_weight else None
     lattice = ops.ranges.learned(

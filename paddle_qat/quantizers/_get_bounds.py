@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .._checks import check_flag, check_integer, check_number
 from .._kernels import Array, Backend, plain
-from .._plugin import is_set
+from .._plugin import is_set, without_unstarted
 from .._ranks import gather
 from ._grids import Grid
 from ._ranges import UpdatedRange
@@ -45,7 +46,7 @@ class GetBounds(UpdatedRange):
 
     # A summary is the sums of x, |x| and x**2, the extremes, and the number of elements.
     _SUMMED, _LEAST, _GREATEST = (0, 1, 2, 5), (3,), (4,)
-    _STATE = ("bound", "statistics", "calls")
+    _STATE = ("bound", "statistics", "calls", "started")
 
     def __init__(
         self,
@@ -83,18 +84,26 @@ class GetBounds(UpdatedRange):
         lowest = -1 if update_every == -1 else 1
         self.update_every = check_integer("update_every", update_every, "-1, or 1 or more", lowest)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (
+            "started" not in self._buffers and "bound" in self._buffers
+        ):  # An earlier release pickled it.
+            self.register_buffer("started", paddle.zeros_like(self.bound))
+
     def default_axis(self, rank: int) -> int:
         return 1 if rank == 4 else -1
 
     def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
         super().prepare(grid, axis, channels, of_weight)
         self.register_buffer("bound", paddle.full([1, channels], self.initial_bound, "float32"))
+        self.register_buffer("started", paddle.zeros([1, channels], "float32"))
         # The rows are mu, a, v, the minimum, the maximum and the number of batches in them.
         self.register_buffer("statistics", paddle.zeros([6, channels], "float32"))
         self.register_buffer("calls", paddle.zeros([1], "int64"))
 
     def is_known(self) -> bool:
-        return is_set(self, "_has_bound", self.bound)
+        return is_set(self, "_has_started", self.started) or is_set(self, "_has_bound", self.bound)
 
     def has_seen_data(self) -> bool:
         return False
@@ -158,9 +167,9 @@ class GetBounds(UpdatedRange):
         statistics = plain.read(self.statistics)
         bound = self._bound_from(statistics)
         # Statistics of nothing, or of zeros, leave the bound that there is.
-        plain.write(
-            self.bound, [paddle.where(is_due & (bound > 0), bound, plain.read(self.bound)[0])]
-        )
+        is_new = is_due & (bound > 0)
+        plain.write(self.bound, [paddle.where(is_new, bound, plain.read(self.bound)[0])])
+        plain.write(self.started, [plain.where(is_new, 1.0, plain.read(self.started)[0])])
         if self.reset_stats:
             plain.write(self.statistics, [statistics * (~is_due).astype("float32")])
 
@@ -179,5 +188,6 @@ class GetBounds(UpdatedRange):
         return spread * self.mix_coeff + absolute * (1 - self.mix_coeff)
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
-        bound = ops.at_least(ops.read(self.bound)[0], 0)
+        bound, share = ops.read(self.bound)[0], ops.read(self.started)[0]
+        bound = ops.at_least(without_unstarted(ops, bound, share, self.initial_bound), 0)
         return -bound, bound

@@ -30,7 +30,6 @@ class Histogram:
     def __init__(self, channels: int) -> None:
         self.bins = _TENSOR_BINS if channels == 1 else _CHANNEL_BINS
         self.low, self.high = np.zeros((2, channels), np.float32)
-        self.batches = 0
         self._counts = np.zeros((channels, self.bins))
         self._sums = np.zeros((channels, self.bins))
         self._zeros = np.zeros(channels)
@@ -38,7 +37,6 @@ class Histogram:
 
     def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
         """``weights`` say how many times each value counts."""
-        self.batches += 1
         width = max(_CHUNK // len(rows), self.bins)
         for start in range(0, rows.shape[1], width):
             at = np.s_[:, start : start + width]
@@ -68,7 +66,6 @@ class Histogram:
         self.high = other.high = np.maximum(self.high, other.high)
         self._widen()
         other._widen()
-        self.batches = max(self.batches, other.batches)
         for name in ("_counts", "_sums", "_zeros"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
@@ -94,14 +91,6 @@ class Histogram:
         counts = np.column_stack([self._counts, self._zeros])
         used = counts.any(axis=0)
         return _search(grid, values[:, used], counts[:, used], self.low, self.high)
-
-    def percentile(self, percent: float) -> tuple[ndarray, ndarray]:
-        """The range that leaves out ``100 - percent`` of the non-zero values at each end."""
-        spare = self._counts.sum(axis=1, keepdims=True) * (1 - percent / 100)
-        first = (self._counts.cumsum(axis=1) > spare).argmax(axis=1)
-        last = self.bins - 1 - (self._counts[:, ::-1].cumsum(axis=1) > spare).argmax(axis=1)
-        means, channels = self._means(), np.arange(len(first))
-        return np.minimum(means[channels, first], 0), np.maximum(means[channels, last], 0)
 
 
 def least_error_range(

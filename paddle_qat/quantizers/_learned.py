@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from .._compiling import is_tracing
 from .._kernels import Array, Backend, Learning, host
-from .._kernels.spec import SMALLEST_UNIT
+from .._kernels.spec import SMALLEST_SHARE, SMALLEST_UNIT
 from .._plugin import Starter, is_set, warn_if_unstarted
 from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
@@ -53,12 +53,18 @@ class Learned(StoredRange, Starter):
 
     def start_from(self, rows: ndarray) -> None:
         self.set_ends(None, *self._starting_ends(rows), batches=1)
+        self.begin_trial()
+
+    def _rows(self, ops: Backend, x: Tensor) -> ndarray:
+        rows = by_channel(x, self.axis)
+        return ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
 
     def _start(self, ops: Backend, x: Tensor) -> None:
-        rows = by_channel(x, self.axis)
-        rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
+        rows = self._rows(ops, x)
         self.note_sample(rows)
         self._set_ends(self._unit(ops, x), *self._starting_ends(rows), batches=1)
+        if not self.of_weight:
+            self.begin_trial()
 
     def _starting_ends(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         return least_error_range(self.grid, rows)
@@ -72,6 +78,14 @@ class Learned(StoredRange, Starter):
                 self._start(ops, x)
             elif not self.of_weight:
                 super().observe(ops, x, quantizing)
+        elif self.is_on_trial and self.is_refuted_by(self._rows(ops, x)):
+            self._start(ops, x)
+
+    def is_refuted_by(self, values: ndarray) -> bool:
+        state = self.state.numpy()
+        return self.fails_trial(
+            values, np.abs(state[:2]).max() / max(state[2].max(), SMALLEST_SHARE)
+        )
 
     def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
         """A start without a search, for a traced program and for evaluation during a delay."""
@@ -122,10 +136,10 @@ class Learned(StoredRange, Starter):
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(ops, x)
-        state = ops.read(self.state)
+        low, high = self._stored_ends(ops)
         exponent = (ops.read(self.stretch) * self.GAIN).clip(-self.FURTHEST, self.FURTHEST)
         factor = ops.exp(exponent) * self._unit(ops, x)
-        return state[0] * factor[0], state[1] * factor[-1]
+        return low * factor[0], high * factor[-1]
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         stretch = self.stretch
@@ -164,7 +178,7 @@ class Lsq(Learned):
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(ops, x)
         step = ops.read(self.step)[0]
-        scale = ops.maximum(step, -step)
+        scale = ops.maximum(step, -step) / ops.at_least(ops.read(self.state)[2], SMALLEST_SHARE)
         first, last = self.grid.signed_limits
         return scale * first, scale * last
 

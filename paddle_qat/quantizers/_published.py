@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ from paddle import Tensor
 from .._checks import check_bits, check_choice, check_number
 from .._compiling import is_tracing
 from .._kernels import host, plain
-from .._plugin import Plugin, Starter, is_set, warn_if_unstarted
+from .._plugin import Plugin, Starter, is_set, warn_if_unstarted, without_unstarted
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
 from ._learned import Learned
@@ -64,15 +65,28 @@ class DSQ(_SiteBits, Starter):
         self._first_logit = math.log(alpha / (0.5 - alpha))
         self.notice = Notice()
         self.register_buffer("start", paddle.to_tensor(start, "float32"))
+        self.register_buffer("started", paddle.full([1], float(start[1] > 0), "float32"))
         # The shift of the low end in spans, and the logarithms of the span's and alpha's changes.
         # All start at zero, so weight decay pulls towards the start.
         self.change = self.new_parameter([3], 0.0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "started" not in self._buffers:  # An earlier release pickled it.
+            self.register_buffer("started", paddle.zeros_like(self.start[:1]))
 
     def has_started(self) -> bool:
         return is_set(self, "_has_started", self.start, row=1)
 
     def start_from(self, rows: np.ndarray) -> None:
-        self.start.set_value(self._best_start(rows))
+        start = self._best_start(rows)
+        self.start.set_value(start)
+        self.started.set_value(np.array([start[1] > 0], np.float32))
+        if self.site is None or self.site.role != "weight":
+            self.begin_trial()
+
+    def _start(self) -> Tensor:
+        return without_unstarted(plain, self.start, self.started, 0.0)
 
     def _best_start(self, rows: np.ndarray) -> np.ndarray:
         grid = IntGrid(self.bits, symmetric=self.bits == 1 and bool((rows < 0).any()))
@@ -80,7 +94,7 @@ class DSQ(_SiteBits, Starter):
         return (np.concatenate([low, high - low]) * scale).astype(np.float32)
 
     def transform(self, x: Tensor) -> Tensor:
-        start = self.start
+        start = None
         if is_tracing():
             if self.training:
                 warn_if_unstarted(self, "start", row=1)
@@ -93,6 +107,12 @@ class DSQ(_SiteBits, Starter):
                 start = paddle.to_tensor(self._best_start(rows), place=x.place)
             else:
                 self.notice.warn_unseen(f"DSQ on {self.site}" if self.site else "This DSQ")
+        elif self.is_on_trial and self.is_updating():
+            rows, (low, span) = by_channel(self.unpadded(x), None), self._start().tolist()
+            if self.fails_trial(rows, max(-low, low + span)):
+                self.note_sample(rows)
+                self.start_from(rows)
+        start = self._start() if start is None else start
         change = (self.change * Learned.GAIN).clip(-10, 10)
         unranged = start[1] <= 0
         span = plain.where(unranged, 1.0, start[1])

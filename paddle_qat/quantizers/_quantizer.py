@@ -16,6 +16,7 @@ from .._compiling import is_tracing
 from .._kernels import Backend, Clip, Lattice, Rounding, backend_for, plain, release
 from .._kernels.spec import STRAIGHT_THROUGH
 from .._plugin import Plugin, Shards, SiteInfo
+from .._recompute import as_in_first_run
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
@@ -250,10 +251,16 @@ class Quantizer(Plugin):
             y = plain.quantize_to_largest(values, source.axis, grid.signed_limits[1])
         elif isinstance(grid, IntGrid):
             lattice, learning = self._lattice(ops, sample), source.learning(ops, values)
+            lattice = self._as_in_first_run(lattice)
             y = ops.quantize(values, lattice, source.axis, self._rounding, learning)
         else:
             y = self._quantize_to_bound(grid, values, sample)
         return self.restore(y, x)
+
+    def _as_in_first_run(self, fitted: Any) -> Any:
+        """By the time that a block is recomputed, later calls may have moved the range."""
+        moves = self.training and not self.range.dynamic and not is_tracing()
+        return as_in_first_run(self, fitted) if moves else fitted
 
     def _spans_largest_magnitude(self) -> bool:
         """Whether, in eager mode, it is the usual quantizer of a weight at 8 bits."""
@@ -264,7 +271,7 @@ class Quantizer(Plugin):
         return is_mirrored and source.clipping_coeff == 1 and self._rounding == STRAIGHT_THROUGH
 
     def _quantize_to_bound(self, grid: BoundedGrid, x: Tensor, sample: Tensor) -> Tensor:
-        bound = plain.along(self._bound(sample), x, self.range.axis)
+        bound = plain.along(self._as_in_first_run(self._bound(sample)), x, self.range.axis)
         y, inside = grid.quantize(plain.detached(x), bound)
         if not isinstance(self.range, Fixed):
             unranged = (bound <= 0).expand_as(x)

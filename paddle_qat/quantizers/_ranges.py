@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from .._checks import check_number
 from .._kernels import Array, Backend, Learning, backend_for, host
+from .._kernels.spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE
 from .._plugin import ExactState, is_set
 from ._grids import Grid
 from ._shards import AcrossShards
@@ -101,6 +102,26 @@ class MinMax(Range):
         return low * self.clipping_coeff, high * self.clipping_coeff
 
 
+class PairedMinMax(MinMax):
+    """For a weight's channels: the extremes of its values, and of the sums of its neighbours.
+
+    No two levels that a kernel adds together then exceed 128, so their products with 8-bit inputs
+    fit 16 bits. It never costs more than the one bit that 7-bit weights would.
+    """
+
+    def pairs(self, weight: Any) -> tuple[Any, Any]:
+        """Of a tensor or an array. A convolution sums with the input channel varying fastest."""
+        order = [1, 0] if self.axis else [0, *range(2, weight.ndim), 1]
+        rows = weight.transpose(order).reshape([self.channels, -1])
+        return rows[:, : rows.shape[1] // 2 * 2 : 2], rows[:, 1::2]
+
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        assert x is not None
+        first, second = self.pairs(x.detach())
+        (low, high), sums = ops.extremes(x, self.axis), ops.extremes(first + second, 0)
+        return ops.minimum(low, sums[0]), ops.maximum(high, sums[1])
+
+
 class MeanMagnitude(Range):
     """Plus and minus the tensor's mean magnitude: the least squared error for two levels."""
 
@@ -182,7 +203,8 @@ class StoredRange(UpdatedRange):
     """A range that comes from data and is kept in the checkpoint.
 
     The rows of ``state`` are the weighted sums of the low and of the high ends, the sum of the
-    weights, and the number of batches seen. There is a column for each channel.
+    weights, and the number of batches seen. There is a column for each channel. Only ratios of the
+    first three count, so an average with states that had no range yet has the others' range.
     """
 
     # A summary is the low end, the high end, and 1 for "there was a batch".
@@ -215,7 +237,7 @@ class StoredRange(UpdatedRange):
 
     def _stored_ends(self, ops: Backend) -> tuple[Array, Array]:
         state = ops.read(self.state)
-        weight = ops.at_least(state[2], 1)
+        weight = ops.at_least(state[2], SMALLEST_SHARE)
         return state[0] / weight, state[1] / weight
 
 
@@ -224,7 +246,8 @@ class MovingAverage(StoredRange):
 
     It is debiased, so the first batch sets it exactly; a momentum of 0 keeps the last batch.
     With ``start``, the range ``[-start, start]`` counts as one batch before the first.
-    Training updates and then quantizes; evaluation uses the stored range.
+    Training updates and then quantizes; evaluation uses the stored range. So that one odd batch
+    is soon forgotten, none counts as more than 64 times as wide as the average.
     """
 
     def __init__(self, momentum: float = 0.9, *, start: float | None = None) -> None:
@@ -232,12 +255,31 @@ class MovingAverage(StoredRange):
         self.momentum = check_number("momentum", momentum, "a number from 0 to 1", 0, 1)
         self.start = None if start is None else check_number("start", start, "None or >= 0", 0)
 
+    @property
+    def weight_of_one_batch(self) -> float:
+        return 1.0 if self.start is None else 1.001 + self.momentum
+
     def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
         low, high, batches = summary
         state = ops.read(self.state)
         # A batch of zeros says nothing about the range, and many would shrink it to nothing.
         informative, zero, one = high > low, ops.full_like(low, 0.0), ops.full_like(low, 1.0)
         weight, kept = ops.where(informative, one, zero), ops.where(informative, self.momentum, one)
+        if self.momentum:
+            span, stored = (
+                high - low,
+                (state[1] - state[0]) / ops.at_least(state[2], SMALLEST_SHARE),
+            )
+            limit = stored * LARGEST_JUMP
+            is_jump = (span > limit) & (state[2] > zero)
+            # Of two batches that are far apart either may be the odd one. The third will tell.
+            is_second = informative & (state[2] <= ops.full_like(low, self.weight_of_one_batch))
+            is_drop = stored > (span + (self.start or 0.0)) * ODD_FIRST_BATCH
+            kept = ops.where(is_second & (is_jump | is_drop), zero, kept)
+            shrink = ops.where(
+                is_jump & ~is_second, limit / ops.at_least(span, SMALLEST_SCALE), one
+            )
+            low, high = low * shrink, high * shrink
         if self.start is not None:
             first = ops.where(state[2] > zero, zero, weight)
             state = state + ops.stack([first * -self.start, first * self.start, first, zero])
@@ -272,6 +314,9 @@ class WindowMax(StoredRange):
     def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
         _, high, batches = summary
         old = ops.read(self.window)
+        # An odd batch would stay for the whole window. A lasting rise is soon caught up with.
+        before = old.max().reshape([1])
+        high = ops.where((high > before * LARGEST_JUMP) & (before > 0), before * 2, high)
         window = ops.where(high > 0, ops.concatenate([high, old])[:-1], old)
         bound = window.max().reshape([1])
         ops.write(self.window, [window])

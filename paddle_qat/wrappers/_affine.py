@@ -16,6 +16,7 @@ from paddle.pir.core import _convert_into_value
 from .._compiling import is_tracing
 from .._interception import OpCall
 from .._kernels import plain
+from .._threads import PerThread
 
 # Beyond this many steps, float32 cannot tell a rounded bias from the bias.
 _LARGEST_ROUNDED_BIAS = 2.0**23
@@ -100,13 +101,11 @@ class Term:
 class Chain:
     """Terms in a row, each the only reader of the one before."""
 
+    bias: PerThread[tuple[Tensor, Tensor, int] | None] = PerThread(lambda _: None)
+    """In evaluation, the bias of the layer in front, its step, and the channel axis."""
+
     def __init__(self, steps: list[Any]) -> None:
         self.steps, self.terms = steps, [step.term for step in steps]
-        self.bias: tuple[Tensor, Tensor, int] | None = None
-        """In evaluation, the bias of the layer in front, its step, and the channel axis."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"bias": None}
 
     @property
     def scales_channels(self) -> bool:

@@ -13,9 +13,11 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from .._compiling import entry_point
+from .._compiling import entry_point, is_tracing
 from .._kernels import plain
+from .._recompute import as_in_first_run
 from .._structure import first_argument
+from .._threads import PerThread, lock_of
 from ._base import Wrapper, has_own_forward
 from ._passes import StepCounter, add_hook
 
@@ -77,26 +79,39 @@ class Handover(NamedTuple):
 class Fold:
     """The link between a weighted layer and the BatchNorm that alone consumes its output."""
 
+    handover: PerThread[Handover | None] = PerThread(lambda _: None)
+    is_waiting = PerThread(lambda _: False)
+    """Whether the layer has run, and the BatchNorm not since."""
+    is_undone = False
+
     def __init__(self, norm: QuantizedBatchNorm, norm_name: str, commutes: bool) -> None:
         self.norm, self.norm_name = norm, norm_name
         self.commutes = commutes
         """Whether the weight can be quantized first and multiplied by the factor afterwards."""
-        self.handover: Handover | None = None
+
+    def undo(self, reason: str) -> str:
+        """From now on the layer is one without a BatchNorm. Returns a warning that says so."""
+        self.is_undone, self.is_waiting = True, False
+        return f"The BatchNorm {self.norm_name!r} is not folded any more: {reason}."
 
     def take(self, x: Tensor) -> Handover | None:
         """What the layer left for the BatchNorm, if ``x`` is the output that it goes with."""
-        handover, self.handover = self.handover, None
+        handover, self.handover, self.is_waiting = self.handover, None, False
         return handover if handover is not None and handover.output is x else None
 
     def factor(self) -> Tensor:
         norm = self.norm
         deviation = (plain.detached(norm._variance).astype("float32") + norm._epsilon).sqrt()
+        if norm.training and not is_tracing():
+            deviation = as_in_first_run(self, deviation)
         return 1 / deviation if norm.weight is None else norm.weight.astype("float32") / deviation
 
     def bias(self, layer_bias: Tensor | None) -> Tensor:
         mean, factor = self.norm._mean.astype("float32"), self.factor()
         shifted = (-mean if layer_bias is None else layer_bias.astype("float32") - mean) * factor
-        return shifted if self.norm.bias is None else shifted + self.norm.bias.astype("float32")
+        with lock_of(self.norm):
+            beta = self.norm.bias
+        return shifted if beta is None else shifted + beta.astype("float32")
 
 
 class QuantizedBatchNorm(Wrapper):
@@ -116,6 +131,10 @@ class QuantizedBatchNorm(Wrapper):
 
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with lock_of(self):
+            return self._forward(args, kwargs)
+
+    def _forward(self, args: Any, kwargs: Any) -> Tensor:
         x = first_argument(args, kwargs)
         _, float_x, bias_change = (self._fold and self._fold.take(x)) or (x, None, None)
         frozen = self._is_frozen()

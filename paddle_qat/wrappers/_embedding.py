@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from .._compiling import entry_point
 from .._padding import masking
 from .._structure import Path
+from .._threads import lock_of
 from ._site import Site
 from ._weighted import WeightedWrapper
 
@@ -60,7 +61,8 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
         if site is not None:
             with masking([site], [] if mask is None else [mask]):
                 query = site(query)
-        return self._attend((query,), {})
+        with lock_of(self):
+            return self._attend((query,), {})
 
     def _attend(self, args: Any, kwargs: Any) -> Tensor:
         return paddle.matmul(args[0], self._table(), transpose_y=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import zlib
 
+import numpy as np
 from numpy import ndarray
 from paddle import nn
 
@@ -60,13 +61,19 @@ def _grid_text(quantizer: Quantizer) -> str:
 
 
 def describe_mismatch(site: str, stored: ndarray, own: list[int]) -> list[str]:
+    version, *rest = stored.ravel().astype(float)
+    if round(version) != FORMAT_VERSION or len(rest) != len(own) - 1:
+        if 0 < version < FORMAT_VERSION:
+            return [
+                f"{site} is scaled by {version:.3g}, as in an average that started from zeros. "
+                "Apply the average's bias correction"
+            ]
+        return [
+            f"{site} has format version {version:.0f}, not {FORMAT_VERSION}. Upgrade paddle_qat"
+        ]
     # An average over checkpoints, as EMA makes, can leave a whole number slightly off.
-    version, *rest = (round(float(number)) for number in stored.ravel())
-    if version != FORMAT_VERSION or len(rest) != len(own) - 1:
-        return [f"{site} has format version {version}, not {FORMAT_VERSION}. Upgrade paddle_qat"]
-    if rest[0] != own[1]:
-        return [f"{site} was saved with {rest[0]} bits, not {own[1]}"]
+    differs = np.abs(np.divide(rest, version) - own[1:]) > 0.5 + 0.005 * np.array(own[1:])
+    if differs[0]:
+        return [f"{site} was saved with {rest[0]:.0f} bits, not {own[1]}"]
     parts = (("grid", slice(1, 3)), ("range or granularity", slice(3, 5)))
-    return [
-        f"{site} was saved with another {name}" for name, at in parts if rest[at] != own[1:][at]
-    ]
+    return [f"{site} was saved with another {name}" for name, at in parts if differs[at].any()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -13,6 +13,7 @@ from .._compiling import entry_point, is_tracing
 from .._kernels import places
 from .._plugin import ExactState
 from .._recompute import is_recomputing
+from .._threads import PerThread
 from ._sync import RangeSync
 
 
@@ -37,6 +38,15 @@ def add_hook(
 
 def has_hooks(layer: nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+class Switch:
+    """What ``disabled`` turns off. A copy that is made meanwhile is not inside that context."""
+
+    enabled = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"enabled": True}
 
 
 class StepCounter(ExactState):
@@ -66,20 +76,22 @@ class StepCounter(ExactState):
         return known["steps"] >= step
 
 
-class ForwardPass:
+class ForwardPass(Switch):
     """Hooks on the quantized model. Parts of the model can still be called on their own."""
+
+    is_open = PerThread(lambda _: False)
+    ran: PerThread[dict[str, bool]] = PerThread(lambda _: {})
+    shared_results: PerThread[dict[str, tuple[Tensor, Tensor]]] = PerThread(lambda _: {})
+    is_training = PerThread(lambda _: False)
+    folds: Sequence[Any] = ()
 
     def __init__(self) -> None:
         self.counter: StepCounter | None = None
         self.sync: RangeSync | None = None
-        self.watches: list[Callable[[], None]] = []
-        """Checks to make before each pass."""
-        self.enabled = True
-        self.is_open = False
+        self.watches: list[Callable[[], str | None]] = []
+        """Checks to make before each pass. Each may return a warning."""
         self.repeated: list[Any] = []
         """The ports of layers that have a range for each call."""
-        self.ran: dict[str, bool] = {}
-        self.shared_results: dict[str, tuple[Tensor, Tensor]] = {}
         self.needs_whole_call: str | None = None
         """A warning for a part that is called before the whole model ever was."""
         self._warned: dict[str, bool] = {}
@@ -90,14 +102,20 @@ class ForwardPass:
         add_hook(model, self.begin, pre=True, first=True)
         add_hook(model, self.end, pre=False, first=False, always=True)
 
+    def notice_edits(self) -> None:
+        for watch in self.watches:
+            if message := watch():
+                self.warn_once(message)
+
     @entry_point
     def begin(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
-        for watch in self.watches:
-            watch()
-        self.is_open = self.enabled
+        self.notice_edits()
+        self.is_open, self.is_training = self.enabled, model.training
         self.ran = {}
         for ports in self.repeated:
-            ports.calls_made = 0
+            ports.order.begin()
+        for fold in self.folds:
+            fold.is_waiting = False
         if is_recomputing():
             return
         if self.counter is not None and model.training and self.enabled:
@@ -112,9 +130,10 @@ class ForwardPass:
         self.shared_results = {}
         if self.sync is not None:
             self.sync.end(succeeded)
-        unfinished = [(ports, ports.calls_made) for ports in self.repeated]
-        for ports in self.repeated:
-            ports.calls_made = 0
+        for fold in self.folds:
+            if succeeded and fold.is_waiting and not model.training:
+                self.warn_once(fold.undo("the model no longer calls it"))
+        unfinished = [(ports, ports.order.finish(succeeded)) for ports in self.repeated]
         for ports, calls_made in unfinished:
             if succeeded and calls_made not in (0, len(ports.calls)):
                 raise ports.call_count_error(calls_made)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddle import Tensor, nn
 
 from .._checks import shown
-from .._compiling import entry_point
+from .._compiling import entry_point, is_tracing
+from .._interception import Place
 from .._kernels import Clip
+from .._recompute import as_in_first_run, is_recomputing
 from .._structure import Path, is_float_tensor, positional_names, replace_at
+from .._threads import PerThread
 from ._affine import Affines
+from ._call_order import CallOrder
 from ._passes import ForwardPass, add_hook, has_hooks
 from ._site import Site
 from ._steps import Program, Step
@@ -43,17 +48,28 @@ class Call:
 
 
 class Ports:
+    current: PerThread[Call] = PerThread(lambda ports: ports.calls[0])
+
     def __init__(
-        self, layer: nn.Layer, name: str, calls: int = 1, forward_pass: ForwardPass | None = None
+        self,
+        layer: nn.Layer,
+        name: str,
+        calls: int = 1,
+        forward_pass: ForwardPass | None = None,
+        places: Sequence[Place] = (),
     ) -> None:
         self.name = name
         self.calls = [Call() for _ in range(calls)]
-        self.current = self.calls[0]
-        self.calls_made = 0
+        if places:
+            self.order = CallOrder(calls, places)
         self._argument_names = positional_names(layer)
         self._forward_pass = forward_pass
         if calls > 1 and forward_pass is not None:
             forward_pass.repeated.append(self)
+
+    @functools.cached_property
+    def order(self) -> CallOrder:
+        return CallOrder(len(self.calls))
 
     def attach_as_hooks(self, layer: nn.Layer) -> None:
         vars(layer)["_ports"] = self
@@ -127,14 +143,26 @@ class Ports:
         return next((name for name in names if name in kwargs), None)
 
     def _next_call(self) -> Call:
-        if len(self.calls) > 1:
-            if self.calls_made == len(self.calls):
-                if self._forward_pass is not None and self._forward_pass.is_open:
-                    raise self.call_count_error(self.calls_made + 1)
-                self.calls_made = 0
-            self.current = self.calls[self.calls_made]
-            self.calls_made += 1
+        if len(self.calls) == 1:
+            return self.calls[0]
+        if is_tracing():
+            self.current = self._count_call()
+        else:  # Backward recomputes the calls in reverse, and they were counted already.
+            call = as_in_first_run(self, None if is_recomputing() else self._count_call())
+            self.current = call or self._count_call()
         return self.current
+
+    def _count_call(self) -> Call:
+        order, forward_pass = self.order, self._forward_pass
+        is_in_pass = forward_pass is not None and forward_pass.is_open
+        if forward_pass is not None and is_in_pass and order.is_extra(forward_pass.is_training):
+            return Call()
+        if order.made == len(self.calls):
+            if is_in_pass:
+                raise self.call_count_error(order.made + 1)
+            order.made = 0
+        order.made += 1
+        return self.calls[order.made - 1]
 
     def call_count_error(self, calls_made: int) -> RuntimeError:
         return RuntimeError(

@@ -15,12 +15,12 @@ from .._structure import first_argument
 from ..quantizers import FloatGrid
 from ._attention import QuantizedMultiHeadAttention, is_stock_attention
 from ._base import Wrapper, has_own_forward
+from ._passes import Switch
 
 
-class Precision:
+class Precision(Switch):
     def __init__(self, grid: FloatGrid, sum_grid: FloatGrid | None) -> None:
         self._grid, self._sum_grid = grid, sum_grid
-        self.enabled = True
 
     def _cast(self, x: Tensor) -> Tensor:
         y, inside = self._grid.quantize(plain.detached(x), paddle.ones([]))

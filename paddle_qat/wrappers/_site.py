@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -16,6 +18,7 @@ from .._kernels import Clip, backend_for, plain
 from .._kernels.precision import without_auto_cast
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
+from .._recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._settings import LayerSpec, Settings
 from .._structure import Path
 from .._targets import Target
@@ -23,7 +26,7 @@ from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._quantizer import Notice
 from ._format import describe, describe_target
-from ._passes import ForwardPass, add_hook, has_hooks
+from ._passes import ForwardPass, Switch, add_hook, has_hooks
 
 _OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary)}
 
@@ -45,15 +48,42 @@ def _evaluate(plugin: nn.Layer, args: Any, kwargs: Any = None) -> None:
         vars(layer)["training"] = False
 
 
-class Site(nn.Layer):
+@contextmanager
+def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
+    """A custom plug-in knows nothing of recompute, so it runs again on copies of its old state."""
+    if not (plugin.training and is_in_recompute()):
+        yield
+        return
+    slots = [
+        (holder, key, tensor)
+        for layer in plugin.sublayers(include_self=True)
+        for holder in (layer._buffers, layer._parameters)
+        for key, tensor in holder.items()
+        if tensor is not None and tensor.stop_gradient and tensor._is_initialized()
+    ]
+    earlier = as_in_first_run(plugin, [tensor.clone() for _, _, tensor in slots])
+    slots = slots if is_recomputing() and len(slots) == len(earlier) else []
+    for (holder, key, _), tensor in zip(slots, earlier):
+        holder[key] = tensor.clone()
+    try:
+        yield
+    finally:
+        for holder, key, tensor in slots:
+            holder[key] = tensor
+
+
+class Site(nn.Layer, Switch):
     target: Target | None = None
+    _held: tuple[Tensor, ...] | None = None
+    """While the weight is frozen, the plug-ins' parameters that were stopped with it."""
+
+    __getstate__ = Switch.__getstate__
 
     def __init__(self, info: SiteInfo, preprocess: nn.Layer | None, quantizer: nn.Layer) -> None:
         super().__init__()
         self.info = info
         self.preprocess = preprocess
         self.quantizer = quantizer
-        self.enabled = True
         self.key = ""
         """Tells the site from the others of its ``forward_pass``."""
         self.forward_pass: ForwardPass | None = None
@@ -89,11 +119,27 @@ class Site(nn.Layer):
                 record.set_value(paddle.to_tensor(numbers).astype(record.dtype))
 
     def freeze(self) -> None:
+        self.__dict__["_held"] = None if self._held is None else ()
         for plugin in self.children():
             if hasattr(plugin, "freeze"):
                 plugin.freeze()
             else:
                 add_hook(plugin, _evaluate, pre=True, first=True)
+
+    def _follow_if_weight(self, x: Tensor) -> None:
+        if self.info.role == "weight" and paddle.is_grad_enabled() and not is_tracing():
+            self.follow(x)
+
+    def follow(self, weight: Tensor) -> None:
+        """What quantizes a frozen weight is frozen too, for as long as the weight is."""
+        rate = getattr(weight, "optimize_attr", {}).get("learning_rate", 1)
+        is_frozen = weight.stop_gradient or (isinstance(rate, (int, float)) and rate == 0)
+        if is_frozen == (self._held is not None):
+            return
+        own = tuple(p for p in self.parameters() if not p.stop_gradient)
+        for parameter in own if is_frozen else self._held or ():
+            parameter.stop_gradient = is_frozen
+        self.__dict__["_held"] = own if is_frozen else None
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
@@ -138,6 +184,7 @@ class Site(nn.Layer):
 
     def _one_pass(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
         forward_pass, plugins = self.forward_pass, self._sub_layers
+        self._follow_if_weight(x)
         # Outside a pass of the whole model, asking whether a delay is over counts as a call.
         if (
             forward_pass
@@ -147,11 +194,12 @@ class Site(nn.Layer):
             return None
         if "preprocess" not in plugins:
             return plugins["quantizer"].in_one_pass(x, rectifier)
-        clip = plugins["preprocess"].as_clip(rectifier)
+        clip = plugins["preprocess"].as_clip(x, rectifier)
         return None if clip is None else plugins["quantizer"].in_one_pass(x, clip)
 
     def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
         """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""
+        self._follow_if_weight(x)
         active = self._is_active()
         prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
         if active is False:
@@ -172,7 +220,10 @@ class Site(nn.Layer):
 
     def is_past_delay(self) -> bool | Tensor:
         counter = self.forward_pass and self.forward_pass.counter
-        return counter.has_reached(self.delay) if counter and self.training and self.delay else True
+        if not (counter and self.training and self.delay):
+            return True
+        has_reached = counter.has_reached(self.delay)
+        return has_reached if is_tracing() else as_in_first_run(self, has_reached)
 
     def _observe(self, x: Tensor) -> None:
         if isinstance(self.quantizer, Quantizer):
@@ -183,9 +234,10 @@ class Site(nn.Layer):
     def _run(self, slot: str, plugin: nn.Layer, x: Tensor) -> Tensor:
         if isinstance(plugin, Plugin):
             return plugin(x)
-        y = traceable(plugin)(x)
         if is_tracing():
-            return y
+            return traceable(plugin)(x)
+        with _repeating_first_run(plugin):
+            y = plugin(x)
         if not isinstance(y, Tensor):
             raise TypeError(
                 f"{self._describe(slot)} returned {type(y).__name__}. It must return one tensor."
@@ -211,6 +263,21 @@ class Site(nn.Layer):
 
     def _describe(self, slot: str) -> str:
         return f"The {slot} {type(getattr(self, slot)).__name__} on {self.info}"
+
+
+class SiteAlias(nn.Layer):
+    """A second key in ``state_dict`` for a site that is stored elsewhere."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.__dict__["site"] = site
+
+    def _state_dict_impl(self, destination: Any, *args: Any, **kwargs: Any) -> Any:
+        # Paddle loads without hooks, and would warn of the alias where a checkpoint lacks it.
+        is_loading = not kwargs.get("use_hook", args[3] if len(args) > 3 else True)
+        return (
+            destination if is_loading else self.site._state_dict_impl(destination, *args, **kwargs)
+        )
 
 
 class SiteBuilder:

@@ -41,7 +41,9 @@ class RangeSync:
             return
         self._ranges = [source for plugin, source in self._shared if not plugin.frozen]
         self._before = [source.begin_pass() for source in self._ranges]
-        self._waiting = [starter for starter in self._starters if not starter.has_started()]
+        self._waiting = [
+            each for each in self._starters if each.is_on_trial or not each.has_started()
+        ]
         for starter in self._waiting:
             starter.keep_samples()
 
@@ -73,7 +75,7 @@ class RangeSync:
 def share_starts(
     starters: list[Starter], samples: list[list[np.ndarray]], groups: list[Any]
 ) -> None:
-    """Start again from the first batches of all ranks. This happens once for each of them."""
+    """Start again from the first batches of all ranks. This seldom happens twice to one of them."""
     everyone = gather_objects(samples, groups)
     for index, starter in enumerate(starters):
         if rows := [each for rank in everyone for each in rank[index]]:

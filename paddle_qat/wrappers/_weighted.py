@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,18 +18,27 @@ from .._recipes import paddle_recipe
 from .._recompute import is_recomputing
 from .._settings import SETTING_NAMES, LayerSpec, Settings
 from .._structure import Path, first_argument
-from ..quantizers import Quantizer
+from .._threads import lock_of
+from ..quantizers import IntGrid, Quantizer
+from ..quantizers._formats import BoundedGrid
 from ._affine import Affines, round_bias
 from ._base import Wrapper, has_own_forward
 from ._batch_norm import Fold, Handover
+from ._optimizer_watch import OptimizerWatch
 from ._ports import Ports
 from ._site import Site, SiteBuilder, site_key
+
+_SETTING_TYPES = (numbers.Number, str, tuple, type(None), IntGrid, BoundedGrid)
 
 
 def _is_integer(quantizer: nn.Layer) -> bool:
     return (
         isinstance(quantizer, Quantizer) and quantizer.is_affine and not quantizer.grid.half_steps
     )
+
+
+def _settings_of(layer: nn.Layer) -> list[Any]:
+    return [item for item in vars(layer).items() if isinstance(item[1], _SETTING_TYPES)]
 
 
 class Weights(NamedTuple):
@@ -67,7 +77,7 @@ class WeightedWrapper(Wrapper):
 
     weight_site: Site | None
     _ports: Ports
-    _fold: Fold | None = None
+    _optimizer_watch: OptimizerWatch | None = None
     _rounds_bias = False
 
     def __init__(
@@ -131,6 +141,11 @@ class WeightedWrapper(Wrapper):
                     path, add_site(site_key("input", path), "input", chosen.activation_bits, path)
                 )
 
+    @property
+    def _fold(self) -> Fold | None:
+        fold = vars(self).get("_fold")
+        return None if fold is None or fold.is_undone else fold
+
     @classmethod
     def _weight_names(cls, layer: nn.Layer) -> tuple[str, ...]:
         return ("weight",)
@@ -172,6 +187,14 @@ class WeightedWrapper(Wrapper):
     def _computes_as_stock(cls, layer: nn.Layer) -> bool:
         return not has_own_forward(layer, cls._stock)
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        # DataParallel asks here before it asks the sites which of their parameters train.
+        for key, site in self._sub_layers.items():
+            weight = self._parameters.get(key.removesuffix("_site"))
+            if isinstance(site, Site) and isinstance(weight, Tensor):
+                site.follow(weight)
+        return super(WeightedWrapper, self).named_parameters(*args, **kwargs)  # noqa: UP008
+
     def _is_stock(self) -> bool:
         return self._computes_as_stock(self)
 
@@ -189,13 +212,18 @@ class WeightedWrapper(Wrapper):
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ports = self._ports
-        args, kwargs = ports.quantize_inputs(args, kwargs)
-        return ports.quantize_outputs(self._compute(args, kwargs))
+        if self._optimizer_watch is not None and self.training:
+            self._optimizer_watch.look()
+        with lock_of(self):
+            args, kwargs = ports.quantize_inputs(args, kwargs)
+            return ports.quantize_outputs(self._compute(args, kwargs))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold
         if site is None or not site.enabled:
             return self._float_forward({}, args, kwargs)
+        if fold is not None:
+            fold.is_waiting = True
         affines = self._ports.current.affines
         is_plain = affines is None or not affines.changes_training
         if self.training and is_plain and (fold is None or fold.commutes):
@@ -280,7 +308,13 @@ class WeightedWrapper(Wrapper):
             if vars(holder).get("collector") or (holder.training and isinstance(holder, Plugin)):
                 return None
             tensors += [*holder._parameters.values(), *holder._buffers.values()]
-        return [self._fold, *holders, *(ops.fingerprint(x) for x in tensors if x is not None)]
+        settings = [_settings_of(holder) for holder in holders if holder]
+        return [
+            self._fold,
+            *holders,
+            *settings,
+            *(ops.fingerprint(x) for x in tensors if x is not None),
+        ]
 
     def _weights(self, site: Site) -> Weights:
         factor = self._weight_factor()

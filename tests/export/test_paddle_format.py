@@ -79,5 +79,5 @@ def test_saving_leaves_the_capture_and_the_mode_alone(tmp_path):
     save_paddle(captured, tmp_path / "model")
     assert str(captured.program) == before
     assert paddle.in_dynamic_mode()
-    with pytest.raises(ValueError, match=r"\['x'\], but 0"):
+    with pytest.raises(RuntimeError, match=r"\['x'\], but 0"):
         run_paddle(tmp_path / "model", [])

@@ -58,6 +58,30 @@ def test_inputs_that_say_nothing_do_not_make_a_layer_look_safe(model, tmp_path):
     assert types_of(tmp_path / "m.onnx")[0] == "UINT8"
 
 
+@pytest.mark.parametrize("adapt_weights", [False, True])
+def test_a_target_trains_weights_that_cannot_saturate_on_a_two_sided_input(adapt_weights, tmp_path):
+    model = nn.Sequential(nn.Conv2D(3, 16, 3), nn.Conv2D(16, 8, 1), nn.Flatten(), nn.Linear(288, 4))
+    x = paddle.uniform([32, 3, 8, 8])
+    exact = model(x)
+    paddle_qat.quantize(model, x, target="onnxruntime")
+    assert (
+        relative_error(paddle_qat.calibrate(model, [x], adapt_weights=adapt_weights)(x), exact)
+        < 0.04
+    )
+    paddle_qat.export(model, tmp_path / "m.onnx", [x])
+    assert types_of(tmp_path / "m.onnx") == ["INT8"] * 3
+    for tensor in onnx.load(tmp_path / "m.onnx").graph.initializer:
+        if tensor.name.endswith(".weight"):
+            levels = onnx.numpy_helper.to_array(tensor).astype(int)
+            rows = (
+                levels.T
+                if levels.ndim == 2
+                else np.moveaxis(levels, 1, -1).reshape(len(levels), -1)
+            )
+            assert np.abs(rows[:, :-1:2] + rows[:, 1::2]).max() * 255 < 2**15
+            assert np.abs(rows).max() > 63
+
+
 def test_the_estimate_is_that_of_sums_in_16_bits():
     random = np.random.default_rng(0)
     rows, x = random.integers(-127, 128, (2, 3, 5, 3)), random.integers(0, 256, (50, 6))

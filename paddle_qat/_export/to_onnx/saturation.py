@@ -16,6 +16,7 @@ from numpy import ndarray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 _POSITIONS = 512
+_WEIGHTS_TRIED = 1 << 19
 _VALUES_AT_ONCE = 1 << 23
 _HARMLESS = 0.5
 """The error of saturation, over that of rounding the layer's input."""
@@ -96,6 +97,7 @@ def _made_up(zero_point: int, channels: int, random: np.random.Generator) -> nda
 
 def _harm(rows: ndarray, x: ndarray, sum_bits: int) -> float:
     """One position stands for all the taps of a window, which overstates it a little."""
+    rows = rows[:, :: 1 + rows.size // _WEIGHTS_TRIED]
     groups, outputs, taps, channels = rows.shape
     limit, length = 2 ** (sum_bits - 1) - 1, taps * channels
     weights = rows.reshape(groups * outputs, length).astype(np.float32)

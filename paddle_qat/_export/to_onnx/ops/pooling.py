@@ -43,6 +43,9 @@ def pool(
     pads = window_pads(x.shape[2:], widths, strides, paddings, padding_algorithm)
     ceil_mode = ceil_mode and pads is not None
     if pads is not None:
+        # Paddle gives one result for a window that is larger than all there is, and ONNX none.
+        sizes = (size and size + sum(pad) for size, pad in zip(x.shape[2:], pads))
+        widths = [min(width, size or width) for width, size in zip(widths, sizes)]
         _refuse_empty_windows(x, widths, strides, pads, ceil_mode)
     window = {"kernel_shape": widths, "strides": strides, "ceil_mode": int(ceil_mode)}
     if pooling_type == "max":

@@ -1,0 +1,89 @@
+"""What calibration keeps of the values at a site, such that one odd batch does not spoil it."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+from numpy import ndarray
+
+from .._kernels.spec import LARGEST
+from ..quantizers._histogram import Histogram
+
+_OCTAVES_PER_TIER = 4
+_ODD_TIERS = 2
+"""A batch is odd if its peak is over so many tiers above the median: from 256 to 4,096 times."""
+_KEPT_BITS = 18
+
+
+class Tiers:
+    """A histogram for each size of batch, since a huge value would leave a common one few bins."""
+
+    def __init__(self) -> None:
+        self._histograms: dict[int, Histogram] = {}
+        self._batches: Counter[int] = Counter()
+        self.batches = self.odd_batches = 0
+
+    def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
+        magnitudes = np.abs(rows)
+        peak = magnitudes.max(where=magnitudes < LARGEST, initial=0)
+        # A batch of zeros has no size, and no say in the median.
+        tier = int(np.frexp(peak)[1]) // _OCTAVES_PER_TIER if peak else -1000
+        self._batches[tier] += bool(peak)
+        self.batches += 1
+        if tier not in self._histograms:
+            self._histograms[tier] = Histogram(len(rows))
+        self._histograms[tier].add(rows, weights)
+
+    def merge(self, other: Tiers) -> None:
+        self._batches.update(other._batches)
+        self.batches = max(self.batches, other.batches)
+        for tier, histogram in other._histograms.items():
+            if self._histograms.setdefault(tier, histogram) is not histogram:
+                self._histograms[tier].merge(histogram)
+
+    def combined(self, without_odd: bool) -> Histogram:
+        tiers = sorted(self._batches.elements()) or [0]
+        last = tiers[len(tiers) // 2] + _ODD_TIERS if without_odd else tiers[-1]
+        self.odd_batches = sum(tier > last for tier in tiers)
+        whole, *others = (each for tier, each in self._histograms.items() if tier <= last)
+        for other in others:
+            whole.merge(other)
+        return whole
+
+
+class Quantiles:
+    """Counts of the non-zero values by their leading bits, so as fine at 1 as at 1e20."""
+
+    def __init__(self) -> None:
+        self._keys: ndarray = np.zeros(0, np.int64)
+        self._counts: ndarray = np.zeros(0)
+        self._channels = self.batches = 0
+
+    def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
+        self._channels, self.batches = len(rows), self.batches + 1
+        leading = np.ascontiguousarray(rows, np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
+        keys = leading + (np.arange(len(rows), dtype=np.int64)[:, None] << _KEPT_BITS)
+        self._add(*np.unique(keys[(np.abs(rows) < LARGEST) & (rows != 0)], return_counts=True))
+
+    def _add(self, keys: ndarray, counts: ndarray) -> None:
+        self._keys, index = np.unique(np.append(self._keys, keys), return_inverse=True)
+        self._counts = np.bincount(index, np.append(self._counts, counts))
+
+    def merge(self, other: Quantiles) -> None:
+        self.batches = max(self.batches, other.batches)
+        self._add(other._keys, other._counts)
+
+    def percentile(self, percent: float) -> tuple[ndarray, ndarray]:
+        """The range that leaves out ``100 - percent`` of the values at each end."""
+        channels, leading = np.divmod(self._keys, 1 << _KEPT_BITS)
+        values = ((2 * leading + 1) << (31 - _KEPT_BITS)).astype(np.uint32).view(np.float32)
+        low, high = np.zeros((2, self._channels), np.float32)
+        for channel in np.unique(channels):
+            at = slice(*np.searchsorted(channels, [channel, channel + 1]))
+            order = np.argsort(values[at])
+            ordered, counts = values[at][order], self._counts[at][order]
+            spare = counts.sum() * (1 - percent / 100)
+            low[channel] = ordered[(counts.cumsum() > spare).argmax()]
+            high[channel] = ordered[::-1][(counts[::-1].cumsum() > spare).argmax()]
+        return np.minimum(low, 0), np.maximum(high, 0)
