@@ -142,6 +142,8 @@ def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> N
         layers[host].add_sublayer(key, flow.twins[name]).training = layers[host].training
     ops = [node.port for node in flow.nodes if node.label]
     scope = Scope(model, request.settings, request.rules, ops)
+    for name, branches in flow.merged.items():
+        scope.pass_rules_on(name, branches)
     plan = make_plan(scope, request, example_inputs, flow)
     Applier(plan, scope, request).apply()
     for name, (host, key) in homes.items():

@@ -175,6 +175,7 @@ def _static_functions_inlined(model: nn.Layer) -> Iterator[None]:
 @contextmanager
 def _tracer_repaired() -> Iterator[None]:
     """Mend the faults of Paddle's tracing, for the length of one trace."""
+    recorder, tensors = parameter_recorder._global_parameter_recorder, ValueDict()
     replacements = [
         *(
             (cls, name, _taking_eager_tensors(name, vars(cls)[name]))
@@ -182,11 +183,8 @@ def _tracer_repaired() -> Iterator[None]:
             for name in _OPERATORS
             if name in vars(cls)
         ),
-        (
-            parameter_recorder._global_parameter_recorder,
-            "get",
-            _with_distinct_names(parameter_recorder._global_parameter_recorder.get),
-        ),
+        (recorder, "get", _with_distinct_names(recorder.get, tensors)),
+        (paddle.jit.dy2static, "IfElse", _deciding_on_constants(tensors)),
         (PyLayer, "apply", classmethod(_apply_inline)),
         (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
@@ -217,7 +215,21 @@ def _taking_eager_tensors(name: str, operator: Callable[..., Any]) -> Callable[.
     return method
 
 
-def _with_distinct_names(record: Callable[..., Value]) -> Callable[..., Value]:
+def _deciding_on_constants(tensors: ValueDict) -> Callable[..., Any]:
+    """An ``if`` on a parameter has one answer for good, so only that branch is traced."""
+    if_else = paddle.jit.dy2static.IfElse
+
+    def decide(condition: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(condition, Value) and condition in tensors:
+            condition = tensors[condition]
+        if isinstance(condition, paddle.Tensor):
+            condition = bool(condition.numpy().item())
+        return if_else(condition, *args, **kwargs)
+
+    return decide
+
+
+def _with_distinct_names(record: Callable[..., Value], tensors: ValueDict) -> Callable[..., Value]:
     """Programs know tensors by name, and those of an unpickled model can clash with new ones."""
     names: dict[int, str] = {}
     taken: set[str] = set()
@@ -228,7 +240,9 @@ def _with_distinct_names(record: Callable[..., Value]) -> Callable[..., Value]:
             names[id(tensor)] = claim_name(own_name or "constant", taken)
         tensor.name = names[id(tensor)]
         try:
-            return record(program, tensor)
+            value = record(program, tensor)
+            tensors[value] = tensor
+            return value
         finally:
             tensor.name = own_name
 

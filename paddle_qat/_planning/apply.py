@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import paddle
 from paddle import Tensor, nn
@@ -16,6 +17,7 @@ from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
+from ..wrappers._merged import HeirWatch, MergedConv2D
 from ..wrappers._optimizer_watch import OptimizerWatch
 from ..wrappers._passes import ForwardPass, StepCounter
 from ..wrappers._ports import Ports
@@ -80,7 +82,7 @@ class Applier:
             self._add_counter(self._pass)
         if self._has_ranks:
             self._pass.sync = RangeSync(model)
-        self._pass.watches = norm_watches(self._layers)
+        self._pass.watches = [*norm_watches(self._layers), *self._link_merged()]
         if self._folds_late:
             LateFolds(*fold_candidates(plan, self._scope), self._pass).attach(model)
 
@@ -93,6 +95,16 @@ class Applier:
         if weights and added:
             watch = OptimizerWatch([weights[0], weights[-1]], added)
             vars(layers[0])["_optimizer_watch"] = watch
+
+    def _link_merged(self) -> Iterator[HeirWatch]:
+        for name in self._plan.weighted:
+            if isinstance(twin := self._layers[name], MergedConv2D):
+                twin.listen()
+                host = name.rpartition(".")[0]
+                prefix = f"{host}." if host else ""
+                parts = children(self._layers[host])
+                in_use = [part for key, part in parts if prefix + key in self._plan.calls]
+                yield HeirWatch(self._layers[host], twin, in_use)
 
     def _new_ports(self, name: str) -> Ports:
         calls = self._plan.calls.get(name, 1)

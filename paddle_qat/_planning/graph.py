@@ -101,6 +101,9 @@ class Trace:
     twins: dict[str, nn.Layer] = field(default_factory=dict)
     """By the op's name, the layer that is to stand in for each product with a parameter."""
 
+    merged: dict[str, list[str]] = field(default_factory=dict)
+    """The convolutions that each of the twins for a sum of branches takes in."""
+
     @property
     def parameters(self) -> set[int]:
         """The ids of the weights of those layers, and of the constants of scales and shifts."""

@@ -21,6 +21,7 @@ from ..wrappers._attention import is_stock_attention
 from ..wrappers._functional import functional_op
 from ..wrappers._host import can_host
 from ..wrappers._twins import twin_for
+from .branches import merge_branches
 from .graph import Node, Sighting, Trace
 from .plan import Port
 from .trace import Recorder, record
@@ -41,6 +42,7 @@ def trace_with_ops(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace
     computed = [node for node in flow.nodes if node.term and not node.term.is_stored]
     if computed:
         _drop_terms_of_the_data(computed, layers, args, kwargs)
+    merge_branches(flow, layers)
     return flow
 
 

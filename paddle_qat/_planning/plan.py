@@ -12,6 +12,7 @@ from ..wrappers._affine import Term
 
 ALREADY_QUANTIZED = "already quantized"
 FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"
+MERGED = "it trains in float, and ships as part of"
 NOT_REACHED = "not reached by the example inputs, so its own inputs are quantized"
 
 

@@ -25,8 +25,17 @@ from ..wrappers._recurrent import cells_of, fused_cells
 from .folding import find_folds
 from .graph import Trace
 from .placement import Placer
-from .plan import ALREADY_QUANTIZED, FUSED_STATES, NOT_REACHED, Plan, PlannedSite, Port, Skip
-from .scope import Scope
+from .plan import (
+    ALREADY_QUANTIZED,
+    FUSED_STATES,
+    MERGED,
+    NOT_REACHED,
+    Plan,
+    PlannedSite,
+    Port,
+    Skip,
+)
+from .scope import Scope, children
 from .target_placement import TargetPlacer
 from .trace import trace
 
@@ -50,7 +59,7 @@ def make_plan(
 ) -> Plan:
     """``flow`` is the trace of the example inputs, if it has been made."""
     plan = Plan()
-    unsupported = _choose_layers(plan, scope, request, flow.parameters if flow else set())
+    unsupported = _choose_layers(plan, scope, request, flow or Trace([], {}))
     functional = [
         name
         for name, layer in scope.layers.items()
@@ -96,11 +105,9 @@ def _is_chosen_operand(scope: Scope, name: str) -> bool:
     return scope.deciding_rule("output", name) is not None
 
 
-def _choose_layers(plan: Plan, scope: Scope, request: Request, handled: set[int]) -> list[Skip]:
-    """Add the weighted layers to the plan. Returns those left float without being asked to.
-
-    ``handled`` are the ids of the parameters that functional ops account for.
-    """
+def _choose_layers(plan: Plan, scope: Scope, request: Request, flow: Trace) -> list[Skip]:
+    """Add the weighted layers to the plan. Returns those left float without being asked to."""
+    handled, merged = flow.parameters, _merged_layers(scope, flow)
     unsupported: list[Skip] = []
     registered = {id(layer) for layer in scope.layers.values()}
     fused_in = {id(cell): layer for layer in scope.layers.values() for cell in cells_of(layer)}
@@ -121,6 +128,8 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request, handled: set[int]
         settings = scope.settings(name)
         if isinstance(layer, Wrapper):
             asked = ALREADY_QUANTIZED
+        elif name in merged:
+            asked = asked or merged[name]
         elif not any(isinstance(each, request.layer_types) for each in (layer, owner)):
             asked = asked or "not in quantizable_layer_type"
         elif settings.weight_bits is None and settings.activation_bits is None:
@@ -137,6 +146,19 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request, handled: set[int]
                 plan.skipped.append(Skip(name, FUSED_STATES))
     plan.skipped += unsupported
     return unsupported
+
+
+def _merged_layers(scope: Scope, flow: Trace) -> dict[str, str]:
+    """The convolutions that a re-parameterised block's one kernel stands for, with the reason."""
+    reasons = {}
+    for name, branches in flow.merged.items():
+        reasons |= dict.fromkeys(branches, f"{MERGED} {name!r}")
+        host = name.rpartition(".")[0]
+        for key, layer in children(scope.layers[host]):
+            spare = f"{host}.{key}" if host else key
+            if spare not in flow.calls and scope.layers[name].could_pass_to(layer):
+                reasons[spare] = f"{MERGED} {name!r}, if the model's own merge fills it"
+    return reasons
 
 
 def _unregistered_layers(name: str, owner: nn.Layer, registered: set[int]) -> Iterator[Skip]:

@@ -66,6 +66,10 @@ class Scope:
             listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
             raise ValueError(f"{rule} matches no layer.{hint} The model's layers are: {listed}.")
 
+    def pass_rules_on(self, name: str, parts: Iterable[str]) -> None:
+        for part in parts:
+            self._matches[id(self.layers[name])] |= self._matches[id(self.layers[part])]
+
     def _layer_of(self, name: str) -> nn.Layer:
         return self.layers[self._hosts.get(name, name)]
 

@@ -79,10 +79,14 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
     """The layer's own matrices and kernels."""
     if cells_of(layer):  # An LSTM and its kin list their cells' weights a second time.
         return []
+    if "_is_merged" in vars(layer) or "_estate" in vars(layer):  # Their block's kernel counts.
+        return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
     lent = {id(twin.weight) for twin in layer._sub_layers.values() if isinstance(twin, Twin)}
     unmatched = {k: p for k, p in unmatched.items() if id(p) not in lent}
-    unmatched |= {"weight": layer.weight} if isinstance(layer, Twin) else {}
+    unmatched |= (
+        {"weight": layer.weight} if isinstance(layer, Twin) and "_owner" in vars(layer) else {}
+    )
     weights = []
     for key, site in layer._sub_layers.items():
         if site in weight_sites(layer):

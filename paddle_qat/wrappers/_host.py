@@ -46,7 +46,7 @@ class Host(Wrapper):
         if is_tracing():
             finder = ByScript(program, program.scripts.get(self.training, program.scripts[False]))
         output = intercepting(_Visit(self, program, finder), forward, *args, **kwargs)
-        if missed := finder.finish():
+        if missed := [step for step in finder.finish() if not _is_merged_by_hand(step)]:
             ports.warn_once(
                 f"This pass took another branch than the example inputs, and did not run "
                 f"{first_few(repr(step.name) for step in missed)}. The ops in their place stay "
@@ -54,6 +54,10 @@ class Host(Wrapper):
             )
         program.scripts[self.training] = finder.script
         return ports.quantize_outputs(output)
+
+
+def _is_merged_by_hand(step: Step) -> bool:
+    return getattr(step.layer, "_heir", None) is not None
 
 
 def _undecorated(forward: Any) -> Any:

@@ -41,7 +41,7 @@ class Step:
     sources: tuple[Site | None, ...] = ()
     """The site, here or upstream, on whose grid each operand lies."""
     layer: nn.Layer | None = None
-    """The layer that runs in place of a product with a parameter."""
+    """The layer that runs in place of a product with a parameter, or of a sum of branches."""
 
     def sites(self) -> list[Site]:
         own = [*(site for _, site in self.operands), self.gate, self.result]
@@ -65,7 +65,8 @@ class Step:
     def _compute(self, call: OpCall, operands: list[Any], ports: Any) -> Tensor:
         x = operands[0]
         if self.layer is not None:
-            return self.layer(x) if self.layer.stands_for(call) else self._refuse()
+            y = self.layer.run(call, operands)
+            return self._refuse() if y is None else y
         if self.gate is not None and self.gate.enabled:
             return x * ports.apply(self.gate, getattr(functional, str(self.gate_op))(x))
         if self.term is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from .._compiling import is_tracing
 from .._interception import OpCall
 
 
@@ -33,10 +34,10 @@ class Twin:
     def weight(self, parameter: Tensor) -> None:
         """``Layer`` goes on to register the one that it builds, which ``borrow`` takes out."""
 
-    def stands_for(self, call: OpCall) -> bool:
-        weight = call.operands[1]
-        is_same = weight is self.weight or not isinstance(self.weight, Tensor)
-        return is_same and _spelling(call) == self._spelled
+    def run(self, call: OpCall, operands: list[Any]) -> Tensor | None:
+        """The op's result, or ``None`` if it is no longer the op that this layer stands for."""
+        is_same = operands[1] is self.weight or is_tracing()
+        return self(operands[0]) if is_same and _spelling(call) == self._spelled else None  # type: ignore[operator]
 
 
 class FunctionalConv2D(Twin, nn.Conv2D):

@@ -24,6 +24,7 @@ from ..quantizers._formats import BoundedGrid
 from ._affine import Affines, round_bias
 from ._base import Wrapper, has_own_forward
 from ._batch_norm import Fold, Handover
+from ._merged import MergedConv2D
 from ._optimizer_watch import OptimizerWatch
 from ._ports import Ports
 from ._site import Site, SiteBuilder, site_key
@@ -215,8 +216,13 @@ class WeightedWrapper(Wrapper):
         if self._optimizer_watch is not None and self.training:
             self._optimizer_watch.look()
         with lock_of(self):
-            args, kwargs = ports.quantize_inputs(args, kwargs)
-            return ports.quantize_outputs(self._compute(args, kwargs))
+            if isinstance(self, MergedConv2D):
+                y = self.with_the_branches(
+                    args[0], lambda: self._compute(*ports.quantize_inputs(args, {}))
+                )
+            else:
+                y = self._compute(*ports.quantize_inputs(args, kwargs))
+            return ports.quantize_outputs(y)
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold

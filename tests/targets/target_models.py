@@ -50,7 +50,7 @@ def between(function, channels=4, **layers):
     return Net(
         lambda m, x: m.last(function(m, m.a(x), m.b(x))),
         a=conv(),
-        b=conv(),
+        b=conv(groups=2),  # Or their sum would be one convolution.
         last=conv(channels),
         **layers,
     )

@@ -1,0 +1,192 @@
+"""The one convolution that the parallel branches of a re-parameterised block amount to.
+
+The branches run in float as they were written, so their BatchNorms see the batch. At their sum
+this layer adds what quantizing the merged kernel changes or, on moving statistics, takes over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+from paddle.pir.core import _convert_into_value
+
+from .._compiling import entry_point, is_tracing
+from .._interception import OpCall
+from .._kernels import plain
+from .._structure import as_array, first_argument
+from .._threads import PerThread, lock_of
+from ._base import Wrapper
+from ._passes import add_hook
+from ._twins import Twin
+
+
+def _live(value: Any) -> Any:
+    return _convert_into_value(value) if is_tracing() else value
+
+
+class Branch(NamedTuple):
+    conv: nn.Conv2D | None
+    """``None`` for a BatchNorm on the input itself."""
+    norm: nn.Layer | None
+    gains: tuple[Any, ...]
+    """Numbers or parameters that its result is multiplied by."""
+
+    def factor_and_bias(self) -> tuple[Tensor, Tensor]:
+        factor, bias, norm = plain.constant(1.0), plain.constant(0.0), self.norm
+        if self.conv is not None and self.conv.bias is not None:
+            bias = _live(self.conv.bias).astype("float32")
+        if norm is not None:
+            mean, variance = (
+                plain.detached(_live(x)).astype("float32") for x in (norm._mean, norm._variance)
+            )
+            factor = (variance + norm._epsilon).rsqrt()
+            factor = (
+                factor if norm.weight is None else factor * _live(norm.weight).astype("float32")
+            )
+            bias = (bias - mean) * factor
+            bias = bias if norm.bias is None else bias + _live(norm.bias).astype("float32")
+        for gain in self.gains:
+            gain = _live(gain).astype("float32").flatten() if isinstance(gain, Tensor) else gain
+            factor, bias = factor * gain, bias * gain
+        return factor, bias
+
+    def sees_the_batch(self) -> bool:
+        norm = self.norm
+        if hasattr(type(norm), "_is_frozen"):
+            return norm._is_frozen() is not True  # type: ignore[union-attr]
+        return norm is not None and norm.training and not norm._use_global_stats
+
+
+class _Merging:
+    _input: PerThread[Any] = PerThread(lambda _: None)
+    _sum: PerThread[Any] = PerThread(lambda _: None)
+
+
+class MergedConv2D(Twin, nn.Conv2D):
+    _heir: nn.Conv2D | None = None
+    """The convolution that the model's own merge method has filled, and calls from then on."""
+
+    def merge(self, branches: list[Branch]) -> MergedConv2D:
+        shape = vars(self)["_parameters"].pop("weight").shape
+        vars(self).update(_branches=branches, _shape=shape, _pass=_Merging())
+        return self
+
+    def listen(self) -> None:
+        lead = next(branch.conv for branch in self._branches if branch.conv is not None)
+        add_hook(lead, self._note_input, pre=True, first=False)
+        for conv in filter(None, (branch.conv for branch in self._branches)):
+            vars(conv)["_is_merged"] = True
+
+    @entry_point
+    def _note_input(self, layer: nn.Layer, args: Any, kwargs: Any = None) -> None:
+        self._pass._input = first_argument(args, kwargs or {})
+
+    @property
+    def weight(self) -> Tensor:
+        if "_branches" not in vars(self):  # It is being built.
+            return vars(self)["_parameters"]["weight"]
+        if self._heir is not None:
+            return _live(self._heir.weight)
+        kernels = (
+            self._kernel(b) * b.factor_and_bias()[0].reshape([-1, 1, 1, 1]) for b in self._branches
+        )
+        dtype = next(b.conv.weight.dtype for b in self._branches if b.conv is not None)
+        return paddle.add_n(list(kernels)).astype(dtype)
+
+    @weight.setter
+    def weight(self, parameter: Tensor) -> None:
+        """As for any twin."""
+
+    @property
+    def bias(self) -> Tensor | None:
+        if "_branches" not in vars(self):
+            return None
+        if self._heir is not None:
+            return _live(self._heir.bias)
+        zeros = paddle.zeros([self._out_channels], "float32")
+        dtype = next(b.conv.weight.dtype for b in self._branches if b.conv is not None)
+        return sum((branch.factor_and_bias()[1] for branch in self._branches), zeros).astype(dtype)
+
+    @bias.setter
+    def bias(self, parameter: Tensor | None) -> None:
+        """It is built without one."""
+
+    def _kernel(self, branch: Branch) -> Tensor:
+        outputs, inputs, *sizes = self._shape
+        if branch.conv is None:
+            kernel = (
+                paddle.eye(inputs, dtype="float32").tile([outputs // inputs, 1]).unsqueeze([2, 3])
+            )
+        else:
+            kernel = _live(branch.conv.weight).astype("float32")
+        rows, columns = ((size - own) // 2 for size, own in zip(sizes, kernel.shape[2:]))
+        return functional.pad(kernel, [columns, columns, rows, rows]) if rows or columns else kernel
+
+    def run(self, call: OpCall, operands: list[Any]) -> Tensor | None:
+        x, self._pass._input = self._pass._input, None
+        if x is None:
+            return None
+        if not any(branch.sees_the_batch() for branch in self._branches):
+            return self.on(x)
+        self._pass._sum = call.run(operands)
+        return self.on(x)
+
+    def on(self, x: Tensor) -> Tensor:
+        """Call the layer, and merge the branches once for all that reads its weight."""
+        with lock_of(self):
+            vars(self).update(weight=self.weight, bias=self.bias)
+            try:
+                return self(x)
+            finally:
+                del vars(self)["weight"], vars(self)["bias"]
+                self._pass._sum = None
+
+    def with_the_branches(self, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        """``x`` is what the branches read, and ``compute()`` the quantized convolution of it."""
+        total = self._pass._sum
+        if total is None:
+            return compute()
+        learns = any(not parameter.stop_gradient for parameter in self.parameters())
+        with paddle.set_grad_enabled(paddle.is_grad_enabled() and (learns or is_tracing())):
+            change = compute() - self._float_forward({}, (x,), {})
+        return total + change
+
+    def is_succeeded_by(self, conv: nn.Conv2D, host: nn.Layer) -> bool:
+        if self._heir is None and not is_tracing():
+            present = set(host.sublayers())
+            are_gone = not any(branch.conv in present for branch in self._branches)
+            merged, theirs = as_array(self.weight), as_array(conv.weight)
+            if are_gone or np.allclose(theirs, merged, 0, 1e-2 * np.abs(merged).max()):
+                self.__dict__["_heir"] = conv
+        return self._heir is conv
+
+    def could_pass_to(self, layer: nn.Layer) -> bool:
+        if type(layer) is not nn.Conv2D or any(layer is branch.conv for branch in self._branches):
+            return False
+        return layer.weight.shape == self._shape and layer._stride == self._stride
+
+
+class _Heir(Wrapper):
+    @entry_point
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        host, twin = self._estate
+        if twin.is_succeeded_by(self, host):
+            return twin.on(first_argument(args, kwargs))
+        return self._float_forward({}, args, kwargs)
+
+
+class HeirWatch:
+    """Finds the convolution that a block's own merge method makes, or has ready."""
+
+    def __init__(self, host: nn.Layer, twin: MergedConv2D, in_use: list[nn.Layer]) -> None:
+        self._host, self._twin, self._in_use = host, twin, in_use
+
+    def __call__(self) -> None:
+        for layer in self._host._sub_layers.values():
+            if self._twin.could_pass_to(layer) and layer not in self._in_use:
+                _Heir._wrap(layer).__dict__["_estate"] = self._host, self._twin
