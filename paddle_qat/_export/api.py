@@ -24,7 +24,7 @@ from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
-from .capture import capture
+from .capture import capture, live_ops
 from .check import ExportMismatchError, check
 from .formats import Format, PaddleFormat, onnx_format
 from .lowering import lower, use_plain_batch_norm
@@ -219,15 +219,18 @@ def _write(
         captured = capture(model, arguments)
     files = target.write(captured, path, checks[0])
 
+    ops = live_ops(captured.program, captured.outputs)
+    chooses = any("nms" in op.name() or op.name() == "pd_op.topk" for op in ops)
+
     def compare(feeds: list[ndarray]) -> tuple[float, float]:
         run_model = functools.partial(samples.call, model, arguments, feeds)
         with eager():
             try:
-                return check(model, run_model, target, lowered.probes, feeds)
+                return check(model, run_model, target, lowered.probes, feeds, chooses)
             except ExportMismatchError:
                 if not target.run_more_plainly():
                     raise
-            return check(model, run_model, target, lowered.probes, feeds)
+            return check(model, run_model, target, lowered.probes, feeds, chooses)
 
     gaps = [compare(feeds) for feeds in checks]
     if target.caution:

@@ -6,6 +6,7 @@ import bisect
 import inspect
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
         except Exception as error:
             raise CaptureError(_explain(error, log.failed_layer)) from error
         parameters = _parameter_values(*traced.parameters)
-    outputs = paddle.utils.flatten(traced.outputs)
+    outputs = [output for output in paddle.utils.flatten(traced.outputs) if output is not None]
     strays = sorted({type(output).__name__ for output in outputs if not isinstance(output, Value)})
     if strays or not outputs:
         raise CaptureError(
@@ -232,12 +233,12 @@ def _deciding_on_constants(tensors: ValueDict) -> Callable[..., Any]:
 def _with_distinct_names(record: Callable[..., Value], tensors: ValueDict) -> Callable[..., Value]:
     """Programs know tensors by name, and those of an unpickled model can clash with new ones."""
     names: dict[int, str] = {}
-    taken: set[str] = set()
+    taken = Names()
 
     def record_renamed(program: paddle.static.Program, tensor: paddle.Tensor) -> Value:
         own_name = tensor.name
         if id(tensor) not in names:
-            names[id(tensor)] = claim_name(own_name or "constant", taken)
+            names[id(tensor)] = taken.claim(own_name or "constant")
         tensor.name = names[id(tensor)]
         try:
             value = record(program, tensor)
@@ -271,11 +272,11 @@ def _named_specs(model: nn.Layer, arguments: Sequence[Any]) -> list[InputSpec]:
     if not found:
         raise ValueError("input_spec holds no InputSpec: give one for each tensor input.")
     given = [spec.name for _, spec in found if spec.name]
-    taken = set(given)
-    if len(taken) < len(given):
+    taken = Names(given)
+    if len(set(given)) < len(given):
         raise ValueError(f"The names in input_spec must differ, but they are {given}.")
     return [
-        InputSpec(spec.shape, spec.dtype, spec.name or claim_name(path, taken), stop_gradient=True)
+        InputSpec(spec.shape, spec.dtype, spec.name or taken.claim(path), stop_gradient=True)
         for path, spec in found
     ]
 
@@ -291,12 +292,21 @@ def _specs_by_path(structure: Any, path: str) -> Iterator[tuple[str, InputSpec]]
             yield from _specs_by_path(item, f"{path}_{index}")
 
 
-def claim_name(name: str, taken: set[str]) -> str:
-    """Add ``name`` to ``taken``, numbered if it is there already, and return it."""
-    candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-    free = next(candidate for candidate in candidates if candidate not in taken)
-    taken.add(free)
-    return free
+class Names:
+    """Names that are in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._numbers: Counter[str] = Counter()
+
+    def claim(self, name: str) -> str:
+        """``name``, numbered if it is taken already."""
+        free = name
+        while free in self._taken:
+            self._numbers[name] += 1
+            free = f"{name}_{self._numbers[name]}"
+        self._taken.add(free)
+        return free
 
 
 def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict[str, np.ndarray]:

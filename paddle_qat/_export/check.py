@@ -27,6 +27,8 @@ from .lowering import Probe
 _TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 2e-2
 
+_STRAY_ROWS = 0.1
+
 Run = Callable[[], list[ndarray]]
 
 
@@ -63,9 +65,18 @@ def difference(actual: list[ndarray], expected: list[ndarray]) -> tuple[float, f
 
 
 def check(
-    model: nn.Layer, run_model: Run, written: Format, probes: Probes, feeds: list[ndarray]
+    model: nn.Layer,
+    run_model: Run,
+    written: Format,
+    probes: Probes,
+    feeds: list[ndarray],
+    chooses: bool,
 ) -> tuple[float, float]:
-    """The differences between file and model. Raises unless rounding explains them."""
+    """The differences between file and model. Raises unless rounding explains them.
+
+    ``chooses`` says that the model picks rows by their scores, as a detector does. Rounding may
+    then change their order, and which of the last few make the cut.
+    """
     expected, actual = run_model(), written.run(feeds)
     if all(y.size and np.isnan(y.astype(np.float64)).all() for y in expected):
         raise ValueError(
@@ -74,9 +85,11 @@ def check(
         )
     is_half = any(y.dtype == np.float16 for y in (*feeds, *expected))
     tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-    gaps = difference(actual, expected)
-    if gaps[1] <= tolerance:
+    is_aligned = not chooses or [y.shape for y in actual] == [y.shape for y in expected]
+    if is_aligned and (gaps := difference(actual, expected))[1] <= tolerance:
         return gaps
+    if chooses:
+        gaps = difference(*_paired(actual, expected))
 
     outputs, results = written.run_probed(feeds, probes) if probes else (actual, {})
     with borrowed(model):
@@ -84,6 +97,9 @@ def check(
         for site in sites_of(model):
             site.register_forward_post_hook(follower.follow)
         followed = run_model()
+    if chooses:
+        _check_rows(outputs, followed, tolerance)
+        return gaps
     if not _agree(outputs, followed, tolerance):
         gap, relative = difference(outputs, followed)
         after = f" after {follower.last.info}" if follower.last else ""
@@ -96,6 +112,46 @@ def check(
         if gaps[1] > noise:
             raise ExportMismatchError(f"its outputs are off by {gaps[1]:.1%} of the largest")
     return gaps
+
+
+def _nearest_rows(rows: ndarray, among: ndarray) -> ndarray:
+    """For each of ``rows``, the nearest of the others."""
+    rows, others = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x in (rows, among))
+    if not len(others):
+        return np.full_like(rows, np.inf)
+    norms = np.square(others).sum(axis=1)
+    parts = np.array_split(rows, 1 + len(rows) * len(others) // (1 << 24))
+    return others[np.concatenate([(norms - 2 * part @ others.T).argmin(axis=1) for part in parts])]
+
+
+def _paired(actual: list[ndarray], expected: list[ndarray]) -> tuple[list[ndarray], list[ndarray]]:
+    """The outputs with each row of the file's beside the model's nearest."""
+    if [y.ndim for y in actual] != [y.ndim for y in expected]:
+        return actual, expected
+    pairs = []
+    for got, wanted in zip(actual, expected):
+        if got.dtype.kind != "f" or (
+            got.shape == wanted.shape and np.allclose(got, wanted, 1e-3, 1e-3)
+        ):
+            pairs.append((wanted, wanted))  # Counts and indices follow from the rows.
+            continue
+        got, wanted = (y.reshape(-1, 1) if y.ndim < 2 else y for y in (got, wanted))
+        if got.shape[-1] != wanted.shape[-1]:
+            return actual, expected
+        pairs.append((got.reshape(-1, got.shape[-1]), _nearest_rows(got, wanted)))
+    return [got for got, _ in pairs], [wanted for _, wanted in pairs]
+
+
+def _check_rows(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> None:
+    for first, second in ((actual, expected), (expected, actual)):
+        pairs = _paired(first, second)
+        difference(*pairs)
+        for rows, nearest in zip(*pairs):
+            if rows.size and rows is not nearest:
+                scale = np.abs(rows).max(axis=0, initial=0, where=np.isfinite(rows))
+                strays = (np.abs(rows - nearest) > tolerance * scale + 1e-6).any(axis=1)
+                if strays.mean() > _STRAY_ROWS:
+                    raise ExportMismatchError(f"{strays.mean():.0%} of its rows have no match")
 
 
 def _agree(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> bool:

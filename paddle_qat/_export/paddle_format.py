@@ -10,7 +10,7 @@ import paddle
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core
 
-from paddle_qat._export.capture import MARKER_ATTRIBUTE, Captured, claim_name, live_ops
+from paddle_qat._export.capture import MARKER_ATTRIBUTE, Captured, Names, live_ops
 from paddle_qat._export.predictor import predict
 
 
@@ -71,7 +71,7 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
     for op in reversed(block.ops):
         if op.id() not in live:
             block.remove_op(op)
-    taken = {*captured.input_names, *captured.parameters}
+    taken = Names([*captured.input_names, *captured.parameters])
     with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
         named = ValueDict()
         for value in inputs:
@@ -81,7 +81,7 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
             # It would merge equal copies, hence the chain, and under oneDNN it mishandles assign.
             value = paddle.tile(named[output], [1] * output.ndim) if output in named else output
             named[output] = value
-            name = claim_name(f"output_{index}", taken)
+            name = taken.claim(f"output_{index}")
             paddle._pir_ops.fetch(value, name, index).persistable = True
     return program
 

@@ -9,14 +9,22 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from paddle.autograd.backward_utils import ValueDict
-from paddle.pir import Operation, Value
+from paddle.autograd.backward_utils import ValueDict, ValueSet
+from paddle.pir import Block, Operation, Value
 
 from paddle_qat._checks import first_few
-from paddle_qat._export.capture import Captured, claim_name, live_ops, operands, overwritten_value
+from paddle_qat._export.capture import Captured, Names, live_ops, operands, overwritten_value
 from paddle_qat._export.formats import OnnxUnavailableError
 from paddle_qat._export.to_onnx import ops  # noqa: F401
-from paddle_qat._export.to_onnx.graph import MARKER_DOMAIN, MARKER_OP, Graph, Node, Tensor
+from paddle_qat._export.to_onnx.graph import (
+    CAPTURE,
+    MARKER_DOMAIN,
+    MARKER_OP,
+    Graph,
+    Node,
+    Subgraph,
+    Tensor,
+)
 from paddle_qat._export.to_onnx.registry import CONVERTERS, Unsupported, require
 
 OPSET = 21
@@ -74,7 +82,7 @@ class _Walk:
         self.captured = captured
         self.ops = live_ops(captured.program, [*captured.inputs, *captured.outputs])
         self.graph = Graph()
-        self.graph.names.update(captured.input_names)
+        self.graph.names = Names(captured.input_names)
         self.inputs: dict[str, Tensor] = {}
         self._memories = ValueDict()
         self._readers = ValueDict()
@@ -85,7 +93,10 @@ class _Walk:
         return self._memories[value].content if value.initialized() else None
 
     def convert(self, op: Operation) -> None:
-        self.graph.layer, self.graph.op = self.captured.layer_of(op), _short_name(op)
+        graph = self.graph
+        graph.layer, graph.op = self.captured.layers.get(op.id(), graph.layer), _short_name(op)
+        used = (index + 1 for index, value in enumerate(op.results()) if self._count_readers(value))
+        graph.used_results = max(used, default=0)
         results = self._results(op)
         results = results if isinstance(results, tuple) else (results,)
         for index, value in enumerate(op.results()):
@@ -112,16 +123,58 @@ class _Walk:
         if name == "builtin.parameter":
             key = op.str_attr("parameter_name")
             data = self.captured.parameters[key]
-            return Tensor(claim_name(key, graph.names), _dtype(op.result(0)), data.shape, data)
-        require(
-            not op.num_regions(),
-            "control flow that depends on a tensor or a dynamic size; "
-            "use paddle.where, or fix that size in input_spec",
-        )
+            return Tensor(graph.names.claim(key), _dtype(op.result(0)), data.shape, data)
+        if name in ("if", "while"):
+            return tuple(self._control_flow(op))
         require(name in CONVERTERS, "no converter")
         if op.result(0).is_dense_tensor_type():
             graph.result_dtype, graph.result_rank = _dtype(op.result(0)), op.result(0).ndim
         return CONVERTERS[name](graph, [self.read(x) for x in op.operands_source()], op.attrs())
+
+    def _control_flow(self, op: Operation) -> list[Tensor]:
+        graph = self.graph
+        condition, *start = (self.read(value) for value in op.operands_source())
+        condition = graph.scalar(condition, bool)
+        if graph.op == "if":
+            chosen, other = (self._subgraph(block, []) for block in op.blocks())
+            branches = {"then_branch": chosen, "else_branch": other}
+            results = graph.emit_many(op.num_results(), "If", condition, **branches)
+        else:
+            turn = [Tensor(graph.names.claim("turn"), np.dtype(dtype)) for dtype in ("int64", bool)]
+            body = self._subgraph(next(iter(op.blocks())), turn)
+            results = graph.emit_many(op.num_results(), "Loop", None, condition, *start, body=body)
+        for result, value in zip(results, op.results()):
+            result.dtype = _dtype(value)
+        return results
+
+    def _subgraph(self, block: Block, leading_inputs: list[Tensor]) -> Subgraph:
+        graph, (*body, last) = self.graph, block.ops
+        inputs = [_placeholder(value.type()) for value in block.args()]
+        require(all(isinstance(x, Tensor) for x in inputs), "a list of tensors grows in the loop")
+        for tensor, value in zip(inputs, block.args()):
+            tensor.name, self._memories[value] = graph.names.claim("state"), _Memory(tensor)
+        outer, graph.nodes, own = graph.nodes, [], ValueSet(block.args())
+        try:
+            for op in body:
+                target = overwritten_value(op)
+                require(
+                    target is None or target in own, "an in-place op inside it; use paddle.where"
+                )
+                self.convert(op)
+                for value in op.results():
+                    own.add(value)
+            results = [self.read(value) for value in last.operands_source()]
+            if leading_inputs:
+                results[0] = graph.scalar(results[0], bool)
+            outputs = [graph.emit("Identity", result) for result in results]
+            nodes = _needed_nodes(graph.nodes, outputs)
+        finally:
+            graph.nodes = outer
+        require(
+            all(node.op_type != MARKER_OP for node in nodes),
+            "a quantized layer inside it; use paddle.where, or a Rule that skips the layer",
+        )
+        return Subgraph(graph.names.claim("block"), [*leading_inputs, *inputs], nodes, outputs)
 
     def _typed(self, result: Any, value: Value) -> Any:
         # The tensors of a list get their types when builtin.split takes them out.
@@ -166,13 +219,13 @@ def _assemble(graph: Graph, inputs: list[Tensor], results: list[Tensor]) -> onnx
         if result.node is None or result in outputs:
             output = graph.emit("Identity", result)
             output.shape = result.shape
-        output.name = claim_name(f"output_{index}", graph.names)
+        output.name = graph.names.claim(f"output_{index}")
         outputs.append(output)
     nodes = _needed_nodes(graph.nodes, outputs)
-    constants = {x.name: x.data for node in nodes for x in node.inputs if x and x.data is not None}
+    constants = {x.name: x.data for node in nodes for x in node.reads if x.data is not None}
     markers = [node for node in nodes if node.op_type == MARKER_OP]
     body = helper.make_graph(
-        [_node_proto(node) for node in nodes],
+        [_node_proto(node, {}) for node in nodes],
         "model",
         [_value_info(x) for x in inputs],
         [_value_info(x) for x in outputs],
@@ -192,20 +245,47 @@ def _needed_nodes(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
     needed = {output.node for output in outputs}
     for node in reversed(nodes):
         if node in needed:
-            needed.update(x.node for x in node.inputs if x is not None)
+            needed.update(x.node for x in node.reads)
     return [node for node in nodes if node in needed]
 
 
-def _node_proto(node: Node) -> onnx.NodeProto:
+def _node_proto(node: Node, inner_names: dict[Tensor, str]) -> onnx.NodeProto:
+    attributes = {
+        key: _graph_proto(value, inner_names) if isinstance(value, Subgraph) else value
+        for key, value in node.attributes.items()
+    }
     return helper.make_node(
         node.op_type,
-        ["" if x is None else x.name for x in node.inputs],
+        ["" if x is None else inner_names.get(x, x.name) for x in node.inputs],
         [x.name for x in node.outputs],
         name=node.name,
         doc_string=node.layer,
         domain=MARKER_DOMAIN if node.op_type == MARKER_OP else None,
-        **node.attributes,
+        **attributes,
     )
+
+
+def _graph_proto(block: Subgraph, outer_names: dict[Tensor, str]) -> onnx.GraphProto:
+    names = {x: f"{block.name}/{index}" for index, x in enumerate(block.captured)}
+    nodes = [
+        helper.make_node("Identity", [outer_names.get(x, x.name)], [name], doc_string=CAPTURE)
+        for x, name in names.items()
+    ]
+    nodes += [_node_proto(node, names) for node in block.nodes]
+    # A loop's state may change its size from turn to turn.
+    inputs, outputs = (
+        [
+            helper.make_tensor_value_info(
+                x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape(x)
+            )
+            for x in tensors
+        ]
+        for tensors, shape in (
+            (block.inputs, lambda x: [None] * x.rank),
+            (block.outputs, lambda x: None),
+        )
+    )
+    return helper.make_graph(nodes, block.name, inputs, outputs)
 
 
 def _value_info(x: Tensor) -> onnx.ValueInfoProto:

@@ -10,7 +10,13 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from ..capture import claim_name
+from ..capture import Names
+from .graph import CAPTURE
+
+
+def _captures(node: NodeProto) -> list[NodeProto]:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [each for each in inner if each.doc_string == CAPTURE]
 
 
 class Editor:
@@ -19,6 +25,8 @@ class Editor:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
         self.nodes = list(model.graph.node)
+        for node in self.nodes:  # Until ``finish``, what a subgraph reads counts as an input.
+            node.input.extend(capture.input[0] for capture in _captures(node))
         self.outputs = [output.name for output in model.graph.output]
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self.producers = {name: node for node in self.nodes for name in node.output}
@@ -26,8 +34,8 @@ class Editor:
         for node in self.nodes:
             for name in node.input:
                 self._readers[name].append(node)
-        self._names = {*self.producers, *self.initializers, *self._readers}
-        self._names |= {node.name for node in self.nodes} | {x.name for x in model.graph.input}
+        named = (each.name for each in (*self.nodes, *model.graph.input))
+        self._names = Names([*self.producers, *self.initializers, *self._readers, *named])
 
     def readers(self, name: str) -> list[NodeProto]:
         return list(self._readers[name])
@@ -40,7 +48,7 @@ class Editor:
         return numpy_helper.to_array(self.initializers[name]) if name in self.initializers else None
 
     def fresh_name(self, name: str) -> str:
-        return claim_name(name, self._names)
+        return self._names.claim(name)
 
     def constant(self, name: str, values: np.ndarray | onnx.TensorProto) -> str:
         is_proto = isinstance(values, onnx.TensorProto)
@@ -112,6 +120,8 @@ class Editor:
             node.ClearField("doc_string")
             for names in (node.input, node.output):
                 names[:] = [short.get(name, name) for name in names]
+            for capture in reversed(_captures(node)):
+                capture.input[0] = node.input.pop()
         old = self.model
         graph = helper.make_graph(
             ordered,
@@ -141,7 +151,8 @@ def with_outputs(model: onnx.ModelProto, more: Iterable[str] = ()) -> onnx.Model
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
         else:
-            needed.update(graph.node[index].input)
+            node = graph.node[index]
+            needed.update(name for each in (node, *_captures(node)) for name in each.input)
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]

@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from paddle_qat._export.capture import claim_name
+from paddle_qat._export.capture import Names
 from paddle_qat._export.to_onnx.registry import Unsupported
 
 MARKER_DOMAIN = "paddle_qat"
 MARKER_OP = "Marker"
+CAPTURE = "capture"
+"""Labels the Identity nodes through which a subgraph reads all that it takes from outside."""
 
 _RESULT_DTYPES = {
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), "bool"),
@@ -63,10 +65,29 @@ class Node:
     attributes: dict[str, Any]
     outputs: list[Tensor] = field(default_factory=list)
 
+    @property
+    def reads(self) -> list[Tensor]:
+        """Its inputs, and what its branches or body take from outside."""
+        blocks = (value for value in self.attributes.values() if isinstance(value, Subgraph))
+        return [*filter(None, self.inputs), *(x for block in blocks for x in block.captured)]
+
     def input(self, index: int) -> Tensor:
         tensor = self.inputs[index]
         assert tensor is not None
         return tensor
+
+
+@dataclass
+class Subgraph:
+    name: str
+    inputs: list[Tensor]
+    nodes: list[Node]
+    outputs: list[Tensor]
+
+    @property
+    def captured(self) -> list[Tensor]:
+        own = {*self.inputs, *(y for node in self.nodes for y in node.outputs)}
+        return list(dict.fromkeys(x for node in self.nodes for x in node.reads if x not in own))
 
 
 @dataclass(frozen=True)
@@ -93,11 +114,13 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.names: set[str] = set()
+        self.names = Names()
         self.layer = ""
         self.op = ""
         self.result_dtype: np.dtype = np.dtype("float32")
         self.result_rank = 0
+        self.used_results = 0
+        """How many of the op's leading results it takes to cover all that are read."""
         self._small_constants: dict[tuple[Any, ...], Tensor] = {}
 
     def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Tensor:
@@ -108,12 +131,11 @@ class Graph:
         typed = inputs[1:] if op_type == "Where" else inputs
         dtype = next((x.dtype for x in typed if isinstance(x, Tensor)), np.dtype("int64"))
         tensors = [self._as_input(x, dtype) for x in inputs]
-        name = claim_name(f"{self.layer}/{op_type}", self.names)
+        name = self.names.claim(f"{self.layer}/{op_type}")
         node = Node(name, op_type, self.layer, tensors, attributes)
         dtype = np.dtype(_RESULT_DTYPES.get(op_type, dtype))
         node.outputs = [
-            Tensor(claim_name(f"{name}:{index}", self.names), dtype, node=node)
-            for index in range(count)
+            Tensor(self.names.claim(f"{name}:{index}"), dtype, node=node) for index in range(count)
         ]
         self.nodes.append(node)
         return node.outputs
@@ -131,7 +153,7 @@ class Graph:
         key = (array.dtype, array.shape, array.tobytes())
         if key in self._small_constants:
             return self._small_constants[key]
-        tensor = Tensor(claim_name("constant", self.names), array.dtype, array.shape, array)
+        tensor = Tensor(self.names.claim("constant"), array.dtype, array.shape, array)
         if array.size <= _FOLDED_SIZE:
             self._small_constants[key] = tensor
         return tensor

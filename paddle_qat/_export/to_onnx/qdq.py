@@ -64,6 +64,7 @@ class _Rewriter:
         self._weights = WeightWriter(self._editor, storage)
         self._pair_inputs: dict[Grid, list[str]] = {}
         self._grids: dict[str, Grid] = {}
+        self._grids_by_scale: dict[str | None, Grid] = {}
         self._integer_ops = _WEIGHTED.union(*(OPS[op].onnx for op in target.integer_ops))
         self._sharing_ops = {name for op in target.shared_scales for name in OPS[op].onnx}
 
@@ -82,6 +83,9 @@ class _Rewriter:
             self._carry_forward(name, grid)
         for node in [node for node in editor.nodes if node.op_type == "QuantizeLinear"]:
             keep_on_integers(editor, node)
+        for node in editor.nodes:  # A size can be read from the integers.
+            if node.op_type == "Shape" and node.input and self._is_dequantized(node.input[0]):
+                editor.set_inputs(node, [editor.producers[node.input[0]].input[0]])
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), WeightMark):
                 self._weights.write(node, mark, self._has_integer_use(node))
@@ -105,6 +109,7 @@ class _Rewriter:
                 editor.constant(f"{like.doc_string}.scale", np.array(grid.scale, np.float32)),
                 editor.constant(f"{like.doc_string}.zero_point", np.array(-grid.low, dtype)),
             ]
+            self._grids_by_scale[self._pair_inputs[grid][0]] = grid
         parameters = self._pair_inputs[grid]
         needs_clip = clip and (clip.low > grid.low or clip.high - grid.low < np.iinfo(dtype).max)
         if clip and needs_clip and dtype is np.uint16:  # Clip has no 16-bit kernel.
@@ -277,7 +282,7 @@ class _Rewriter:
     def _grids_into(self, op: NodeProto | None) -> Grid | None:
         producer = None if op is None else self._editor.producers.get(op.input[0])
         scale = producer.input[1] if producer and producer.op_type == "DequantizeLinear" else None
-        return next((grid for grid, names in self._pair_inputs.items() if names[0] == scale), None)
+        return self._grids_by_scale.get(scale)
 
     def _add_apart(self, op: NodeProto, values: np.ndarray, rank: int) -> None:
         editor = self._editor

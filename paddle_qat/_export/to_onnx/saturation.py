@@ -52,12 +52,13 @@ def saturating_weights(
     return list(dict.fromkeys(found))
 
 
-def make_unsigned(model: onnx.ModelProto, weights: list[str]) -> None:
+def make_unsigned(model: onnx.ModelProto, names: list[str]) -> None:
+    weights = set(names)
     readers = (node for node in model.graph.node if node.input and node.input[0] in weights)
     dequantizers = [node for node in readers if node.op_type == "DequantizeLinear"]
-    names = {*weights, *(node.input[2] for node in dequantizers)}
+    changed = {*weights, *(node.input[2] for node in dequantizers)}
     for tensor in model.graph.initializer:
-        if tensor.name in names:
+        if tensor.name in changed:
             moved = numpy_helper.to_array(tensor).astype(np.int16) + 128
             tensor.CopyFrom(numpy_helper.from_array(moved.astype(np.uint8), tensor.name))
 

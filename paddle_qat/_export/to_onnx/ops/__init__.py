@@ -4,6 +4,7 @@ from paddle_qat._export.to_onnx.ops import (  # noqa: F401
     activation,
     convolution,
     creation,
+    detection,
     elementwise,
     indexing,
     linear,

@@ -154,6 +154,21 @@ def _effective_dilations(dilations: list[int], padding_algorithm: str) -> list[i
     return [1] * len(dilations) if padding_algorithm == "SAME" else dilations
 
 
+@converts("fold")
+def fold(
+    g: Graph,
+    x: Tensor,
+    *,
+    output_sizes: list[int],
+    kernel_sizes: list[int],
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+) -> Tensor:
+    steps = {"strides": strides, "dilations": dilations, "pads": paddings}
+    return g.emit("Col2Im", x, output_sizes, kernel_sizes, **steps)
+
+
 @converts("unfold")
 def unfold(
     g: Graph,

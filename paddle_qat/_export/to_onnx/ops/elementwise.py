@@ -136,6 +136,24 @@ def expm1(g: Graph, x: Tensor) -> Tensor:
     return g.emit("Sub", g.emit("Exp", g.cast(x, "float64")), 1)
 
 
+@converts("logit")
+def logit(g: Graph, x: Tensor, *, eps: float) -> Tensor:
+    x = g.emit("Clip", x, eps, 1 - eps) if eps else x
+    return g.emit("Log", g.emit("Div", x, g.emit("Sub", 1, x)))
+
+
+@converts("atan2")
+def atan2(g: Graph, y: Tensor, x: Tensor) -> Tensor:
+    y, x = g.cast(y, "float32"), g.cast(x, "float32")
+    slope = g.emit("Where", g.emit("Equal", y, 0), 0, g.emit("Div", y, x))
+    # The reciprocal tells -0 from 0.
+    is_left, is_below = (
+        g.emit("Less", g.emit("Add", g.emit("Reciprocal", v), v), 0) for v in (x, y)
+    )
+    turn = g.emit("Where", is_below, -math.pi, g.constant(math.pi, "float32"))
+    return g.emit("Add", g.emit("Atan", slope), g.emit("Where", is_left, turn, 0))
+
+
 @converts("round")
 def round_half_even(g: Graph, x: Tensor, *, decimals: int) -> Tensor:
     if decimals == 0:

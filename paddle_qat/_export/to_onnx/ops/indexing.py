@@ -112,6 +112,38 @@ def scatter_nd_add(g: Graph, x: Tensor, index: Tensor, updates: Tensor) -> Tenso
     return g.emit("ScatterND", x, g.cast(index, "int64"), updates, reduction="add")
 
 
+@converts("scatter", "scatter_")
+def scatter(g: Graph, x: Tensor, index: Tensor, updates: Tensor, *, overwrite: bool) -> Tensor:
+    rows = g.emit("Reshape", g.cast(index, "int64"), [-1, 1])
+    updates = updates if index.rank else g.emit("Unsqueeze", updates, [0])
+    if overwrite:
+        return g.emit("ScatterND", x, rows, updates)
+    zeros = g.emit("Expand", g.constant(0, x.dtype), g.emit("Shape", updates))
+    return g.emit("ScatterND", g.emit("ScatterND", x, rows, zeros), rows, updates, reduction="add")
+
+
+_SCATTER_REDUCTIONS = {"add": "add", "amax": "max", "amin": "min", "mul": "mul", "multiply": "mul"}
+
+
+@converts("put_along_axis", "put_along_axis_")
+def put_along_axis(
+    g: Graph,
+    x: Tensor,
+    index: Tensor,
+    values: Tensor,
+    *,
+    axis: int,
+    reduce: str,
+    include_self: bool,
+) -> Tensor:
+    require(
+        reduce == "assign" or (reduce in _SCATTER_REDUCTIONS and include_self), f"this {reduce}"
+    )
+    values = g.emit("Slice", values, [0] * index.rank, g.emit("Shape", index))
+    reduction = _SCATTER_REDUCTIONS.get(reduce, "none")
+    return g.emit("ScatterElements", x, index, values, axis=axis, reduction=reduction)
+
+
 @converts("index_put", "index_put_")
 def index_put(
     g: Graph, x: Tensor, indices: list[Tensor], value: Tensor, *, accumulate: bool

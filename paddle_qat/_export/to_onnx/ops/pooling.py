@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from paddle_qat._export.to_onnx.graph import (
     Graph,
     Int,
@@ -32,7 +34,7 @@ def pool(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
     norm_type: float = 0,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     x = g.to_channels_first(x, data_format)
     kernel = g.entries(kernel_size or kernel_operand)
     if global_pooling or adaptive:
@@ -48,6 +50,10 @@ def pool(
         widths = [min(width, size or width) for width, size in zip(widths, sizes)]
         _refuse_empty_windows(x, widths, strides, pads, ceil_mode)
     window = {"kernel_shape": widths, "strides": strides, "ceil_mode": int(ceil_mode)}
+    if g.op.endswith("with_index") and g.used_results > 1:
+        y, indices = g.emit_many(2, "MaxPool", x, **window, **pad_attribute(pads))
+        indices.dtype = np.dtype("int64")  # ONNX counts through the whole tensor, Paddle by plane.
+        return y, g.emit("Mod", indices, g.emit("ReduceProd", g.sizes(x)[2:], keepdims=0))
     if pooling_type == "max":
         y = g.emit("MaxPool", x, **window, **pad_attribute(pads))
     elif pooling_type == "lp":

@@ -1,0 +1,159 @@
+"""Detectors' last ops, and control flow, against eager Paddle."""
+
+import numpy as np
+import onnxruntime
+import paddle
+import pytest
+from helpers import conv, images
+from onnx_parity import BATCH, IMAGE, cases, check
+from paddle import nn
+from paddle.nn import functional as F
+from paddle.static import InputSpec
+from paddle.vision import ops
+
+import paddle_qat
+from paddle_qat._export import check as export_check
+from paddle_qat._export.to_onnx.converter import UnsupportedOpsError
+
+
+def as_boxes(x):
+    corners = F.sigmoid(x) * 6
+    return paddle.concat([corners[..., :2], corners[..., :2] + corners[..., 2:] + 1], axis=-1)
+
+
+def suppressed(boxes, scores, threshold=0.3, top=-1, keep=-1, normalized=True, background=-1):
+    settings = threshold, top, keep, 0.4, normalized, 1.0, background
+    return paddle._C_ops.multiclass_nms3(as_boxes(boxes), F.sigmoid(scores), None, *settings)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"top": 9}, {"keep": 7}, {"normalized": False, "background": 1}, {"top": 99, "keep": 999}],
+    ids=str,
+)
+def test_multiclass_nms(options):
+    check(lambda b, s: suppressed(b, s, **options), [BATCH, (30, 17), 4], [BATCH, 3, (30, 17)])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"clip_bbox": False, "scale_x_y": 1.1}, {"iou_aware": True}], ids=str
+)
+def test_yolo_box(options):
+    def decode(x, sizes):
+        sizes = (sizes.abs() * 50 + 100).astype("int32")
+        return ops.yolo_box(x, sizes, [10, 13, 16, 30], 3, 0.4, 8, **options)
+
+    channels = 18 if options.get("iou_aware") else 16
+    check(decode, [BATCH, channels, (4, 5), (6, 3)], [BATCH, 2], tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("aligned", "ratio"), [(True, -1), (False, 2)])
+def test_roi_align(aligned, ratio):
+    def pool(x, boxes):
+        counts = paddle.to_tensor([2, 0, 3], "int32")
+        return ops.roi_align(x, as_boxes(boxes), counts, (2, 3), 0.7, ratio, aligned)
+
+    check(pool, [3, 2, (8, 9), 7], [5, 4], tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("stride", "groups", "has_mask"), [(1, 1, False), (2, 2, True)])
+def test_deformable_convolution(stride, groups, has_mask):
+    def deform(x, weight, offsets, mask):
+        settings = stride, 1, 1, groups, groups, mask if has_mask else None
+        return ops.deform_conv2d(x, offsets, weight, None, *settings)
+
+    out = [6 // stride, (7 if stride == 1 else 4)]
+    shapes = [BATCH, 4, 6, 6], [6, 4 // groups, 3, 2], [BATCH, 12 * groups, *out]
+    check(deform, *shapes, [BATCH, 6 * groups, *out], tolerance=1e-3)
+
+
+def rows():
+    return paddle.to_tensor([2, 0, 2])
+
+
+@cases(
+    {
+        "nms": (lambda x: ops.nms(as_boxes(x), 0.3), [(20, 9), 4]),
+        "nms by score": (lambda x, s: ops.nms(as_boxes(x), 0.3, s), [(20, 9), 4], [(20, 9)]),
+        "scatter": (lambda x, y: paddle.scatter(x, rows()[:2], y), [4, BATCH], [2, BATCH]),
+        "scatter sums": (lambda x, y: paddle.scatter(x, rows(), y, False), [4, 2], [3, 2]),
+        "put": (lambda x, y: x.put_along_axis(y.argmax(1, keepdim=True), 9.0, 1), [3, 5], [3, 5]),
+        "put sums": (lambda x, y: x.put_along_axis(rows()[None], y, 1, "add"), [2, 5], [2, 3]),
+        "fold": (lambda x: F.fold(x, [4, 5], 2, 1, 1), [2, 8, 30]),
+        "logit": (lambda x: paddle.logit(x * 0.2 + 0.5, 0.01), [BATCH, 9]),
+        "atan2": (lambda y, x: paddle.atan2(y.round(), x.round()), [BATCH, 40], [BATCH, 40]),
+        "pool indices": (lambda x: F.max_pool2d(x, 3, 2, 1, return_mask=True), IMAGE),
+        "short order": (lambda x: x.transpose([1, 0]).reshape([3, -1]), [2, 3, 4]),
+    }
+)
+def test_op(case):
+    check(*case)
+
+
+class Branching(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner = conv(), conv()
+
+    def forward(self, x):
+        x = self.first(x)
+        if x.shape[0] > 2:
+            x = self.inner(x) + x
+        while x.abs().max() > 0.5:
+            x = x * 0.5 if x.sum() > 0 else x * 0.6
+        return x, None
+
+
+def test_if_and_while():
+    class Whole(Branching):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    check(Whole(), IMAGE, tolerance=1e-4)
+
+
+def test_control_flow_behind_quantized_layers_and_an_output_of_none(tmp_path):
+    spec, x = [InputSpec([None, 4, 8, 8])], images()
+    model = paddle_qat.quantize(Branching(), x, rules=[paddle_qat.Rule("inner", skip=True)])
+    paddle_qat.export(
+        paddle_qat.calibrate(model, [x]), tmp_path / "m.onnx", spec, signed_weights=False
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    for batch in (x, x[:1]):
+        (shipped,) = session.run(None, {"x": batch.numpy()})
+        assert np.mean(np.abs(shipped - model.eval()(batch)[0].numpy()) < 1e-4) > 0.95
+
+    model = paddle_qat.calibrate(paddle_qat.quantize(Branching(), x), [x])
+    with pytest.raises(UnsupportedOpsError, match=r"quantized layer inside it.*Rule"):
+        paddle_qat.export(model, tmp_path / "refused.onnx", spec)
+    assert not (tmp_path / "refused.onnx").exists()
+
+
+class Detector(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(conv(), nn.Hardswish()), conv(4, 7)
+
+    def forward(self, inputs):
+        y = self.head(self.body(inputs["image"])).flatten(2)
+        found, _, counts = suppressed(y[:, :4].transpose([0, 2, 1]), y[:, 4:], keep=20)
+        return {"bbox": found, "bbox_num": counts, "masks": None}
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m"])
+@pytest.mark.filterwarnings("ignore:paddle.inference")
+def test_a_whole_detector(name, tmp_path):
+    inputs = {"image": images()}
+    model = paddle_qat.quantize(Detector(), (inputs,), target="onnxruntime")
+    paddle_qat.calibrate(model, [(inputs,)])
+    result = paddle_qat.export(model, tmp_path / name, [{"image": InputSpec([None, 4, 8, 8])}])
+    assert result.relative_difference < 0.5
+    assert len(result.integer_layers) == (2 if name == "m.onnx" else 0)
+
+
+def test_detections_may_come_in_another_order_but_must_be_the_same_ones():
+    found = np.random.rand(40, 6).astype("float32")
+    export_check._check_rows([found[::-1]], [found[:-2]], 1e-3)
+    for wrong in (found + np.float32([0, 0, 0.1, 0, 0, 0]), found[:20], found[:0]):
+        with pytest.raises(export_check.ExportMismatchError, match="no match"):
+            export_check._check_rows([wrong], [found], 1e-3)
