@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from ._checks import check_flag, suggestion
 from ._export.api import ExportResult
 from ._export.saving import save_models
 from ._planning.planner import Request
-from ._quantize import Model, run
+from ._quantize import Model, run, target_named
 from ._recipes import paddle_recipe
 from ._rules import Rule, check_rules
 from ._settings import LayerSpec, Settings
@@ -78,9 +79,14 @@ class ImperativeQuantAware:
             folds_without_examples=check_flag("fuse_conv_bn", fuse_conv_bn),
         )
 
-    def quantize(self, model: Model, example_inputs: Any = None) -> Model:
-        """Quantize ``model`` in place and return it. Make the optimizer afterwards."""
-        return run(model, self._request, example_inputs)
+    def quantize(
+        self, model: Model, example_inputs: Any = None, *, target: str | None = None
+    ) -> Model:
+        """Quantize ``model`` in place and return it. Make the optimizer afterwards.
+
+        With a ``target``, the ``abs_max`` types become the grids of the default recipe.
+        """
+        return run(model, aimed(self._request, target), example_inputs)
 
     def save_quantized_model(
         self, layer: nn.Layer, path: str | os.PathLike[str], input_spec: Any = None, **config: Any
@@ -91,6 +97,13 @@ class ImperativeQuantAware:
         file. ``config`` takes ``inputs`` for the check, and the options of ``paddle.jit.save``.
         """
         return save_models(layer, path, input_spec, self._onnx_format, config)
+
+
+def aimed(request: Request, target: str | None) -> Request:
+    if target is None:
+        return request
+    recipe = request.recipe.with_a_target or request.recipe
+    return dataclasses.replace(request, recipe=recipe, target=target_named(target))
 
 
 def layer_types(requested: Any) -> tuple[type, ...]:

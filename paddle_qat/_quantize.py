@@ -19,7 +19,7 @@ from ._rules import Rule, check_rules
 from ._settings import SETTING_NAMES, LayerSpec, Settings
 from ._snapshot import rollback_on_error
 from ._structure import as_arguments
-from ._targets import TARGETS
+from ._targets import TARGETS, Target
 from .wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 
 Model = TypeVar("Model", bound=nn.Layer)
@@ -84,11 +84,15 @@ def quantize(
         rules=check_rules(rules),
         quant_delay=check_integer("quant_delay", quant_delay, steps, 0),
         freeze_bn_delay=freeze_bn_delay,
-        target=None if target is None else TARGETS[check_choice("target", target, TARGETS)],
+        target=target_named(target),
     )
     if request.target is not None:
         check_recipe(request.target, recipe)
     return run(model, request, example_inputs)
+
+
+def target_named(name: str | None) -> Target | None:
+    return None if name is None else TARGETS[check_choice("target", name, TARGETS)]
 
 
 class Quantizable:

@@ -35,6 +35,8 @@ class Recipe:
     """Whether the query of ``Embedding.attend`` gets a site that no rule asked for."""
     functional_result: Callable[[], nn.Layer] | None = None
     """Without a trace, the only quantizer that ``paddle.nn.quant.add`` and its kin get."""
+    with_a_target: Recipe | None = None
+    """What Paddle's own classes use then. Symmetric activations would waste a bit, and saturate."""
 
 
 def _default_weight(site: SiteInfo) -> Quantizer:
@@ -45,12 +47,12 @@ def _default_weight(site: SiteInfo) -> Quantizer:
     return Quantizer(grid, ends, per_channel=True, gradient="identity")
 
 
-def _default_activation(site: SiteInfo) -> Quantizer:
+def _default_activation(site: SiteInfo, momentum: float = 0.9) -> Quantizer:
     grid = IntGrid(site.bits, symmetric=False)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned())
     # Nudging the zero point can push a batch's own extreme half a step out of the range.
-    return Quantizer(grid, MovingAverage(0.9), gradient="rounded")
+    return Quantizer(grid, MovingAverage(momentum), gradient="rounded")
 
 
 def _transformer_weight(site: SiteInfo) -> Quantizer:
@@ -106,7 +108,11 @@ def paddle_recipe(
     check_choice("activation_quantize_type", activation_quantize_type, PADDLE_ACTIVATION_TYPES)
     moving_rate = check_number("moving_rate", moving_rate, "a number from 0 to 1", 0, 1)
     window_size = check_integer("window_size", window_size, "1 or more", 1)
+    kinds = weight_quantize_type, activation_quantize_type
+    is_usual = kinds[0] in PADDLE_WEIGHT_TYPES[:2] and kinds[1] == "moving_average_abs_max"
+    activation = functools.partial(_default_activation, momentum=moving_rate)
     return Recipe(
+        with_a_target=Recipe(_default_weight, activation) if is_usual else None,
         weight=functools.partial(_paddle_site, weight_quantize_type, moving_rate, window_size),
         activation=functools.partial(
             _paddle_site, activation_quantize_type, moving_rate, window_size

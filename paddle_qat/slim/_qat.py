@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
@@ -12,40 +11,24 @@ from typing import Any
 
 from paddle import nn
 
-from . import _checks, _recipes
-from ._export import saving
-from ._export.api import ExportResult
-from ._export.formats import OnnxUnavailableError
-from ._imperative import layer_types
-from ._planning.planner import Request
-from ._quantize import Model, run
-from ._settings import LayerSpec, Settings
-from .preprocess import PACT
-
-__all__ = ["QAT"]
-
-_DEFAULTS: dict[str, Any] = {
-    "weight_preprocess_type": None,
-    "activation_preprocess_type": None,
-    "weight_quantize_type": "channel_wise_abs_max",
-    "activation_quantize_type": "moving_average_abs_max",
-    "weight_bits": 8,
-    "activation_bits": 8,
-    "dtype": "int8",
-    "window_size": 10000,
-    "moving_rate": 0.9,
-    "quantizable_layer_type": ["Conv2D", "Linear"],
-    "fuse_conv_bn": False,
-    "onnx_format": True,
-}
-_WORDS = {"none": None, "null": None, "true": True, "false": False}
+from .. import _checks, _recipes
+from .._export import saving
+from .._export.api import ExportResult
+from .._export.formats import OnnxUnavailableError
+from .._imperative import aimed, layer_types
+from .._planning.planner import Request
+from .._quantize import Model, run, target_named
+from .._settings import LayerSpec, Settings
+from ..preprocess import PACT
+from ._config import completed, inputs_of_shapes
 
 
 class QAT:
     """Quantization-aware training from a PaddleSlim config.
 
     Args:
-        config: Any of PaddleSlim's keys. Values may be spelled as YAML files have them.
+        config: Any of PaddleSlim's keys, and ``target`` and ``input_shapes`` as for ``install``.
+            Values may be spelled as YAML files have them.
         weight_preprocess, act_preprocess, weight_quantize, act_quantize: Plug-ins, as for
             ``paddle_qat.quantize``. They override the config.
 
@@ -62,8 +45,10 @@ class QAT:
         weight_quantize: LayerSpec = None,
         act_quantize: LayerSpec = None,
     ) -> None:
-        self.config = config = _completed(config)
+        self.config = config = completed(config)
         _checks.check_choice("dtype", config["dtype"], ("int8", "uint8", "int16"))
+        target_named(config["target"])
+        self._example_inputs = inputs_of_shapes(config["input_shapes"])
         presets = [
             _preprocess(config, f"{kind}_preprocess_type") for kind in ("weight", "activation")
         ]
@@ -89,10 +74,27 @@ class QAT:
             folds_without_examples=_checks.check_flag("fuse_conv_bn", config["fuse_conv_bn"]),
         )
 
-    def quantize(self, model: Model, inplace: bool = True) -> Model:
-        """Quantize ``model``, or a copy of it, and return that. Make the optimizer afterwards."""
+    def quantize(
+        self,
+        model: Model,
+        inplace: bool = True,
+        *,
+        example_inputs: Any = None,
+        target: str | None = None,
+    ) -> Model:
+        """Quantize ``model``, or a copy of it, and return that. Make the optimizer afterwards.
+
+        ``example_inputs`` and ``target`` override the config's ``input_shapes`` and ``target``.
+        """
+        request = aimed(self._request, self.config["target"] if target is None else target)
+        inputs = self._example_inputs if example_inputs is None else example_inputs
+        if request.target is not None and inputs is None:
+            raise ValueError(
+                f"target={request.target.name!r} needs to see the model run. Pass example_inputs, "
+                "or put input_shapes in the config, such as [[1, 3, 224, 224]]."
+            )
         is_in_place = _checks.check_flag("inplace", inplace)
-        return run(model if is_in_place else copy.deepcopy(model), self._request, None)
+        return run(model if is_in_place else copy.deepcopy(model), request, inputs)
 
     def save_quantized_model(
         self, model: nn.Layer, path: str | os.PathLike[str], input_spec: Any = None
@@ -107,31 +109,6 @@ class QAT:
             except OnnxUnavailableError as error:
                 warnings.warn(f"{os.fspath(path)}.onnx was left out. {error}", stacklevel=2)
         return saving.save_models(model, path, input_spec, False, {})
-
-
-def _completed(config: Any) -> dict[str, Any]:
-    if not isinstance(config, (Mapping, type(None))):
-        raise TypeError(f"config must be a dict or None, got {config!r}.")
-    completed = copy.deepcopy(_DEFAULTS)
-    for key, value in (config or {}).items():
-        if key in _DEFAULTS:
-            completed[key] = _parsed(value)
-        else:
-            hint = (
-                _checks.suggestion(str(key), _DEFAULTS) or f" The keys are {', '.join(_DEFAULTS)}."
-            )
-            warnings.warn(f"The config key {key!r} is unknown, and is ignored.{hint}", stacklevel=3)
-    return completed
-
-
-def _parsed(value: Any) -> Any:
-    """YAML 1.1 reads ``1e4`` as a string, and ``1.0e+4`` as a float."""
-    if isinstance(value, str):
-        word = value.strip().lower()
-        value = _WORDS.get(word, word)
-        with contextlib.suppress(ValueError):
-            value = float(word)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _preprocess(config: dict[str, Any], key: str) -> LayerSpec:
