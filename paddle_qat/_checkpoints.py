@@ -211,7 +211,10 @@ def _refusal(problems: list[str], arrays: Mapping[str, Any], own: Mapping[str, A
 
 def _is_quantizer_key(name: str) -> bool:
     return "_site" in name and (
-        ".quantizer." in name or ".preprocess." in name or name.endswith((".format", ".runtime"))
+        ".quantizer." in name
+        or ".preprocess." in name
+        or "input_mean_site." in name
+        or name.endswith((".format", ".runtime"))
     )
 
 

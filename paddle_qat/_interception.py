@@ -24,7 +24,7 @@ from paddle import Tensor, _C_ops, nn
 
 from ._compiling import entry_point, is_tracing
 from ._ops import OPS, WITH_OPERANDS
-from ._structure import is_float_tensor
+from ._structure import is_float_tensor, made_by, maker_of
 
 Replacement = tuple[Any, str, Any]
 """A module or class, one of its names, and what to put there."""
@@ -210,6 +210,17 @@ def _recomputing(original: Any) -> Any:
     return stand_in
 
 
+@functools.lru_cache(maxsize=16)
+def _keeping_maker(original: Any) -> Any:
+    """Adaptive pooling first swaps its input for another object with the same data."""
+
+    def stand_in(x: Tensor, *args: Any) -> Tensor:
+        y, maker = original(x, *args), maker_of(x)
+        return y if maker is None else made_by(maker, y)
+
+    return stand_in
+
+
 @functools.cache
 def _spellings() -> dict[str, _Spelling]:
     """By the name in ``_C_ops``."""
@@ -274,6 +285,7 @@ def _eager_replacements() -> list[Replacement]:
     return [
         *replacements,
         *_operators(Tensor),
+        (Tensor, "_use_gpudnn", _keeping_maker(Tensor._use_gpudnn)),
         (reentrant, "apply", staticmethod(_recomputing(reentrant.apply))),
         (
             recompute,

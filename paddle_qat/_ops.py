@@ -112,12 +112,6 @@ _TABLE = (
 OPS = {op.name: op for op in _TABLE}
 BY_GRAD_NODE = {name: op for op in _TABLE for name in op.grad_nodes}
 
-ONE_SIDED = (
-    *("relu", "relu6", "leaky_relu", "hardsigmoid", "hardswish", "sigmoid", "swish"),
-    *("gelu", "mish", "softmax", "softplus"),
-)
-"""The ops whose result has little or nothing below zero."""
-
 KEEPS_GRID = ("keep", "split")
 WITH_OPERANDS = ("add", "multiply", "concat", "matmul")
 """The kinds that take several tensors on grids. Each has a layer in ``paddle_qat.wrappers``."""

@@ -47,7 +47,7 @@ class SiteInfo:
     bounds: tuple[float, float] | None = None
     """The ends that the tensor is known to lie between, as probabilities do."""
     may_saturate: bool = False
-    """Whether the target adds this weight's products in pairs, and its input is far from 0."""
+    """Whether the target adds this weight's products in pairs, in too few bits."""
 
     def __str__(self) -> str:
         return f"the {self.role} of {shown(self.layer)}"

@@ -20,6 +20,17 @@ def is_float_tensor(value: Any) -> bool:
     return value.dtype == paddle.float32 or paddle.is_floating_point(value)
 
 
+def made_by(name: str, y: Any) -> Any:
+    """``y``, labelled with the layer or op that made it."""
+    if isinstance(y, Tensor):
+        vars(y)["_paddle_qat_maker_name"] = name
+    return y
+
+
+def maker_of(x: Any) -> str | None:
+    return vars(x).get("_paddle_qat_maker_name") if isinstance(x, Tensor) else None
+
+
 def as_array(x: Tensor) -> ndarray:
     """Floats come as float32: NumPy has no bfloat16."""
     return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()

@@ -78,7 +78,7 @@ def adapt(
                 assert layer.weight_site is not None
                 layer.weight_site.enabled = False
             for layer, gathered in moments.items():
-                _watch(layer, gathered)
+                watch_input(layer, gathered.add)
             for index, call in enumerate(calls()):
                 run_batch(model, index, call)
         for layer in tqdm(share, "adapt weights", leave=False, delay=5):
@@ -103,13 +103,13 @@ def _within_budget(layers: list[WeightedWrapper]) -> Iterator[list[WeightedWrapp
         yield share
 
 
-def _watch(layer: WeightedWrapper, moments: Moments) -> None:
-    """Show ``moments`` the layer's input as it is after its quantizer."""
+def watch_input(layer: WeightedWrapper, add: Callable[[paddle.Tensor], None]) -> None:
+    """Inside ``borrowed``, show ``add`` the layer's input as it is after its quantizer."""
     name = "_attend" if isinstance(layer, QuantizedEmbedding) else "_compute"
     compute = getattr(layer, name)
 
     def watched(args: Any, kwargs: Any) -> Any:
-        moments.add(first_argument(args, kwargs))
+        add(first_argument(args, kwargs))
         return compute(args, kwargs)
 
     layer.__dict__[name] = watched

@@ -13,15 +13,16 @@ from paddle import Tensor, nn
 from .._checks import check_choice, check_flag, check_number, first_few
 from .._modes import require_quantized, sites_of
 from .._plugin import Plugin, Starter
-from .._ranks import replica_groups
+from .._ranks import gather_objects, replica_groups
 from .._snapshot import borrowed, eager, rollback_on_error
 from ..quantizers import Quantizer
 from ..wrappers._site import Site
 from ..wrappers._sync import share_starts
-from .adapting import adapt, adaptable_layers
+from .adapting import adapt, adaptable_layers, watch_input
 from .batches import Arguments, repeatable_calls, run_batch
 from .equalising import equalisable, equalise, scaled_parameters
 from .importance import Importances
+from .moments import Mean
 from .observer import Observer
 
 
@@ -75,7 +76,8 @@ def calibrate(
             observer.set_range(percentile)
         adapt(model, layers, calls)
     _warn_of_missing_ranges(model, observers)
-    if odd := [str(each.quantizer.site) for each in observers if each.has_left_out_batches]:
+    odd = [str(each.quantizer.site) for each in observers if each.has_odd_batches]
+    if odd and method in ("mse", "output"):
         warnings.warn(
             f"calibrate left out batches whose values are hundreds of times the usual, at "
             f"{first_few(odd)}. If they are real, pass method='minmax'.",
@@ -129,15 +131,24 @@ def _observe(model: nn.Layer, calls: Iterable[Arguments], method: str) -> list[O
         if isinstance(layer, Plugin) and isinstance(layer, Starter)
     ]
     waiting = [starter for starter in starters if groups and not starter.has_started()]
+    layers = (layer for layer in model.sublayers(True) if "input_mean_site" in layer._sub_layers)
+    means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
     with _observing(model, method, importances) as observers:
         for starter in waiting:
             starter.keep_samples()
+        for layer, mean in means.items():
+            watch_input(layer, mean.add)
         for index, call in enumerate(calls):
             output = run_batch(model, index, call)
             if importances is not None:
                 importances.settle(output)
     if waiting:
         share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
+    is_usual = not any(each.has_odd_batches for each in observers)
+    for layer, mean in means.items():
+        sums, counts = zip(*gather_objects((mean.sums, mean.count), groups))
+        if sum(counts) and all(gather_objects(is_usual, groups)):
+            layer.input_mean_site.store(sum(sums) / sum(counts))
     return observers
 
 

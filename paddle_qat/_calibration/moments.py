@@ -39,6 +39,30 @@ def as_weight(layer: WeightedWrapper, matrices: ndarray) -> ndarray:
     return weight.reshape(shape)
 
 
+class Mean:
+    """Only the mean, for which one mean example of each batch is enough."""
+
+    def __init__(self, layer: WeightedWrapper) -> None:
+        self._layer = layer
+        self.sums: Any = 0.0
+        self.count = 0
+
+    def add(self, x: Tensor) -> None:
+        x = x.detach().astype("float32")
+        if not x.size:
+            return
+        if isinstance(self._layer, ConvolutionWrapper):
+            with paddle.no_grad():
+                mean = _patches(self._layer, x.mean(0, keepdim=True))[0].mean(axis=1)
+        else:
+            mean = x.numpy().reshape(-1, x.shape[-1]).mean(axis=0)
+        if np.abs(mean).max() < LARGEST**0.5:
+            self.sums, self.count = (
+                self.sums + mean * np.float64(x.shape[0]),
+                self.count + x.shape[0],
+            )
+
+
 class Moments:
     def __init__(self, layer: WeightedWrapper) -> None:
         self._layer = layer

@@ -27,8 +27,8 @@ class Observer:
         self._summaries: list[ndarray] = []
 
     @property
-    def has_left_out_batches(self) -> bool:
-        return isinstance(self._tally, Tiers) and self._tally.odd_batches > 0
+    def has_odd_batches(self) -> bool:
+        return isinstance(self._tally, Tiers) and self._tally.count_odd() > 0
 
     def __call__(self, x: Tensor, sample: Tensor) -> Tensor:
         source, sample = self.quantizer.range, sample.detach()

@@ -22,7 +22,7 @@ class Tiers:
     def __init__(self) -> None:
         self._histograms: dict[int, Histogram] = {}
         self._batches: Counter[int] = Counter()
-        self.batches = self.odd_batches = 0
+        self.batches = 0
 
     def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
         magnitudes = np.abs(rows)
@@ -42,10 +42,15 @@ class Tiers:
             if self._histograms.setdefault(tier, histogram) is not histogram:
                 self._histograms[tier].merge(histogram)
 
-    def combined(self, without_odd: bool) -> Histogram:
+    def _last_usual_tier(self) -> int:
         tiers = sorted(self._batches.elements()) or [0]
-        last = tiers[len(tiers) // 2] + _ODD_TIERS if without_odd else tiers[-1]
-        self.odd_batches = sum(tier > last for tier in tiers)
+        return tiers[len(tiers) // 2] + _ODD_TIERS
+
+    def count_odd(self) -> int:
+        return sum(count for tier, count in self._batches.items() if tier > self._last_usual_tier())
+
+    def combined(self, without_odd: bool) -> Histogram:
+        last = self._last_usual_tier() if without_odd else max(self._histograms)
         whole, *others = (each for tier, each in self._histograms.items() if tier <= last)
         for other in others:
             whole.merge(other)

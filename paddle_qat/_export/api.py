@@ -237,8 +237,9 @@ def _write(
         warnings.warn(target.caution, stacklevel=2)
     layers, (integer, conversions) = named_layers(model), target.kernels()
     ran = {site for site, _ in lowered.probes}
-    unused = {str(s.info) for s in sites_of(model) if s.is_optional and s not in ran}
-    used = set(captured.layers.values())
+    unused = {str(s.info) for s in sites_of(model) if s.info.role != "weight" and s not in ran}
+    unused -= {str(site.info) for site in ran}
+    used = {captured.layer_of(op) for op in ops}
     lowered.note_float_copies(captured)
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}

@@ -8,7 +8,7 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -186,6 +186,8 @@ def _tracer_repaired() -> Iterator[None]:
         ),
         (recorder, "get", _with_distinct_names(recorder.get, tensors)),
         (paddle.jit.dy2static, "IfElse", _deciding_on_constants(tensors)),
+        # It lists the whole program at each layer, only to label ops.
+        (nn.layer.layers, "name_struct", lambda _: nullcontext()),
         (PyLayer, "apply", classmethod(_apply_inline)),
         (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,16 +23,14 @@ from .to_onnx.conversions import count_conversions
 from .to_onnx.converter import IR_VERSION, OPSET
 from .to_onnx.editing import with_outputs
 from .to_onnx.qdq import insert_qdq
-from .to_onnx.saturation import make_unsigned, saturating_weights
+from .to_onnx.saturation import make_unsigned, saturating_weights, with_exact_sums
 from .to_onnx.weights import Storage
 
 
 def _session(model: str | bytes, optimized: Path | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    if optimized is None:  # Exact sums on every processor, so that all give one verdict.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    else:
+    if optimized is not None:
         options.optimized_model_filepath = str(optimized)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -100,12 +99,18 @@ class OnnxFormat:
                 "for a file that is right there too."
             )
 
-    def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
-        session = _session(with_outputs(self._graph.model, names).SerializeToString())
+    def _run(self, model: onnx.ModelProto, names: Any, feeds: list[ndarray]) -> list[ndarray]:
+        """With exact sums, so that all processors give one verdict."""
+        if self._target.pair_sum_bits:
+            model = with_exact_sums(model, self._target.pair_sum_bits)
+        session = _session(model.SerializeToString())
         return list(session.run(names, dict(zip(self._input_names, feeds))))
 
+    def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
+        return self._run(with_outputs(self._graph.model, names), names, feeds)
+
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return list(_session(str(self._path)).run(None, dict(zip(self._input_names, feeds))))
+        return self._run(onnx.load(self._path, format="protobuf"), None, feeds)
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes

@@ -17,6 +17,7 @@ from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
+from ..wrappers._input_mean import InputMean
 from ..wrappers._merged import HeirWatch, MergedConv2D
 from ..wrappers._optimizer_watch import OptimizerWatch
 from ..wrappers._passes import ForwardPass, StepCounter
@@ -142,6 +143,8 @@ class Applier:
         if (target := self._request.target) is not None:
             check_site(target, site)
             site.aim_at(target)
+        if planned.role == "weight" and owner.layer in self._plan.integer_layers:
+            host.input_mean_site = InputMean(host)
         if planned.window is not None and isinstance(site.quantizer, Quantizer):
             site.quantizer.window = Window(*planned.window)
 
@@ -180,10 +183,14 @@ class Applier:
         layer = self._layers[name]
         if isinstance(layer, WeightedWrapper):
             info = layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
-            if planned.role != "weight" or name not in self._plan.two_sided:
+            target = self._request.target
+            if planned.role != "weight" or name not in self._plan.integer_layers or target is None:
                 return info
-            is_depthwise = layer.weight.shape[1 - layer._weight_axis] == 1
-            return dataclasses.replace(info, may_saturate=not is_depthwise)
+            # A depthwise kernel widens each product first.
+            outputs, inputs = layer.weight.shape[:2]
+            is_depthwise = inputs == 1 and getattr(layer, "_groups", None) == outputs
+            may_saturate = target.pair_sum_bits is not None and not is_depthwise
+            return dataclasses.replace(info, may_saturate=may_saturate)
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):
             bounds = (0.0, 1.0) if layer.is_probability else None

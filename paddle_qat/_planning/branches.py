@@ -68,7 +68,8 @@ class _Finder:
 
     def sum_at(self, node: Node) -> _Sum | None:
         if node not in self._sums:
-            self._sums[node] = self._examine(node) if self._calls[node.layer] == 1 else None
+            is_once = node.layer in self._layers and self._calls[node.layer] == 1
+            self._sums[node] = self._examine(node) if is_once else None
         return self._sums[node]
 
     def _operand(self, node: Node | None) -> _Sum | None:

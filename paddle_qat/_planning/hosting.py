@@ -26,6 +26,7 @@ class Hosting:
                 planned.op,
                 gate_op=planned.gate,
                 term=planned.term,
+                makers=planned.makers,
                 is_integer=planned.is_integer,
             )
             for port, planned in plan.steps.items()

@@ -63,6 +63,7 @@ class PlannedStep:
     is_integer: bool = False
     sources: list[int | None] = field(default_factory=list)
     """For each operand, the index of the site on whose grid it lies."""
+    makers: tuple[str | None, ...] = ()
     gate: str | None = None
     term: Term | None = None
 
@@ -97,8 +98,8 @@ class Plan:
     """For a call of a matmul layer, the same for its operands."""
     folds: dict[str, str] = field(default_factory=dict)
     """The BatchNorm that is folded into each weighted layer."""
-    two_sided: set[str] = field(default_factory=set)
-    """The integer layers whose input has a zero point in the middle of its grid."""
+    integer_layers: set[str] = field(default_factory=set)
+    """Those that a target has an integer kernel for."""
     sole_makers: dict[str, str] = field(default_factory=dict)
     """As in a call's ports."""
     steps: dict[Port, PlannedStep] = field(default_factory=dict)

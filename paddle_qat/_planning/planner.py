@@ -150,7 +150,7 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request, flow: Trace) -> l
 
 def _merged_layers(scope: Scope, flow: Trace) -> dict[str, str]:
     """The convolutions that a re-parameterised block's one kernel stands for, with the reason."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, branches in flow.merged.items():
         reasons |= dict.fromkeys(branches, f"{MERGED} {name!r}")
         host = name.rpartition(".")[0]

@@ -10,6 +10,7 @@ from paddle import nn
 from .._checks import suggestion
 from .._rules import Rule
 from .._settings import Settings
+from ..wrappers._input_mean import InputMean
 from ..wrappers._passes import StepCounter
 from ..wrappers._site import Site, SiteAlias
 from .plan import Port
@@ -26,7 +27,7 @@ def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
     return [
         (key, child)
         for key, child in layer._sub_layers.items()
-        if child is not None and not isinstance(child, (Site, SiteAlias, StepCounter))
+        if child is not None and not isinstance(child, (Site, SiteAlias, InputMean, StepCounter))
     ]
 
 

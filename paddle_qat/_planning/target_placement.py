@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._checks import shown
-from .._ops import ONE_SIDED, OPS
+from .._ops import OPS
 from .._plugin import Role
 from .._settings import Settings
 from .._targets import Target
@@ -26,7 +26,6 @@ class TargetPlacer:
         self._kernels = Kernels(trace, scope, plan, target)
         self._grids: dict[Node, int] = {}
         """The site on whose grid a tensor lies, up to a scale that is folded."""
-        self._one_sided: set[Node] = set()
         self._operand_sites: dict[tuple[Node, int], int] = {}
 
     def place(self) -> None:
@@ -36,22 +35,15 @@ class TargetPlacer:
             self._describe(kernel, sources)
             self._place_result(kernel, sources)
             self._note_float(kernel)
-            self._note_sides(kernel)
+            if kernel.is_layer and kernel.is_integer:
+                self._plan.integer_layers.add(kernel.head.layer)
             if reader := self._kernels.sole_reader(kernel):
                 self._plan.sole_makers[reader.head.layer] = kernel.head.layer
 
-    def _note_sides(self, kernel: Kernel) -> None:
-        is_fed_one_sided = all(source in self._one_sided for _, source in kernel.operands())
-        if kernel.is_layer and kernel.is_integer and self._target.pair_sum_bits:
-            self._plan.two_sided.update([] if is_fed_one_sided else [kernel.head.layer])
-        passes_on = kernel.head.kind in ("add", "multiply", "concat", "pool", "resample")
-        has_act = getattr(self._scope.layers[kernel.tail.layer], "_act", None) == "relu"
-        if kernel.tail.op in ONE_SIDED or has_act or (passes_on and is_fed_one_sided):
-            self._one_sided.add(kernel.tail)
-
     def _step(self, node: Node) -> PlannedStep:
         port = node.port._replace(path=())
-        return self._plan.steps.setdefault(port, PlannedStep(node.op))
+        makers = tuple(None if x is None else x.origin.name for x in node.inputs)
+        return self._plan.steps.setdefault(port, PlannedStep(node.op, makers=makers))
 
     def _add(self, role: Role, node: Node, port: Port, subjects: list[str], reason: str) -> int:
         settings, rule = self._scope.settings(*subjects), self._scope.deciding_rule(role, *subjects)

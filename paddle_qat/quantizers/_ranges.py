@@ -117,8 +117,12 @@ class PairedMinMax(MinMax):
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         assert x is not None
-        first, second = self.pairs(x.detach())
-        (low, high), sums = ops.extremes(x, self.axis), ops.extremes(first + second, 0)
+        weight, (low, high) = x.detach(), ops.extremes(x, self.axis)
+        if self.axis == 0 and x.shape[1] % 2 == 0:  # The same, without moving the weight about.
+            first, second = weight.reshape([self.channels, x.shape[1] // 2, 2, -1]).unbind(2)
+        else:
+            first, second = self.pairs(weight)
+        sums = ops.extremes(first + second, 0) if second.shape[1] else (low, high)
         return ops.minimum(low, sums[0]), ops.maximum(high, sums[1])
 
 

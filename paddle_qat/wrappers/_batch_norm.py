@@ -16,7 +16,7 @@ from paddle.nn import functional
 from .._compiling import entry_point, is_tracing
 from .._kernels import plain
 from .._recompute import as_in_first_run
-from .._structure import first_argument
+from .._structure import first_argument, made_by
 from .._threads import PerThread, lock_of
 from ._base import Wrapper, has_own_forward
 from ._passes import StepCounter, add_hook
@@ -132,7 +132,8 @@ class QuantizedBatchNorm(Wrapper):
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         with lock_of(self):
-            return self._forward(args, kwargs)
+            y = self._forward(args, kwargs)
+        return y if self._fold is None else made_by(self._fold.norm_name, y)
 
     def _forward(self, args: Any, kwargs: Any) -> Tensor:
         x = first_argument(args, kwargs)

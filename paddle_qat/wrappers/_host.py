@@ -15,6 +15,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from .._checks import first_few
 from .._compiling import entry_point, is_tracing, traceable
 from .._interception import OpCall, compute, handled_by, intercepting, is_intercepting, locate
+from .._structure import made_by
 from ._base import Wrapper
 from ._ports import Ports
 from ._steps import ByPlace, ByScript, Event, Override, Program, Step
@@ -87,9 +88,8 @@ class _Visit:
             return None
         override = self._host._overrides and self._host._overrides.get(step)
         ports = self._host._ports
-        return compute(
-            call, functools.partial(step.run, call, ports=ports, override=override or None)
-        )
+        run = functools.partial(step.run, call, ports=ports, override=override or None)
+        return made_by(step.name, compute(call, run))
 
     def recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         scripts: list[list[Event]] = []

@@ -73,7 +73,7 @@ class MergedConv2D(Twin, nn.Conv2D):
 
     def merge(self, branches: list[Branch]) -> MergedConv2D:
         shape = vars(self)["_parameters"].pop("weight").shape
-        vars(self).update(_branches=branches, _shape=shape, _pass=_Merging())
+        self.__dict__.update(_branches=branches, _shape=shape, _pass=_Merging())
         return self
 
     def listen(self) -> None:
@@ -103,7 +103,7 @@ class MergedConv2D(Twin, nn.Conv2D):
         """As for any twin."""
 
     @property
-    def bias(self) -> Tensor | None:
+    def bias(self) -> Any:
         if "_branches" not in vars(self):
             return None
         if self._heir is not None:
@@ -139,7 +139,11 @@ class MergedConv2D(Twin, nn.Conv2D):
     def on(self, x: Tensor) -> Tensor:
         """Call the layer, and merge the branches once for all that reads its weight."""
         with lock_of(self):
-            vars(self).update(weight=self.weight, bias=self.bias)
+            weight, bias = self.weight, self.bias
+            if self._pass._sum is not None and not is_tracing():  # The branches get the gradient.
+                is_frozen, weight, bias = weight.stop_gradient, weight.detach(), bias.detach()
+                weight.stop_gradient = is_frozen
+            self.__dict__.update(weight=weight, bias=bias)
             try:
                 return self(x)
             finally:

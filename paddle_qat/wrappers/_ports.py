@@ -14,7 +14,7 @@ from .._compiling import entry_point, is_tracing
 from .._interception import Place
 from .._kernels import Clip
 from .._recompute import as_in_first_run, is_recomputing
-from .._structure import Path, is_float_tensor, positional_names, replace_at
+from .._structure import Path, is_float_tensor, made_by, positional_names, replace_at
 from .._threads import PerThread
 from ._affine import Affines
 from ._call_order import CallOrder
@@ -99,7 +99,7 @@ class Ports:
 
     @entry_point
     def leave(self, layer: nn.Layer, args: Any, output: Any) -> Any:
-        return self.quantize_outputs(output)
+        return made_by(self.name, self.quantize_outputs(output))
 
     def quantize_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         call = self._next_call()

@@ -1,7 +1,7 @@
 """The functional ops of one call of a layer, and how a pass finds them again.
 
-In eager mode an op is known by its place in the source, so one that only training runs is simply
-another op. A traced program has no such places, so it must repeat the last eager pass op for op.
+In eager mode an op is known by its place in the source, or else by what made its operands.
+ A traced program has no such places, so it must repeat the last eager pass op for op.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from paddle.nn import functional
 from .._checks import first_few
 from .._interception import OpCall, Place
 from .._kernels.spec import RECTIFIERS
+from .._structure import maker_of
 from ._affine import Chain, Term
 from ._site import Site
 
@@ -40,12 +41,30 @@ class Step:
     """The chain, folded into the layer in front of it, whose last term this is."""
     sources: tuple[Site | None, ...] = ()
     """The site, here or upstream, on whose grid each operand lies."""
+    makers: tuple[str | None, ...] = ()
+    """The layer or step that makes each operand, where a pass can tell."""
     layer: nn.Layer | None = None
     """The layer that runs in place of a product with a parameter, or of a sum of branches."""
 
     def sites(self) -> list[Site]:
         own = [*(site for _, site in self.operands), self.gate, self.result]
         return [site for site in own if site is not None]
+
+    def is_spelled_again(self, call: OpCall) -> bool:
+        """Whether an op from another place in the source does the same to the same tensors."""
+        tensors = range(len(call.operands)) if self.term is None else [self.term.index]
+        if len(call.operands) != len(self.makers):
+            return False
+        if not all(
+            self.makers[i] and maker_of(call.operands[i]) == self.makers[i] for i in tensors
+        ):
+            return False
+        if self.term is None:
+            return True
+        own, other = self.term.constant, call.operands[1 - self.term.index]
+        return own is other or (
+            not isinstance(other, Tensor) and not isinstance(own, Tensor) and own == other
+        )
 
     def run(self, call: OpCall, operands: list[Any], ports: Any, override: Override | None) -> Any:
         operands = list(operands)
@@ -99,7 +118,8 @@ class Program:
         self.by_place: dict[tuple[str, Place], list[Step | None]] = {}
         for place, event in events:
             self.by_place.setdefault((event.op, place), []).append(event.step)
-        self.scripts = {False: [event for _, event in events if event.op in self.ops]}
+        self.traced = [event for _, event in events if event.op in self.ops]
+        self.scripts = {False: self.traced}
         """The last eager pass in training mode, and in eval mode."""
 
 
@@ -117,6 +137,7 @@ class ByPlace:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._counts: Counter[tuple[str, Place]] = Counter()
+        self._ran: set[Step | None] = set()
         self.script: list[Event] = []
 
     def find(self, call: OpCall, place: Place, outer: int) -> Step | None:
@@ -130,8 +151,17 @@ class ByPlace:
             if self._counts[key] > len(steps):
                 raise self._other_count(key)
             step = steps[self._counts[key] - 1]
+        elif not steps:
+            step = self._by_operands(call)
+        self._ran.add(step)
         self.script.append(Event(call.op, call.rank, step))
         return step
+
+    def _by_operands(self, call: OpCall) -> Step | None:
+        """Detectors write their heads twice, as ``forward_train`` and ``forward_eval``."""
+        events = (event for event in self._program.traced if event[:2] == (call.op, call.rank))
+        steps = (event.step for event in events if event.step and event.step not in self._ran)
+        return next((step for step in steps if step.is_spelled_again(call)), None)
 
     def _called_directly(self, op: str, inner: Place) -> tuple[str, Place] | None:
         for key, steps in self._program.by_place.items():
@@ -144,7 +174,7 @@ class ByPlace:
         missed = []
         for key, steps in self._program.by_place.items():
             if not self._counts[key]:
-                missed += [step for step in steps if step is not None]
+                missed += [step for step in steps if step is not None and step not in self._ran]
             elif self._counts[key] < len(steps) and any(steps):
                 raise self._other_count(key)
         return missed

@@ -17,7 +17,7 @@ from .._plugin import Plugin, Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._recompute import is_recomputing
 from .._settings import SETTING_NAMES, LayerSpec, Settings
-from .._structure import Path, first_argument
+from .._structure import Path, first_argument, made_by
 from .._threads import lock_of
 from ..quantizers import IntGrid, Quantizer
 from ..quantizers._formats import BoundedGrid
@@ -222,7 +222,7 @@ class WeightedWrapper(Wrapper):
                 )
             else:
                 y = self._compute(*ports.quantize_inputs(args, kwargs))
-            return ports.quantize_outputs(y)
+            return made_by(ports.name, ports.quantize_outputs(y))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold
@@ -231,7 +231,7 @@ class WeightedWrapper(Wrapper):
         if fold is not None:
             fold.is_waiting = True
         affines = self._ports.current.affines
-        is_plain = affines is None or not affines.changes_training
+        is_plain = (affines is None or not affines.changes_training) and not self._corrects_bias()
         if self.training and is_plain and (fold is None or fold.commutes):
             weight = None if self._is_aqt_mode() else site.in_one_pass(self.weight)
             if weight is not None:
@@ -243,6 +243,8 @@ class WeightedWrapper(Wrapper):
             x, residue = first_argument(args, kwargs), self._shift_in_bias()
             inputs = (x - residue.astype(x.dtype),), {}
             additions.append(self._response(weight, residue))
+        if self._corrects_bias():
+            additions.append(self._bias_correction(weights))
         operands = {"weight": weight}
         for addition in additions:
             bias, addition = operands.get("bias", self.bias), addition.astype(weight.dtype)
@@ -255,6 +257,13 @@ class WeightedWrapper(Wrapper):
         if float_y is not None or change is not None:
             fold.handover = Handover(y, float_y, change)
         return y
+
+    def _corrects_bias(self) -> bool:
+        mean = self._sub_layers.get("input_mean_site")
+        return mean is not None and mean.is_known()
+
+    def _bias_correction(self, weights: Weights) -> Tensor:
+        return self.input_mean_site.response(weights.prepared - weights.unfolded)
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
         self._ports.current.remembered = None
@@ -303,7 +312,7 @@ class WeightedWrapper(Wrapper):
         ops = backend_for(weight)
         if ops is plain or site.training or not site.is_ours_alone():
             return None
-        if self._ports.current.affines is not None:
+        if self._ports.current.affines is not None or self._corrects_bias():
             return None
         holders = [site.quantizer, *site.quantizer._sub_layers.values(), site.preprocess]
         if source is not None and (self._rounds_bias or self._is_aqt_mode()):
@@ -392,6 +401,9 @@ class WeightedWrapper(Wrapper):
         if affines.before is not None:
             response = self._response(weights.unfolded, self._shift_in_bias())
             bias = response if bias is None else bias + response
+        if self._corrects_bias():
+            correction = self._bias_correction(weights)
+            bias = correction if bias is None else bias + correction
         if self._fold is not None:
             return self._fold.bias(bias)
         if bias is None and affines.after is not None:

@@ -231,6 +231,13 @@ def test_convolutions_without_example_inputs_get_advice(onnx_path):
     assert "example_inputs" in str(paddle_qat.export(model, onnx_path, FIXED))
 
 
+@pytest.mark.parametrize("shape", [[2, 5, 16], [None, 5, 16], [None, None, 16]])
+def test_a_linear_on_tokens_runs_on_integers_whichever_sizes_are_open(onnx_path, shape):
+    model, x = nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 8)), paddle.randn([2, 5, 16])
+    result = assert_ships(calibrated(with_biases(model), x), onnx_path, x, [InputSpec(shape)])
+    assert result.integer_layers == ["0", "2"]
+
+
 def test_a_transformer_with_a_mask_and_dynamic_length(path):
     model = with_biases(nn.TransformerEncoderLayer(16, 2, 32))
     x, mask = paddle.randn([2, 5, 16]), paddle.triu(paddle.full([1, 1, 5, 5], -1e9), 1)

@@ -164,15 +164,9 @@ def test_unsupported_ops_are_listed_at_once_with_their_layers():
     }
 
 
-class Branching(nn.Layer):
-    def forward(self, x):
-        return x.exp() if x.sum() > 0 else x
-
-
 @cases(
     {
-        "control flow": (Branching(), "control flow"),
-        "pooling indices": (nn.MaxPool2D(2, return_mask=True), "result number 1"),
+        "pooling indices": (nn.AdaptiveMaxPool2D(1, return_mask=True), "result number 1"),
         "empty window": (nn.MaxPool2D(1, 2, ceil_mode=True), "wholly in the padding"),
         "batch statistics": (nn.BatchNorm2D(4, use_global_stats=False), "each batch"),
         "bicubic to one": (nn.Upsample([1, 3], mode="bicubic"), "size of 1"),

@@ -59,7 +59,7 @@ def test_inputs_that_say_nothing_do_not_make_a_layer_look_safe(model, tmp_path):
 
 
 @pytest.mark.parametrize("adapt_weights", [False, True])
-def test_a_target_trains_weights_that_cannot_saturate_on_a_two_sided_input(adapt_weights, tmp_path):
+def test_a_target_trains_weights_that_cannot_saturate(adapt_weights, tmp_path):
     model = nn.Sequential(nn.Conv2D(3, 16, 3), nn.Conv2D(16, 8, 1), nn.Flatten(), nn.Linear(288, 4))
     x = paddle.uniform([32, 3, 8, 8])
     exact = model(x)

@@ -99,7 +99,7 @@ def test_a_head_that_only_training_runs_may_borrow_a_layer(position, kind):
         paddle.seed(0)
         x = images()
         model = paddle_qat.quantize(kind(position), x)
-        for _ in range(60):
+        for _ in range(120):
             extra = model(x)[1]
         assert position is None or extra.max() > 50
         return [row["range"] for row in report(model, "sites") if row["layer"] == "relu"]

@@ -301,6 +301,30 @@ def test_an_op_that_only_training_runs_takes_no_other_ops_site():
     assert np.abs(model.extra.numpy()).max() > 100
 
 
+def test_a_head_that_is_written_once_for_training_and_once_for_evaluation():
+    class Head(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.gate, self.last = conv(), conv(), conv()
+
+        def forward_train(self, x):
+            self.penalty = (x * 3 + x.sin()).mean()
+            return self.last(F.relu(self.gate(F.adaptive_avg_pool2d(x, 1)) * 2) + x)
+
+        def forward_eval(self, x):
+            pooled = F.adaptive_avg_pool2d(x, 1)
+            return self.last(F.relu(self.gate(pooled) * 2) + x)
+
+        def forward(self, x):
+            return (self.forward_train if self.training else self.forward_eval)(self.stem(x))
+
+    model, x = paddle_qat.quantize(Head(), images(), target="onnxruntime"), images()
+    with no_warnings():
+        trained = model(x)
+        assert relative_error(model.eval()(x), trained) < 0.02
+    assert not any(row["unseen"] for row in report(model, "sites"))
+
+
 def test_a_loop_that_runs_another_number_of_times_is_refused():
     def function(m, a, b):
         for _ in range(a.shape[0]):

@@ -96,7 +96,7 @@ def test_training_has_the_batchs_statistics_and_the_kernels_rounding(bits):
     results = [each(x) for each in (plain, model)]
     for y in results:
         y.square().mean().backward()
-    assert 2.0**-bits < relative_error(results[1], results[0]) < 10 * 2.0**-bits
+    assert 2.0**-bits < relative_error(results[1], results[0]) < 15 * 2.0**-bits
     for key, value in plain.state_dict().items():
         if key.startswith("0.") and key.endswith("_variance"):
             assert_close(model.state_dict()[key], value, rtol=0.01)

@@ -60,6 +60,31 @@ def test_a_model_without_a_backward_pass_is_calibrated_with_a_warning():
     assert not any(row["unseen"] for row in report(model, "sites"))
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: conv(groups=2),
+        lambda: nn.Sequential(conv(bias_attr=False), batch_norm()),
+        lambda: nn.Linear(8, 5),
+    ],
+)
+def test_rounded_weights_do_not_move_the_mean_output(build, tmp_path):
+    def shift():
+        axes = (0, 1, 2) if isinstance(model, nn.Linear) else (0, 2, 3)
+        with paddle_qat.disabled(model):
+            exact = model(x)
+        return (model(x) - exact).mean(axes).abs().max().item()
+
+    model, x = build().eval(), images(32) + 5
+    before = [parameter.numpy() for parameter in model.parameters()]
+    uncorrected = paddle_qat.quantize(copy.deepcopy(model), x, weight_bits=4)
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime", weight_bits=4), [x])
+    assert all(any(np.array_equal(p.numpy(), old) for p in model.parameters()) for old in before)
+    assert paddle_qat.export(model, tmp_path / "m.onnx", [x]).relative_difference < 0.02
+    corrected, model = shift(), paddle_qat.calibrate(uncorrected, [x])
+    assert corrected < 0.1 * shift()
+
+
 def uneven(*between, groups=4):
     """Channels of very different sizes, which the last layer brings back to one."""
     first, last, sizes = conv(), conv(groups=groups), paddle.to_tensor([30.0, 1.0, 3.0, 0.5])

@@ -13,7 +13,14 @@ from paddle.autograd.backward_utils import ValueDict, ValueSet
 from paddle.pir import Block, Operation, Value
 
 from paddle_qat._checks import first_few
-from paddle_qat._export.capture import Captured, Names, live_ops, operands, overwritten_value
+from paddle_qat._export.capture import (
+    MARKER_ATTRIBUTE,
+    Captured,
+    Names,
+    live_ops,
+    operands,
+    overwritten_value,
+)
 from paddle_qat._export.formats import OnnxUnavailableError
 from paddle_qat._export.to_onnx import ops  # noqa: F401
 from paddle_qat._export.to_onnx.graph import (
@@ -155,6 +162,10 @@ class _Walk:
             tensor.name, self._memories[value] = graph.names.claim("state"), _Memory(tensor)
         outer, graph.nodes, own = graph.nodes, [], ValueSet(block.args())
         try:
+            require(
+                not any(op.has_attr(MARKER_ATTRIBUTE) for op in body),
+                "a quantized layer inside it; use paddle.where, or a Rule that skips the layer",
+            )
             for op in body:
                 target = overwritten_value(op)
                 require(
@@ -170,10 +181,6 @@ class _Walk:
             nodes = _needed_nodes(graph.nodes, outputs)
         finally:
             graph.nodes = outer
-        require(
-            all(node.op_type != MARKER_OP for node in nodes),
-            "a quantized layer inside it; use paddle.where, or a Rule that skips the layer",
-        )
         return Subgraph(graph.names.claim("block"), [*leading_inputs, *inputs], nodes, outputs)
 
     def _typed(self, result: Any, value: Value) -> Any:

@@ -40,7 +40,7 @@ def saturating_weights(
 
     Those inputs may be noise that leaves deep layers quiet, so made-up ones are tried as well.
     """
-    products, random = list(_products(model)), np.random.default_rng(0)
+    products, random = _risky_products(model, sum_bits), np.random.default_rng(0)
     inputs = run([product.input for product in products]) if products else []
     found = []
     for product, x in zip(products, inputs):
@@ -50,6 +50,22 @@ def saturating_weights(
         if any(_harm(product.rows, each, sum_bits) > _HARMLESS for each in (seen, made_up)):
             found.append(product.weight)
     return list(dict.fromkeys(found))
+
+
+def with_exact_sums(model: onnx.ModelProto, sum_bits: int) -> onnx.ModelProto:
+    """The model as VNNI computes it, on any processor. It is changed in place."""
+    make_unsigned(model, [product.weight for product in _risky_products(model, sum_bits)])
+    return model
+
+
+def _risky_products(model: onnx.ModelProto, sum_bits: int) -> list[_Product]:
+    largest = (2 ** (sum_bits - 1) - 1) // 255
+    return [p for p in _products(model) if np.abs(np.add(*_pairs(p.rows))).max(initial=0) > largest]
+
+
+def _pairs(rows: ndarray) -> tuple[ndarray, ndarray]:
+    weights = rows.reshape(rows.shape[0] * rows.shape[1], -1).astype(np.int16)
+    return weights[:, 0 : weights.shape[1] - 1 : 2], weights[:, 1::2]
 
 
 def make_unsigned(model: onnx.ModelProto, names: list[str]) -> None:
@@ -99,10 +115,9 @@ def _made_up(zero_point: int, channels: int, random: np.random.Generator) -> nda
 def _harm(rows: ndarray, x: ndarray, sum_bits: int) -> float:
     """One position stands for all the taps of a window, which overstates it a little."""
     rows = rows[:, :: 1 + rows.size // _WEIGHTS_TRIED]
-    groups, outputs, taps, channels = rows.shape
-    limit, length = 2 ** (sum_bits - 1) - 1, taps * channels
-    weights = rows.reshape(groups * outputs, length).astype(np.float32)
-    first, second = weights[:, 0 : length - 1 : 2], weights[:, 1::2]
+    _, outputs, _, channels = rows.shape
+    limit = 2 ** (sum_bits - 1) - 1
+    first, second = (side.astype(np.float32) for side in _pairs(rows))
     row, pair = np.nonzero(np.abs(first + second) * 255 > limit)
     if not len(row) or not len(x):
         return 0.0
@@ -112,5 +127,5 @@ def _harm(rows: ndarray, x: ndarray, sum_bits: int) -> float:
         sums = part[:, columns[0]] * first[row, pair] + part[:, columns[1]] * second[row, pair]
         lost = np.add.reduceat(sums - sums.clip(-limit, limit), row_starts, axis=1)
         squares += float(np.square(lost, dtype=np.float64).sum())
-    rounding = float(np.square(weights, dtype=np.float64).sum()) / 12
+    rounding = float(np.square(rows, dtype=np.float64).sum()) / 12
     return float(np.sqrt(squares / len(x) / rounding))

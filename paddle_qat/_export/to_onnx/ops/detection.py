@@ -20,7 +20,7 @@ def _count_up_to(g: Graph, size: int | Tensor, dtype: str = "int64") -> Tensor:
 
 def _suppress(g: Graph, boxes: Tensor, scores: Tensor, *thresholds: float) -> Tensor:
     """Rows of image, class and box, in that order and then by falling score."""
-    limits = (np.float32([threshold]) for threshold in thresholds)
+    limits = (np.array([threshold], np.float32) for threshold in thresholds)
     kept = g.emit("NonMaxSuppression", boxes, scores, [sys.maxsize], *limits)
     kept.dtype = np.dtype("int64")
     return kept
@@ -78,7 +78,7 @@ def multiclass_nms(
         values, indices = _best(g, candidates, nms_top_k, count)
         candidates = _all_but(g, scores, indices, values)
     # In pixels, Paddle counts both ends of a side.
-    corners = boxes if normalized else g.emit("Add", boxes, np.float32([0, 0, 1, 1]))
+    corners = boxes if normalized else g.emit("Add", boxes, np.array([0, 0, 1, 1], np.float32))
     kept = _suppress(g, corners, candidates, nms_threshold, score_threshold)
 
     nothing = g.emit("Expand", g.constant(-np.inf, scores.dtype), g.emit("Shape", scores))

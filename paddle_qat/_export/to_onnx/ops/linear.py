@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from paddle_qat._export.to_onnx.graph import (
+    MARKER_OP,
     BiasSlot,
     Graph,
     Tensor,
 )
 from paddle_qat._export.to_onnx.registry import converts
+from paddle_qat._ops import KEEPS_GRID, onnx_types
 
 
 @converts("matmul", "bmm", "mv")
@@ -20,7 +22,28 @@ def matmul(
     if x.rank == y.rank == 2 and x.is_float:
         flags = {"transA": int(transpose_x), "transB": int(transpose_y)}
         product.bias_slot = BiasSlot(1, g.layer, lambda bias: g.emit("Gemm", x, y, bias, **flags))
+    elif x.rank > 2 == y.rank and not (transpose_x or transpose_y) and _are_quantized(x, y):
+        product.bias_slot = BiasSlot(x.rank - 1, g.layer, lambda bias: _by_rows(g, x, y, bias))
     return product
+
+
+def _are_quantized(x: Tensor, weight: Tensor) -> bool:
+    while x.node is not None and x.node.op_type in onnx_types(*KEEPS_GRID):
+        x = x.node.input(0)
+    is_on_grid = (
+        x.node is not None and x.node.op_type == MARKER_OP and x.node.input(0).made_by(MARKER_OP)
+    )
+    return bool(is_on_grid and weight.made_by(MARKER_OP))
+
+
+def _by_rows(g: Graph, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Only Gemm has the bias inside its integer kernel."""
+    rows = g.emit("Gemm", g.emit("Reshape", x, [-1, weight.shape[0]]), weight, bias)
+    leading = g.sizes(x)[:-1]
+    is_open = [isinstance(size, Tensor) for size in leading]
+    if sum(is_open) == 1:
+        leading[is_open.index(True)] = -1
+    return g.emit("Reshape", rows, [*leading, weight.shape[1]])
 
 
 def _swap_last(g: Graph, x: Tensor) -> Tensor:
