@@ -26,6 +26,7 @@ from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture, live_ops
 from .check import ExportMismatchError, check
+from .choices import probing_choices
 from .formats import Format, PaddleFormat, onnx_format
 from .lowering import lower, use_plain_batch_norm
 
@@ -216,7 +217,8 @@ def _write(
 ) -> ExportResult:
     with borrowed(model):
         lowered = lower(model, target.form)
-        captured = capture(model, arguments)
+        with probing_choices(lowered.probes):
+            captured = capture(model, arguments)
     files = target.write(captured, path, checks[0])
 
     ops = live_ops(captured.program, captured.outputs)
@@ -236,7 +238,7 @@ def _write(
     if target.caution:
         warnings.warn(target.caution, stacklevel=2)
     layers, (integer, conversions) = named_layers(model), target.kernels()
-    ran = {site for site, _ in lowered.probes}
+    ran = {site for site, _ in lowered.probes if not isinstance(site, str)}
     unused = {str(s.info) for s in sites_of(model) if s.info.role != "weight" and s not in ran}
     unused -= {str(site.info) for site in ran}
     used = {captured.layer_of(op) for op in ops}

@@ -20,6 +20,7 @@ from .._modes import disabled, sites_of
 from .._snapshot import borrowed
 from .._structure import as_array
 from ..wrappers._site import Site
+from .choices import operands_through
 from .formats import Format, Probes
 from .lowering import Probe
 
@@ -96,7 +97,8 @@ def check(
         follower = _Follower(results, tolerance)
         for site in sites_of(model):
             site.register_forward_post_hook(follower.follow)
-        followed = run_model()
+        with operands_through(follower.follow_choice):
+            followed = run_model()
     if chooses:
         _check_rows(outputs, followed, tolerance)
         return gaps
@@ -170,6 +172,14 @@ class _Follower:
         self._results, self._tolerance = results, tolerance
         self._runs: Counter[Site] = Counter()
         self.last: Site | None = None
+
+    def follow_choice(self, key: Probe, x: Tensor) -> Tensor:
+        shipped = self._results.get(key)
+        if shipped is None:
+            return x
+        if difference([shipped], [as_array(x)])[1] > self._tolerance:
+            raise ExportMismatchError(f"they part before {key[0]}")
+        return paddle.to_tensor(shipped, place=x.place).astype(x.dtype)
 
     def follow(self, site: Site, args: Any, y: Tensor) -> Tensor:
         shipped = self._results.get((site, self._runs[site]))

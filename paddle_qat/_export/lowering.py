@@ -7,7 +7,7 @@ import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 import paddle
@@ -39,8 +39,8 @@ from .chains import Chains
 from .forms import Grid, PlainForm
 from .integers import IntegerWeight, Shipped, ship, ship_weight
 
-Probe = tuple[Site, int]
-"""A site, and how often it had run before."""
+Probe = tuple[Union[Site, str], int]
+"""A site or an op that chooses, and how often it had run before."""
 
 
 @dataclass

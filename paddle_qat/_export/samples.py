@@ -81,7 +81,11 @@ def generate(model: nn.Layer, arguments: list[Any]) -> list[list[ndarray]]:
     samples: list[list[ndarray]] = []
     errors = []
     for size in sizes:
-        feeds = [_random(spec, 1 if samples else 2, size, ends, rng) for spec in specs]
+        # Beside an image, a flat input is its size or scale, which must be positive.
+        ranges = ((0.5, 1.5) if is_image and len(spec.shape) < 3 else ends for spec in specs)
+        feeds = [
+            _random(spec, 1 if samples else 2, size, own, rng) for spec, own in zip(specs, ranges)
+        ]
         try:
             with disabled(model):
                 call(model, arguments, feeds)

@@ -151,6 +151,33 @@ def test_a_whole_detector(name, tmp_path):
     assert len(result.integer_layers) == (2 if name == "m.onnx" else 0)
 
 
+class NearTies(nn.Layer):
+    def __init__(self, choose):
+        super().__init__()
+        self.conv, self.choose = conv(), choose
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.choose(y, (y.exp() * (-y).exp()).flatten(2))  # All 1, but for rounding.
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda y, scores: paddle.argmax(scores, 1),
+        lambda y, scores: suppressed(y.flatten(2).transpose([0, 2, 1]), scores * 9 - 9, keep=9)[0],
+    ],
+)
+def test_a_choice_between_scores_that_all_but_tie_is_no_fault(choose, tmp_path):
+    assert paddle_qat.export(NearTies(choose), tmp_path / "m.onnx", [images()]).difference > 0.1
+
+
+def test_scores_that_differ_before_a_choice_are_a_fault(tmp_path):
+    model = NearTies(lambda y, scores: paddle.argmax(y if paddle.in_dynamic_mode() else -y, 1))
+    with pytest.raises(export_check.ExportMismatchError, match="they part before argmax"):
+        paddle_qat.export(model, tmp_path / "m.onnx", [images()])
+
+
 def test_detections_may_come_in_another_order_but_must_be_the_same_ones():
     found = np.random.rand(40, 6).astype("float32")
     export_check._check_rows([found[::-1]], [found[:-2]], 1e-3)

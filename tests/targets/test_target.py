@@ -1,9 +1,13 @@
 """A target is checked when it is given, and stays with the model."""
 
 import dataclasses
+import json
+from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
-from helpers import assert_same, assert_state, images, state_of, structure_of
+from helpers import assert_close, assert_same, assert_state, images, state_of, structure_of
 from target_models import Gated, aimed
 
 import paddle_qat
@@ -46,6 +50,17 @@ def test_a_checkpoint_loads_into_a_model_of_its_target():
     result = paddle_qat.load_state_dict(other, model.state_dict())
     assert result.ignored == result.missing == []
     assert_same(other(x), model(x))
+
+
+def test_a_stored_checkpoint_of_the_target_opens_whole():
+    stored = json.loads(
+        (Path(__file__).parents[1] / "checkpoints" / "onnxruntime_1.json").read_text()
+    )
+    x = paddle.to_tensor(stored["input"])
+    model = paddle_qat.quantize(Gated(), x, target="onnxruntime").eval()
+    result = paddle_qat.load_state_dict(model, {k: np.array(v) for k, v in stored["state"].items()})
+    assert result.ignored == result.missing == []
+    assert_close(model(x), stored["output"], atol=1e-5)
 
 
 @pytest.mark.parametrize("targets", [("onnxruntime", None), (None, "onnxruntime")])

@@ -20,6 +20,9 @@ def _count_up_to(g: Graph, size: int | Tensor, dtype: str = "int64") -> Tensor:
 
 def _suppress(g: Graph, boxes: Tensor, scores: Tensor, *thresholds: float) -> Tensor:
     """Rows of image, class and box, in that order and then by falling score."""
+    # A box that is inside out has no area for Paddle, where ONNX would turn it round.
+    low = _part(g, boxes, 0, 2)
+    boxes = g.emit("Concat", low, g.emit("Max", low, _part(g, boxes, 2, 4)), axis=-1)
     limits = (np.array([threshold], np.float32) for threshold in thresholds)
     kept = g.emit("NonMaxSuppression", boxes, scores, [sys.maxsize], *limits)
     kept.dtype = np.dtype("int64")
