@@ -60,7 +60,7 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
 
 def is_right(text: str, line: Line) -> bool:
     """PaddleOCR scores whole lines, and leaves spaces out."""
-    return text.replace(" ", "") == line.text.replace(" ", "")
+    return "".join(text.split()) == "".join(line.text.split())
 
 
 def compare(files: dict[str, Path], lines: list[Line], alphabet: list[str]) -> str:

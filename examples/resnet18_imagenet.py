@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime
 import paddle
 from huggingface_hub import hf_hub_download
+from image_files import open_rgb
 from paddle import nn
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file
@@ -43,14 +44,7 @@ def load_resnet18() -> nn.Layer:
 
 
 def read_photograph(path: Path) -> np.ndarray:
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # Converting 16-bit grey would clip it to white.
-                image = Image.fromarray((np.asarray(image) // 256).astype("uint8"))
-            image = ImageOps.fit(image.convert("RGB"), (SIZE, SIZE), Image.Resampling.BICUBIC)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read as an image ({error}). Remove it.") from None
+    image = ImageOps.fit(open_rgb(path), (SIZE, SIZE), Image.Resampling.BICUBIC)
     return ((np.asarray(image, "float32") / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
+from image_files import open_rgb
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 HEIGHT, WIDTH = 48, 320
 LARGEST_LABEL_FILE = 256 << 20
@@ -22,23 +23,11 @@ class Line(NamedTuple):
 
     def pixels(self) -> np.ndarray:
         """``[3, 48, 320]`` as PaddleOCR feeds it: BGR from -1 to 1, with zeros on the right."""
-        image = _open(self.image) if isinstance(self.image, Path) else self.image
+        image = open_rgb(self.image) if isinstance(self.image, Path) else self.image
         width = int(np.clip(np.ceil(HEIGHT * image.width / image.height), 1, WIDTH))
         rgb = np.asarray(image.resize((width, HEIGHT), Image.Resampling.BILINEAR), "float32")
         bgr = rgb.transpose(2, 0, 1)[::-1] / 127.5 - 1
         return np.pad(bgr, [(0, 0), (0, 0), (0, WIDTH - width)])
-
-
-def _open(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # Converting 16-bit grey would clip it to white.
-                image = Image.fromarray((np.asarray(image) // 256).astype("uint8"))
-            paper = Image.new("RGBA", image.size, "white")
-            return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read as an image ({error}).") from None
 
 
 def read_label_file(path: Path, folder: Path | None = None) -> list[Line]:
@@ -56,10 +45,14 @@ def read_label_file(path: Path, folder: Path | None = None) -> list[Line]:
         if not row.strip():
             continue
         name, tab, text = row.lstrip().partition("\t")
-        if not tab or "\0" in row:
+        if not tab or "\t" in text.strip() or "\0" in row:
             raise ValueError(
                 f"Line {number} of {path} must be an image's path, a tab and its text, in UTF-8. "
                 f"It is {row[:80]!r}."
+            )
+        if name.startswith('"') or (text.startswith('"') and '""' in text):
+            raise ValueError(
+                f"Line {number} of {path} is quoted as in a CSV file. Save it without quoting."
             )
         if text.startswith('[{"'):
             raise ValueError(f"{path} labels boxes, for a detector. Give a recogniser's labels.")

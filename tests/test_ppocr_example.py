@@ -58,6 +58,8 @@ def test_a_label_file_as_people_save_it(labels, saved):
     [
         (b"crops/line 0.png words", "Line 1 .* a tab"),
         ("crops/line 0.png\t\u4e2d".encode("gbk"), "not UTF-8"),
+        (b"crops/line 0.png\tword\tremark", "Line 1 .* a tab"),
+        (b'crops/line 0.png\t"a ""word"""', "quoted as in a CSV"),
         (b"line 0.png\tword", "no file.*--data-dir"),
         (b'crops/line 0.png\t[{"transcription": "a"}]', "for a detector"),
         (b"crops/line 0.png\ta\ncrops/line 0.png\ta", "at least two"),

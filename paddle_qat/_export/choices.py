@@ -21,7 +21,10 @@ from .capture import Marker
 Key = tuple[str, int]
 """An op's name, and how many float operands its calls had before this one."""
 
-_CHOOSERS = ((_C_ops, "multiclass_nms3"), (_C_ops, "nms"), (_C_ops, "topk"), (paddle, "argmax"))
+_CHOOSERS = (
+    *((_C_ops, name) for name in ("matrix_nms", "multiclass_nms3", "nms", "topk")),
+    (paddle, "argmax"),
+)
 
 
 @contextmanager

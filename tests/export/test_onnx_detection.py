@@ -36,6 +36,23 @@ def test_multiclass_nms(options):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_gaussian": True, "background_label": -1},
+        {"normalized": False, "nms_top_k": 6, "keep_top_k": 8},
+    ],
+    ids=str,
+)
+def test_matrix_nms(options):
+    def suppress(boxes, scores):
+        settings = {"nms_top_k": -1, "keep_top_k": -1, "return_index": True} | options
+        return ops.matrix_nms(as_boxes(boxes), F.sigmoid(scores), 0.3, 0.2, **settings)
+
+    check(suppress, [BATCH, (30, 17), 4], [BATCH, 3, (30, 17)], tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
     "options", [{}, {"clip_bbox": False, "scale_x_y": 1.1}, {"iou_aware": True}], ids=str
 )
 def test_yolo_box(options):

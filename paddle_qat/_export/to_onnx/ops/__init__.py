@@ -14,4 +14,5 @@ from paddle_qat._export.to_onnx.ops import (  # noqa: F401
     reduction,
     resampling,
     shape,
+    suppression,
 )
