@@ -242,11 +242,14 @@ def _with_distinct_names(record: Callable[..., Value], tensors: ValueDict) -> Ca
         if id(tensor) not in names:
             names[id(tensor)] = taken.claim(own_name or "constant")
         tensor.name = names[id(tensor)]
+        # For each new parameter Paddle copies all that the startup program has, so it gets none.
+        startup = paddle.pir.core.switch_startup_program(paddle.pir.Program())
         try:
             value = record(program, tensor)
             tensors[value] = tensor
             return value
         finally:
+            paddle.pir.core.switch_startup_program(startup)
             tensor.name = own_name
 
     return record_renamed

@@ -53,7 +53,7 @@ class CallOrder:
         """The number of traced calls that the pass made."""
         made, seen = self.made, self._seen
         self.begin()
-        if not succeeded or not seen or is_tracing():
+        if not succeeded or all(place is None for place in seen):
             return made
         self._is_plain = len(seen) == made == self._count
         if self._is_plain:
