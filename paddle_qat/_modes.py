@@ -11,7 +11,12 @@ from paddle import nn
 from ._checks import check_model
 from ._plugin import Plugin
 from .wrappers._batch_norm import freeze_statistics, is_batch_norm
+from ._targets import Target
 from .wrappers._site import Site
+
+
+def target_of(model: nn.Layer) -> Target | None:
+    return next((site.target for site in sites_of(model) if site.target), None)
 
 
 def sites_of(model: nn.Layer) -> list[Site]:

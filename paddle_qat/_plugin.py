@@ -48,6 +48,10 @@ class SiteInfo:
     """The ends that the tensor is known to lie between, as probabilities do."""
     may_saturate: bool = False
     """Whether the target adds this weight's products in pairs, in too few bits."""
+    pairs_channels: bool = False
+    """Whether both products of such a pair are of one position of the kernel."""
+    symmetric: bool = False
+    """Whether the target has no zero point for this tensor."""
 
     def __str__(self) -> str:
         return f"the {self.role} of {shown(self.layer)}"

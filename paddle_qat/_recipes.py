@@ -43,12 +43,12 @@ def _default_weight(site: SiteInfo) -> Quantizer:
     grid = IntGrid(site.bits, narrow=True)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned(), per_channel=True)
-    ends = PairedMinMax() if site.may_saturate else MinMax()
+    ends = PairedMinMax(site.pairs_channels) if site.may_saturate else MinMax()
     return Quantizer(grid, ends, per_channel=True, gradient="identity")
 
 
 def _default_activation(site: SiteInfo, momentum: float = 0.9) -> Quantizer:
-    grid = IntGrid(site.bits, symmetric=False)
+    grid = IntGrid(site.bits, symmetric=site.symmetric)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned())
     # Nudging the zero point can push a batch's own extreme half a step out of the range.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from paddle import nn
 
@@ -18,12 +19,18 @@ class Target:
     recipes: tuple[str, ...]
     weight_bits: range
     activation_bits: range
+    zero_points: Literal["any", "none", "behind_relu"]
+    """With ``"behind_relu"``, what a ReLU made is unsigned and all else is symmetric."""
 
     integer_layers: tuple[type, ...]
     integer_ops: tuple[str, ...]
     """Names from the op table. ``"scale"`` stands for any scale and shift by a scalar."""
     float_results: tuple[str, ...]
-    """The kinds of product whose integer kernel can return float. A Linear is a matmul."""
+    """The kinds of op whose integer kernel can return float. A Linear is a matmul."""
+    adds_residuals: bool
+    """Whether its only sums are those that a convolution makes with its own unrounded result."""
+    one_grid_per_tensor: bool
+    """Whether all readers of a tensor get it rounded, once one of them does."""
     fused_ops: tuple[str, ...]
     """What an integer kernel does on the way out, so that only their result is rounded."""
     gates: tuple[tuple[str, str], ...]
@@ -38,6 +45,15 @@ class Target:
     """What the runtime calls the kernels of ``integer_layers`` once it has optimised a file."""
     pair_sum_bits: int | None
     """On some of its processors, two products by signed weights are added in so many bits."""
+    pairs_channels: bool
+    """Whether both products of such a pair are of one position of the kernel."""
+    opset: int | None
+    """That of its ONNX files, or ``None`` if it reads Paddle's own."""
+
+    @property
+    def rounds_outputs(self) -> bool:
+        """Whether a convolution runs on integers only if its result is integers too."""
+        return "convolution" not in self.float_results
 
     def __reduce__(self) -> tuple[object, ...]:
         return _named, (self.name,)
@@ -50,12 +66,15 @@ ONNX_RUNTIME = Target(
     recipes=("default", "paddle", "tensorflow"),
     weight_bits=range(1, 9),
     activation_bits=range(2, 9),
+    zero_points="any",
     integer_layers=(nn.Conv1D, nn.Conv2D, nn.Conv3D, nn.Linear),
     integer_ops=(
         *("add", "multiply", "scale", "concat", "avg_pool", "matmul"),
         *("hardsigmoid", "sigmoid", "leaky_relu"),
     ),
     float_results=("matmul",),
+    adds_residuals=False,
+    one_grid_per_tensor=False,
     fused_ops=("relu", "relu6", "clip"),
     gates=(("hardswish", "hardsigmoid"), ("swish", "sigmoid")),
     gate_bits=8,
@@ -66,9 +85,53 @@ ONNX_RUNTIME = Target(
         *("QGemm", "QLinearConv", "QLinearMatMul"),
     ),
     pair_sum_bits=16,
+    pairs_channels=False,
+    opset=21,
 )
 
-TARGETS = {target.name: target for target in (ONNX_RUNTIME,)}
+# It takes activations, scales and shifts into the convolution in front of them, in float.
+OPENVINO = replace(
+    ONNX_RUNTIME,
+    name="openvino",
+    number=2,
+    integer_ops=("add", "concat", "matmul"),
+    float_results=("add", "convolution", "matmul"),
+    adds_residuals=True,
+    gates=(),
+    rounds_bias=False,
+    integer_kernels=("Convolution", "Deconvolution", "FullyConnected", "MatMul"),
+    pairs_channels=True,
+)
+
+TENSORRT = replace(
+    OPENVINO,
+    name="tensorrt",
+    number=3,
+    recipes=("default", "paddle"),
+    zero_points="none",
+    integer_kernels=(),
+    pair_sum_bits=None,
+    opset=17,
+)
+
+# It takes the ranges from the file and rounds again by itself, always to 8 bits.
+PADDLE = replace(
+    TENSORRT,
+    name="paddle",
+    number=4,
+    weight_bits=range(8, 9),
+    activation_bits=range(8, 9),
+    zero_points="behind_relu",
+    integer_layers=(nn.Conv2D, nn.Linear),
+    integer_ops=("add", "concat"),
+    float_results=("convolution", "matmul"),
+    one_grid_per_tensor=True,
+    fused_ops=("relu", "relu6"),
+    integer_kernels=("conv2d", "fc", "fused_conv2d", "fused_matmul"),
+    opset=None,
+)
+
+TARGETS = {target.name: target for target in (ONNX_RUNTIME, PADDLE, OPENVINO, TENSORRT)}
 
 
 def _named(name: str) -> Target:

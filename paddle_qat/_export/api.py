@@ -15,9 +15,9 @@ import paddle
 from numpy import ndarray
 from paddle import nn
 
-from .._checks import check_flag, check_model, first_few
+from .._checks import check_model, first_few
 from .._files import publish, staging_folder
-from .._modes import notice_edits, sites_of
+from .._modes import notice_edits, sites_of, target_of
 from .._planning.scope import named_layers
 from .._snapshot import Snapshot, borrowed, eager
 from ..quantizers import DSQ, Quantizer
@@ -25,13 +25,13 @@ from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture, live_ops
-from .check import ExportMismatchError, check
+from .check import ExportMismatchError, check, check_deployed
 from .choices import probing_choices
-from .formats import Format, PaddleFormat, onnx_format
+from .format_choice import choose_format
+from .formats import Format, UnwritableError
 from .lowering import lower, use_plain_batch_norm
-
-# What an earlier Paddle export may have left, which the loaders would pick up.
-_PADDLE_SUFFIXES = (".pdiparams", ".pdiparams.info")
+from .paddle_format import PaddleFormat
+from .runners.isolated import RunnerError
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ExportResult:
     relative_difference: float
     """The same, over the largest value of that output."""
     integer_layers: list[str]
-    """The layers that ONNX Runtime, on this machine, runs as integer kernels."""
+    """The layers that the target runs as integer kernels on this machine."""
     float_layers: list[str]
     """The other convolutions and Linear layers."""
     float_sites: dict[str, str]
@@ -89,6 +89,7 @@ def export(
     *,
     inputs: Any = None,
     signed_weights: bool | None = None,
+    opset: int | None = None,
 ) -> ExportResult:
     """Write ``model`` for inference, run the file beside it, and return what was found.
 
@@ -96,23 +97,22 @@ def export(
 
     Args:
         path: An ONNX file if it ends in ``.onnx``. Otherwise the prefix of a Paddle inference
-            model, which is as small but no faster than float.
+            model. That runs on integers if the model's target is ``"paddle"``, and is otherwise
+            small but no faster than float.
         input_spec: An ``InputSpec`` or an example tensor for each argument of ``forward``.
             A size of ``None`` is dynamic; an example tensor fixes every size.
         inputs: Real inputs for the check. By default the example tensors, or random ones.
         signed_weights: Whether 8-bit weights are int8 or uint8. int8 is faster, but on x86
             without VNNI its sums saturate in some layers. By default only those get uint8.
+        opset: That of an ONNX file, from 13 to 21. By default 21, or 17 for TensorRT.
 
     Example:
         >>> result = export(model, "model.onnx", [paddle.static.InputSpec([None, 1, 28, 28])])
     """
     check_model(model)
-    if signed_weights is not None:
-        check_flag("signed_weights", signed_weights)
-    target = check_path(path)
-    is_onnx = target.suffix.lower() == ".onnx"
-    targets = {target.name: onnx_format(model, signed_weights) if is_onnx else PaddleFormat()}
-    return export_all(model, target.parent, targets, input_spec, inputs)[0]
+    path = check_path(path)
+    name, chosen = choose_format(model, path, signed_weights, opset)
+    return export_all(model, path.parent, {name: chosen}, input_spec, inputs)[0]
 
 
 def check_path(path: Any) -> Path:
@@ -152,11 +152,7 @@ def _export_all(
             _write(model, target, staging / name, arguments, checks)
             for name, target in targets.items()
         ]
-        stale = [
-            name + suffix
-            for name, target in targets.items()
-            for suffix in (_PADDLE_SUFFIXES if isinstance(target, PaddleFormat) else ())
-        ]
+        stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
         publish([file for result in results for file in result.files], folder, stale)
     for result in results:
         result.files[:] = [folder / file.name for file in result.files]
@@ -228,13 +224,20 @@ def _write(
         run_model = functools.partial(samples.call, model, arguments, feeds)
         with eager():
             try:
-                return check(model, run_model, target, lowered.probes, feeds, chooses)
+                gaps = check(model, run_model, target, lowered.probes, feeds, chooses)
             except ExportMismatchError:
                 if not target.run_more_plainly():
                     raise
-            return check(model, run_model, target, lowered.probes, feeds, chooses)
+                gaps = check(model, run_model, target, lowered.probes, feeds, chooses)
+            return check_deployed(model, run_model, target, feeds, chooses) or gaps
 
-    gaps = [compare(feeds) for feeds in checks]
+    try:
+        gaps = [compare(feeds) for feeds in checks]
+    except RunnerError as error:
+        raise UnwritableError(
+            f"{target.runtime} cannot run this model ({error}). Nothing was written. "
+            "Try another version of it, or target='onnxruntime'."
+        ) from None
     if target.caution:
         warnings.warn(target.caution, stacklevel=2)
     layers, (integer, conversions) = named_layers(model), target.kernels()
@@ -255,8 +258,7 @@ def _write(
         float_layers=[name for name in weighted if name not in integer],
         float_sites={k: why for k, why in lowered.float_sites.items() if k not in unused},
         conversions=conversions,
-        advice=target.caution
-        or target.remark
+        advice="\n".join(filter(None, (target.caution, target.remark)))
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )
 
@@ -264,8 +266,9 @@ def _write(
 def _advice(target: Format, float_layers: list[nn.Layer]) -> str | None:
     wrapped = [layer for layer in float_layers if isinstance(layer, WeightedWrapper)]
     if wrapped and isinstance(target, PaddleFormat):
-        return "This format is smaller than float, not faster. For speed, export to .onnx."
-    if any(isinstance(layer, nn.Conv2D) and not layer._rounds_bias for layer in wrapped):
+        return "This format is smaller than float, not faster. For speed, quantize with a target."
+    convolutions = [layer for layer in wrapped if isinstance(layer, nn.Conv2D)]
+    if any(not (layer._rounds_bias or target_of(layer)) for layer in convolutions):
         return (
             "Convolutions need quantized outputs to run on integers: give quantize example_inputs."
         )

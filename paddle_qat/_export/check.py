@@ -29,6 +29,8 @@ _TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 2e-2
 
 _STRAY_ROWS = 0.1
+# Two roundings that are independent differ by 1.4 times the error of each.
+_DEPLOYED_SLACK = 2.0
 
 Run = Callable[[], list[ndarray]]
 
@@ -114,6 +116,36 @@ def check(
         if gaps[1] > noise:
             raise ExportMismatchError(f"its outputs are off by {gaps[1]:.1%} of the largest")
     return gaps
+
+
+def check_deployed(
+    model: nn.Layer, run_model: Run, written: Format, feeds: list[ndarray], chooses: bool
+) -> tuple[float, float] | None:
+    """The differences of the target's own kernels, if ``check`` has only simulated those.
+
+    They cannot be followed site by site, since extra outputs change what a runtime fuses. So the
+    measure is what quantizing does to the outputs.
+    """
+    deployed = written.run_deployed(feeds)
+    if deployed is None:
+        return None
+    expected = run_model()
+    with disabled(model):
+        unquantized = run_model()
+    pairs = [_paired(y, expected) if chooses else (y, expected) for y in (deployed, unquantized)]
+    gaps = difference(*pairs[0])
+    gap, noise = (_relative_norm(*pair) for pair in pairs)
+    if gap > _TOLERANCE + _DEPLOYED_SLACK * noise:
+        written.caution = (
+            f"On this processor {written.runtime} is {gap:.1%} off the model, while quantizing "
+            f"moves the outputs by {noise:.1%}. Measure the file's own accuracy before you ship it."
+        )
+    return gaps
+
+
+def _relative_norm(actual: list[ndarray], expected: list[ndarray]) -> float:
+    pairs = [[np.nan_to_num(y.astype(np.float64)) for y in pair] for pair in zip(actual, expected)]
+    return max(float(np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30)) for a, b in pairs)
 
 
 def _nearest_rows(rows: ndarray, among: ndarray) -> ndarray:

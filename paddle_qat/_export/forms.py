@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Union
 
 import numpy as np
 import paddle
@@ -39,6 +40,9 @@ class WeightMark:
 class BiasMark:
     bias: Bias
     weight: IntegerWeight
+
+
+Marks = dict[str, Union[Grid, WeightMark, BiasMark]]
 
 
 class PlainForm:
@@ -89,7 +93,7 @@ class MarkedForm(PlainForm):
     """Markers, which become QuantizeLinear and DequantizeLinear nodes in ONNX."""
 
     def __init__(self) -> None:
-        self.marks: dict[str, Grid | WeightMark | BiasMark] = {}
+        self.marks: Marks = {}
 
     def _marker(self, mark: Grid | WeightMark | BiasMark) -> Marker:
         marker = Marker()

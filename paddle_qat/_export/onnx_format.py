@@ -13,23 +13,28 @@ from numpy import ndarray
 from onnx import TensorProto, helper
 
 from .._checks import first_few
-from .._targets import Target
+from .._targets import ONNX_RUNTIME, Target
 from .capture import Captured
-from .formats import Kernels, Probes
-from .forms import MarkedForm, PlainForm, WeightMark
+from .formats import Format, Kernels, Probes
+from .forms import MarkedForm, WeightMark
 from .lowering import Probe
 from .to_onnx import convert
 from .to_onnx.conversions import count_conversions
 from .to_onnx.converter import IR_VERSION, OPSET
 from .to_onnx.editing import with_outputs
+from .to_onnx.opsets import lower_opset
 from .to_onnx.qdq import insert_qdq
 from .to_onnx.saturation import make_unsigned, saturating_weights, with_exact_sums
 from .to_onnx.weights import Storage
 
 
-def _session(model: str | bytes, optimized: Path | None = None) -> onnxruntime.InferenceSession:
+def _session(
+    model: str | bytes, optimized: Path | None = None, fuses: bool = True
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if optimized is not None:
         options.optimized_model_filepath = str(optimized)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -56,30 +61,29 @@ def _can_unpack() -> bool:
     return True
 
 
-class OnnxFormat:
-    def __init__(self, signed_weights: bool | None, target: Target) -> None:
-        self._signed_weights, self._target = signed_weights, target
-        self._form, self._storage = (
-            MarkedForm(),
-            Storage(signed_weights is not False, _can_unpack()),
+class OnnxFormat(Format):
+    def __init__(self, signed_weights: bool | None, target: Target, opset: int) -> None:
+        self._signed_weights, self._target, self._opset = signed_weights, target, opset
+        self._may_pack = opset == OPSET and target.zero_points == "any"
+        self._storage = Storage(
+            signed=signed_weights is not False,
+            packed=self._may_pack and _can_unpack(),
+            moves_zero=target is ONNX_RUNTIME,
         )
-        self.form: PlainForm = self._form
-        self.caution: str | None = None
-        self.remark: str | None = None
-
-    def run_more_plainly(self) -> bool:
-        return False
+        self.form = self._form = MarkedForm()
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._graph = insert_qdq(convert(captured), self._form.marks, self._storage, self._target)
         weights = (
             mark.weight for mark in self._form.marks.values() if isinstance(mark, WeightMark)
         )
-        if not self._storage.packed and any(np.ptp(weight.levels) < 16 for weight in weights):
+        could_pack = self._may_pack and any(np.ptp(weight.levels) < 16 for weight in weights)
+        if could_pack and not self._storage.packed:
             self.caution = (
                 f"onnxruntime {onnxruntime.__version__} cannot read packed 4-bit weights, so they "
                 "take a byte each. For half the size, run: pip install --upgrade onnxruntime"
             )
+        lower_opset(self._graph.model, self._opset)
         self._path, self._input_names = path, captured.input_names
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
@@ -89,21 +93,25 @@ class OnnxFormat:
 
     def _mind_saturation(self, sum_bits: int, feeds: list[ndarray]) -> None:
         graph = self._graph
-        found = saturating_weights(graph.model, sum_bits, lambda names: self._read(names, feeds))
+        read = functools.partial(self._read, feeds=feeds)
+        found = saturating_weights(graph.model, sum_bits, read, self._target.pairs_channels)
         if self._signed_weights is None:
             make_unsigned(graph.model, found)
         elif found:
+            is_own = self._target is ONNX_RUNTIME
+            fix = "Leave out signed_weights" if is_own else "Use the default weight quantizer"
             self.remark = (
                 f"On x86 without VNNI, signed weights give wrong sums in "
-                f"{first_few(graph.weights[name] for name in found)}. Leave out signed_weights "
-                "for a file that is right there too."
+                f"{first_few(graph.weights[name] for name in found)}. {fix} for a file that is "
+                "right there too."
             )
 
     def _run(self, model: onnx.ModelProto, names: Any, feeds: list[ndarray]) -> list[ndarray]:
         """With exact sums, so that all processors give one verdict."""
-        if self._target.pair_sum_bits:
+        is_own = self._target is ONNX_RUNTIME
+        if is_own and self._target.pair_sum_bits:
             model = with_exact_sums(model, self._target.pair_sum_bits)
-        session = _session(model.SerializeToString())
+        session = _session(model.SerializeToString(), fuses=is_own)
         return list(session.run(names, dict(zip(self._input_names, feeds))))
 
     def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:

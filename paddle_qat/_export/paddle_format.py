@@ -2,48 +2,110 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 
 import numpy as np
 import paddle
+from numpy import ndarray
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core
 
 from paddle_qat._export.capture import MARKER_ATTRIBUTE, Captured, Names, live_ops
-from paddle_qat._export.predictor import predict
+from paddle_qat._export.formats import PADDLE_SUFFIXES, Format, Probes
+from paddle_qat._export.forms import PlainForm
+from paddle_qat._export.lowering import Probe
+from paddle_qat._export.runners.isolated import RunnerError, run_apart
+
+
+class PaddleFormat(Format):
+    """A ``.json`` program of plain ops."""
+
+    stale_suffixes = PADDLE_SUFFIXES
+
+    def __init__(self) -> None:
+        self.form = PlainForm()
+        self._onednn = self._has_predictor = True
+
+    def run_more_plainly(self, fault: str = "computes this model wrongly") -> bool:
+        """Under oneDNN the predictor mixes up NHWC layers, and overwrites some values too early."""
+        had_onednn, self._onednn = self._onednn, False
+        if had_onednn:
+            self.caution = (
+                f"paddle.inference {fault} under oneDNN, its default on the CPU. "
+                "Run it with config.disable_onednn(), or with paddle.jit.load."
+            )
+        return had_onednn
+
+    def _run(self, prefix: Path, feeds: list[ndarray]) -> list[ndarray]:
+        while self._has_predictor:
+            try:
+                return run_paddle(prefix, feeds, self._onednn)
+            except RunnerError as error:
+                if not self.run_more_plainly("cannot run this model"):
+                    self._has_predictor = False
+                    self.caution = (
+                        f"paddle.inference cannot run this model on the CPU ({error}). "
+                        "Run it with paddle.jit.load, or export it to .onnx."
+                    )
+        return run_loaded(prefix, feeds)
+
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
+        self._captured, self._prefix = captured, path
+        ops = live_ops(captured.program, captured.outputs)
+        if any(op.attrs().get("data_format") == "NHWC" for op in ops):
+            self.run_more_plainly()
+        return save_paddle(captured, path)
+
+    def run(self, feeds: list[ndarray]) -> list[ndarray]:
+        return self._run(self._prefix, feeds)
+
+    def run_probed(
+        self, feeds: list[ndarray], probes: Probes
+    ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
+        captured, prefix = self._captured, self._prefix.parent / "probed" / "model"
+        live = {op.id() for op in live_ops(captured.program, captured.outputs)}
+        values = {key: y for key, (_, y) in probes.items() if y.get_defining_op().id() in live}
+        save_paddle(
+            dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
+        )
+        results, count = self._run(prefix, feeds), len(captured.outputs)
+        return results[:count], dict(zip(values, results[count:]))
 
 
 def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path]:
     """Write the program and its parameters, each in its own dtype, and return the files."""
     program_path, parameters_path = _paths(prefix)
     program = _inference_program(captured)
-    # The loaders expect the parameters in the order of their names.
-    names = sorted(
-        op.str_attr("parameter_name")
-        for op in program.global_block().ops
-        if op.name() == "builtin.parameter"
-    )
-    tensors = [_dense_tensor(captured.parameters[name]) for name in names]
+    ops = program.global_block().ops
+    names = [op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"]
     program_path.parent.mkdir(parents=True, exist_ok=True)
     try:
         core.serialize_pir_program(program, str(program_path))
     except TypeError:  # Paddle 3.0 has no default for the format's version.
         core.serialize_pir_program(program, str(program_path), pir_version=1)
-    if not tensors:
+    if not names:
         # paddle.jit.load fails on a parameter file that the program has no use for.
         parameters_path.unlink(missing_ok=True)
         return [program_path]
-    overwrite, as_float16, to_memory = True, False, False
-    core.save_combine_func(tensors, names, str(parameters_path), overwrite, as_float16, to_memory)
+    save_parameters({name: captured.parameters[name] for name in names}, parameters_path)
     return [program_path, parameters_path]
+
+
+def save_parameters(parameters: dict[str, ndarray], path: Path) -> None:
+    names = sorted(parameters)  # As the loaders expect them.
+    tensors = [_dense_tensor(parameters[name]) for name in names]
+    overwrite, as_float16, to_memory = True, False, False
+    core.save_combine_func(tensors, names, str(path), overwrite, as_float16, to_memory)
 
 
 def run_paddle(
     prefix: str | os.PathLike[str], feeds: list[np.ndarray], onednn: bool = True
 ) -> list[np.ndarray]:
     """Run a saved model with ``paddle.inference`` on the CPU."""
-    return predict(_paths(prefix), [np.asarray(feed) for feed in feeds], onednn)
+    files = [os.path.abspath(path) for path in _paths(prefix)]
+    return run_apart("paddle", files, [np.asarray(feed) for feed in feeds], onednn)
 
 
 def run_loaded(prefix: str | os.PathLike[str], feeds: list[np.ndarray]) -> list[np.ndarray]:

@@ -7,8 +7,11 @@ from typing import Any
 from paddle import nn
 
 from .._checks import check_keywords, check_model
+from .._modes import target_of
 from .api import ExportResult, check_path, export_all
-from .formats import Format, PaddleFormat, onnx_format
+from .format_choice import onnx_format
+from .formats import Format
+from .paddle_format import PaddleFormat
 
 # Options of ``paddle.jit.save`` that change how a file is laid out, not what it computes.
 _LAYOUT_OPTIONS = ("clip_extra", "combine_params", "skip_prune_program", "with_hook")
@@ -27,7 +30,7 @@ def save_models(
     prefix = check_path(path)
     targets: dict[str, Format] = {prefix.name: PaddleFormat()}
     if with_onnx:
-        targets[f"{prefix.name}.onnx"] = onnx_format(model, signed_weights=None)
+        targets[f"{prefix.name}.onnx"] = onnx_format(target_of(model))
     if input_spec is None:
         input_spec = _compiled_spec(model)
     *others, result = export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))

@@ -133,19 +133,26 @@ class Applier:
     def _add_site(self, planned: PlannedSite, index: int) -> Site:
         owner = planned.ports[0]
         host, (keeper, key) = self._layers[owner.layer], self._home(planned.role, owner)
-        settings, info = planned.settings, self._site_info(planned)
+        settings, target = planned.settings, self._request.target
+        info = self._site_info(planned)
+        if target is not None and target.zero_points != "any" and not planned.is_rectified:
+            info = dataclasses.replace(info, symmetric=True, bounds=None)
         if planned.recipe_decides:
             settings = Settings(act_quantize_layer=self._request.recipe.functional_result)
         site = self._builder.build(info, settings, self._like(keeper), host.training)
         site.key, site.forward_pass, site.delay = str(index), self._pass, self._request.quant_delay
         site.is_shared = len(planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
-        if (target := self._request.target) is not None:
+        if target is not None:
             check_site(target, site)
             site.aim_at(target)
         if planned.role == "weight" and owner.layer in self._plan.integer_layers:
             host.input_mean_site = InputMean(host)
-        if planned.window is not None and isinstance(site.quantizer, Quantizer):
+        if (
+            planned.window is not None
+            and not info.symmetric
+            and isinstance(site.quantizer, Quantizer)
+        ):
             site.quantizer.window = Window(*planned.window)
 
         self._check_mode(site, host)
@@ -190,7 +197,9 @@ class Applier:
             outputs, inputs = layer.weight.shape[:2]
             is_depthwise = inputs == 1 and getattr(layer, "_groups", None) == outputs
             may_saturate = target.pair_sum_bits is not None and not is_depthwise
-            return dataclasses.replace(info, may_saturate=may_saturate)
+            return dataclasses.replace(
+                info, may_saturate=may_saturate, pairs_channels=target.pairs_channels
+            )
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):
             bounds = (0.0, 1.0) if layer.is_probability else None

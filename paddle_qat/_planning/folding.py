@@ -86,7 +86,8 @@ def _mismatch(layer: nn.Layer, norm: nn.Layer, node: Node) -> str | None:
 def link_fold(layer: WeightedWrapper, norm: nn.Layer, norm_name: str) -> Fold:
     wrapped = QuantizedBatchNorm._wrap(norm)
     fold = wrapped._fold = Fold(wrapped, norm_name, layer._commutes_with_fold())
-    layer.__dict__.update(_fold=fold, _rounds_bias=True)
+    target = layer.weight_site.target if layer.weight_site else None
+    layer.__dict__.update(_fold=fold, _rounds_bias=target is None or target.rounds_bias)
     return fold
 
 

@@ -31,6 +31,10 @@ class Kernel:
     """The scales and shifts in front of a layer, which are folded into it too."""
     is_folded: bool = False
     """Whether it is such a chain in front of layers."""
+    accumulates: Node | None = None
+    """Of a residual sum, the operand that its convolution never rounds."""
+    depth: int = 0
+    """The most layers on a way from the model's input to its result."""
     is_integer: bool = False
     why_float: str | None = None
 
@@ -60,7 +64,8 @@ class Kernel:
         return (self.before or self).head
 
     def operands(self) -> list[tuple[int, Node]]:
-        return [(index, x.origin) for index, x in enumerate(self.reader.inputs) if x is not None]
+        found = [(index, x.origin) for index, x in enumerate(self.reader.inputs) if x is not None]
+        return [(index, source) for index, source in found if source is not self.accumulates]
 
 
 class Kernels:
@@ -90,8 +95,20 @@ class Kernels:
         return tensor in self.of and self.of[tensor].is_integer
 
     def can_return_float(self, kernel: Kernel) -> bool:
-        is_linear = kernel.is_layer and isinstance(self._layer(kernel.head), nn.Linear)
-        return ("matmul" if is_linear else kernel.head.kind) in self._target.float_results
+        kind = kernel.head.kind
+        if kernel.is_layer:
+            kind = "matmul" if isinstance(self._layer(kernel.head), nn.Linear) else "convolution"
+        return kind in self._target.float_results
+
+    def is_rectified(self, tensor: Node) -> bool:
+        """Whether the target can tell that the tensor is never negative."""
+        if self._target.zero_points != "behind_relu" or tensor not in self.of:
+            return False
+        kernel = self.of[tensor]
+        if tensor.op == "relu6":
+            return kernel.is_layer or kernel.accumulates is not None
+        act = getattr(self._layer(tensor), "_act", None) if tensor.kind == "batch_norm" else None
+        return "relu" in (tensor.op, act)
 
     def sole_reader(self, kernel: Kernel) -> Kernel | None:
         """The next layer, if a scale for each channel can move between the two."""
@@ -155,6 +172,8 @@ class Kernels:
         if kernel.is_layer and kernel.head.inputs:
             source = self.of.get(kernel.operands()[0][1])
             kernel.before = source if source and source.is_folded else None
+        makers = (self.of.get(x.origin) for x in kernel.head.inputs if x is not None)
+        kernel.depth = max((maker.depth for maker in makers if maker), default=0) + kernel.is_layer
         self.all.append(kernel)
         self.of.update(dict.fromkeys(kernel.nodes, kernel))
 
@@ -196,6 +215,8 @@ class Kernels:
             return False  # The calls would need different weights.
         if not (is_convolution and has_zero_padding(layer) and any(t.shifts for t in terms)):
             return True
+        if self._target.zero_points != "any":
+            return False
         # The padding becomes a level of the input's grid, whose range must then be the chain's own.
         settings = (self._scope.settings(*names) for names in ([node.name], [source.name]))
         is_plugged_in = any(each.act_quantize_layer is not None for each in settings)
@@ -214,6 +235,11 @@ class Kernels:
             return f"{target.name} has no integer kernel for it"
         if any(term.axis is not None for term in kernel.terms):
             return "it is a scale or shift for each channel, and no layer beside it can take it in"
+        if node.op == "add" and target.adds_residuals:
+            kernel.accumulates = self._unrounded_operand(node)
+            if kernel.accumulates is None:
+                return f"{target.name} adds on integers only inside a convolution"
+            return None
         if self._is_forced(kernel):
             return None
         if node.kind in ("add", "multiply", "matmul") and None in node.inputs and not kernel.terms:
@@ -223,8 +249,21 @@ class Kernels:
             return "8 bits are too few for probabilities; a Rule that names the op overrides this"
         return None if any(map(self.is_integer, sources)) else "its operands are float"
 
+    def _unrounded_operand(self, add: Node) -> Node | None:
+        """The deepest of the operands that a convolution makes for this sum alone."""
+        operands = [x for x in add.inputs if x is not None and x.shape == add.shape]
+        found = []
+        for source in (x.origin for x in operands if len(operands) == 2):
+            maker, uses = self.of.get(source), self.uses(source)
+            if maker and maker.is_layer and maker.is_integer and len(uses) == 1:
+                is_bare = source.op not in self._target.fused_ops and uses[0].is_direct
+                if is_bare and not isinstance(self._layer(maker.head), nn.Linear):
+                    found.append(maker)
+        return max(found, key=lambda kernel: kernel.depth).tail if found else None
+
     def _is_optional(self, kernel: Kernel) -> bool:
-        return kernel.is_integer and not kernel.is_layer and not self._is_forced(kernel)
+        is_layers = kernel.is_layer or kernel.accumulates is not None
+        return kernel.is_integer and not is_layers and not self._is_forced(kernel)
 
     def _drop_dead_end(self, kernel: Kernel) -> None:
         if not self._is_optional(kernel) or self.can_return_float(kernel):

@@ -44,6 +44,8 @@ class PlannedSite:
     """The ends that the tensor is known to lie between."""
     window: tuple[float, float] | None = None
     """The ends beyond which its readers cannot tell values apart."""
+    is_rectified: bool = False
+    """Whether the target sees that a ReLU made the tensor, and holds it unsigned."""
 
     aliases: list[Port] = field(default_factory=list)
     """Where each of the students that share it would have it, if it were quantized alone."""

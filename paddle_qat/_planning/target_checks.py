@@ -22,9 +22,10 @@ def check_site(target: Target, site: Site) -> None:
     bits = own if isinstance(own := getattr(quantizer, "bits", None), int) else site.info.bits
     refusal = f"target={target.name!r} cannot run"
     if bits not in allowed:
+        choice = f"from {allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else f"of {allowed[0]}"
         raise ValueError(
-            f"{refusal} {bits} bits on {site.info}. Choose {setting}_bits from {allowed[0]} to "
-            f"{allowed[-1]} or None, or leave out target."
+            f"{refusal} {bits} bits on {site.info}. Choose {setting}_bits {choice} or None, or "
+            "leave out target."
         )
     if not _gives_integers(site):
         ranges = "for the tensor or each channel" if is_weight else "that is stored, for the tensor"
@@ -33,6 +34,11 @@ def check_site(target: Target, site: Site) -> None:
             f"{refusal} the quantizer on {site.info} ({what}). As {plugin}_quantize_layer, choose "
             f"None, a Quantizer on an IntGrid with a range {ranges}, or a layer of your own "
             "with an integer_grid method. Or leave out target."
+        )
+    if site.info.symmetric and isinstance(quantizer, Quantizer) and not quantizer.grid.symmetric:
+        raise ValueError(
+            f"{refusal} an asymmetric grid on {site.info}: it has no zero points. As "
+            f"{plugin}_quantize_layer, choose None or a Quantizer on IntGrid({bits})."
         )
 
 

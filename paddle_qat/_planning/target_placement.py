@@ -73,6 +73,8 @@ class TargetPlacer:
             port = reader.port._replace(path=(index,))
             site = self._add("input", reader, port, [reader.name, kernel.head.name], reason)
             self._plan.sites[site].shape = operand.shape if operand and operand.shape else None
+            is_rectified = operand is not None and self._kernels.is_rectified(operand.origin)
+            self._plan.sites[site].is_rectified = is_rectified
             self._operand_sites[reader, index] = site
         return self._operand_sites[reader, index]
 
@@ -128,6 +130,7 @@ class TargetPlacer:
         self._grids[tail] = self._add("output", tail, port, subjects, reason)
         site = self._plan.sites[-1]
         site.shape = site.shape or self._outlets(tail)[0].shape
+        site.is_rectified = self._kernels.is_rectified(tail)
         if tail.op in _PROBABILITIES:
             site.bounds = (0.0, 1.0)
         windows = [reader.head.window for reader in readers if reader.is_integer]
@@ -150,10 +153,14 @@ class TargetPlacer:
             return False
         if len(readers) == 1 and takers and takers[0].head.op in self._target.shared_scales:
             return False  # Rounding the result rounds this operand to the same grid.
+        if readers[0].accumulates is kernel.tail:
+            return False
         if self._quantizes_output and any(reader.head.kind == "output" for reader in readers):
             return True
-        if not kernel.is_integer:
+        if not kernel.is_integer and not self._target.one_grid_per_tensor:
             return len(takers) == len(readers)
+        if not kernel.is_integer:
+            return bool(takers)
         return bool(takers) or not self._kernels.can_return_float(kernel)
 
     def _wants_float(self, node: Node) -> bool:

@@ -13,7 +13,7 @@ from paddle import nn
 
 from .._checks import check_model
 from .._files import publish, staging_folder
-from .._modes import notice_edits, sites_of
+from .._modes import notice_edits, target_of
 from .._planning.scope import named_layers
 from .._structure import map_leaves
 from . import description, page
@@ -99,7 +99,7 @@ def summary(
     groups = sites_by_layer(layers)
     data: dict[str, Any] = {
         "model": model.__class__.__name__,
-        "target": next((s.target.name for s in sites_of(model) if s.target), None),
+        "target": getattr(target_of(model), "name", None),
         "folds": description.folds(layers),
         "skipped": description.skipped(layers),
         "kernel": description.kernel(model),

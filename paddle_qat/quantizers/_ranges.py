@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,10 +110,17 @@ class PairedMinMax(MinMax):
     fit 16 bits. It never costs more than the one bit that 7-bit weights would.
     """
 
+    def __init__(self, pairs_channels: bool = False) -> None:
+        super().__init__()
+        self.pairs_channels = pairs_channels
+
     def pairs(self, weight: Any) -> tuple[Any, Any]:
         """Of a tensor or an array. A convolution sums with the input channel varying fastest."""
         order = [1, 0] if self.axis else [0, *range(2, weight.ndim), 1]
-        rows = weight.transpose(order).reshape([self.channels, -1])
+        rows = weight.transpose(order)
+        if self.pairs_channels:  # An odd last channel has no partner.
+            rows = rows[..., : rows.shape[-1] // 2 * 2]
+        rows = rows.reshape([self.channels, math.prod(rows.shape[1:])])
         return rows[:, : rows.shape[1] // 2 * 2 : 2], rows[:, 1::2]
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:

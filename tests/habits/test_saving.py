@@ -14,8 +14,8 @@ from paddle import nn
 
 import paddle_qat
 from paddle_qat import _kernels
-from paddle_qat._export import predictor
 from paddle_qat._export.paddle_format import run_paddle
+from paddle_qat._export.runners import isolated
 from paddle_qat._kernels import autograd
 from paddle_qat.slim import QAT
 
@@ -32,8 +32,8 @@ def test_a_model_that_upsamples_is_written_with_advice_that_makes_it_run(mode, t
 
 def test_a_predictor_that_crashes_leaves_the_process_and_a_checked_file(tmp_path, monkeypatch):
     (tmp_path / "crash.py").write_text("import os; os.kill(os.getpid(), 9)")
-    predictor._stop()
-    monkeypatch.setattr(predictor, "_SERVER", tmp_path / "crash.py")
+    isolated._stop()
+    monkeypatch.setattr(isolated, "_SERVER", tmp_path / "crash.py")
     x = paddle.randn([8, 6])
     model = paddle_qat.calibrate(paddle_qat.quantize(mlp(), x), [x]).eval()
     with pytest.warns(UserWarning, match=r"it crashes\).*paddle.jit.load"):
@@ -45,7 +45,7 @@ def test_a_predictor_that_crashes_leaves_the_process_and_a_checked_file(tmp_path
 def test_a_predictor_that_has_ended_for_being_idle_is_no_crash(tmp_path):
     x, model = paddle.randn([8, 6]), mlp()
     paddle_qat.export(model, tmp_path / "m", [x])
-    predictor._servers[os.getpid()].kill()
+    isolated._servers[os.getpid()].kill()
     with no_warnings():
         assert paddle_qat.export(model, tmp_path / "m", [x]).advice is None
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import onnx
 from onnx import NodeProto
 
+from .editing import layer_of
 from .qdq import keeps_grid
 
 
@@ -36,6 +37,6 @@ def count_conversions(graph: onnx.GraphProto) -> dict[str, int]:
 
 
 def _named(node: NodeProto) -> str:
-    layer = node.name.partition("/")[0] if "/" in node.name else ""
+    layer = layer_of(node)
     op = "a change of grid" if node.op_type.endswith("uantizeLinear") else node.op_type
-    return f"{op} in {layer}" if layer and layer != "model" else op
+    return f"{op} in {layer}" if layer else op

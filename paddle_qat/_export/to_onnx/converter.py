@@ -12,7 +12,6 @@ from onnx import helper, numpy_helper
 from paddle.autograd.backward_utils import ValueDict, ValueSet
 from paddle.pir import Block, Operation, Value
 
-from paddle_qat._checks import first_few
 from paddle_qat._export.capture import (
     MARKER_ATTRIBUTE,
     Captured,
@@ -21,7 +20,7 @@ from paddle_qat._export.capture import (
     operands,
     overwritten_value,
 )
-from paddle_qat._export.formats import OnnxUnavailableError
+from paddle_qat._export.formats import OnnxUnavailableError, list_ops
 from paddle_qat._export.to_onnx import ops  # noqa: F401
 from paddle_qat._export.to_onnx.graph import (
     CAPTURE,
@@ -46,17 +45,17 @@ _DTYPES = (
 class UnsupportedOpsError(OnnxUnavailableError, ValueError):
     """Some ops have no ONNX form. ``problems`` maps (op, reason) to the layers that use it."""
 
-    def __init__(self, problems: dict[tuple[str, str], list[str]]) -> None:
-        super().__init__(problems)
+    def __init__(
+        self,
+        problems: dict[tuple[str, str], list[str]],
+        heading: str = "These ops cannot be exported to ONNX:",
+        fix: str = "Rewrite them with other ops, or export a Paddle inference model instead.",
+    ) -> None:
+        super().__init__(problems, heading, fix)
         self.problems = problems
 
     def __str__(self) -> str:
-        lines = ["These ops cannot be exported to ONNX:"]
-        for (op, reason), layers in self.problems.items():
-            names = first_few(layer or "the model's forward" for layer in layers)
-            lines.append(f"  {op}: {reason} (in {names})")
-        lines.append("Rewrite them with other ops, or export a Paddle inference model instead.")
-        return "\n".join(lines)
+        return list_ops(*self.args)
 
 
 def convert(captured: Captured) -> onnx.ModelProto:

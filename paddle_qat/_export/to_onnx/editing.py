@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,19 @@ from .graph import CAPTURE
 def _captures(node: NodeProto) -> list[NodeProto]:
     inner = (each for attribute in node.attribute for each in attribute.g.node)
     return [each for each in inner if each.doc_string == CAPTURE]
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[NodeProto]:
+    """Those in branches and loops too."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
+def layer_of(node: NodeProto) -> str:
+    layer = node.name.partition("/")[0] if "/" in node.name else ""
+    return "" if layer == "model" else str(layer)
 
 
 class Editor:

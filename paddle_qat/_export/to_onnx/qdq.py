@@ -2,14 +2,13 @@
 
 ONNX Runtime runs an op on integers when each input comes from a DequantizeLinear and its output
 goes to a QuantizeLinear. Training quantizes each tensor once, so pairs are moved and repeated
-here, only in ways that change no value.
+here, only in ways that change no value. The other runtimes need only the inputs' pairs.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Union
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ from onnx import NodeProto, helper
 
 from ..._ops import KEEPS_GRID, OPS, onnx_types
 from ..._targets import Target
-from ..forms import BiasMark, Grid, WeightMark
+from ..forms import BiasMark, Grid, Marks, WeightMark
 from .editing import Editor
 from .graph import MARKER_OP
 from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
@@ -36,8 +35,18 @@ class QuantizedGraph:
     weights: dict[str, str]
     """The layer that each integer weight tensor belongs to."""
 
-
-Marks = dict[str, Union[Grid, WeightMark, BiasMark]]
+    def layers_on_grids(self) -> dict[str, str]:
+        """The layer of each node that multiplies a dequantized input and weight."""
+        nodes = self.model.graph.node
+        stored = {n.output[0]: n.input[0] for n in nodes if n.op_type == "DequantizeLinear"}
+        return {
+            name: self.weights[stored[node.input[1]]]
+            for node in nodes
+            if node.op_type in _WEIGHTED
+            and node.input[0] in stored
+            and stored.get(node.input[1]) in self.weights
+            for name in (node.name, *node.output)
+        }
 
 
 def insert_qdq(
@@ -60,7 +69,7 @@ class _Rewriter:
     def __init__(
         self, model: onnx.ModelProto, marks: Marks, storage: Storage, target: Target
     ) -> None:
-        self._editor, self._marks = Editor(model), marks
+        self._editor, self._marks, self._target = Editor(model), marks, target
         self._weights = WeightWriter(self._editor, storage)
         self._pair_inputs: dict[Grid, list[str]] = {}
         self._grids: dict[str, Grid] = {}
@@ -81,43 +90,53 @@ class _Rewriter:
                 self._quantize(node, mark)
         for name, grid in list(self._grids.items()):
             self._carry_forward(name, grid)
-        for node in [node for node in editor.nodes if node.op_type == "QuantizeLinear"]:
-            keep_on_integers(editor, node)
-        for node in editor.nodes:  # A size can be read from the integers.
-            if node.op_type == "Shape" and node.input and self._is_dequantized(node.input[0]):
-                editor.set_inputs(node, [editor.producers[node.input[0]].input[0]])
+        if self._target.rounds_outputs:
+            self._stay_on_integers()
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), WeightMark):
-                self._weights.write(node, mark, self._has_integer_use(node))
+                # TensorRT cannot cast 8-bit integers.
+                is_for_kernel = self._target.zero_points == "none" or self._has_integer_use(node)
+                self._weights.write(node, mark, is_for_kernel)
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), BiasMark):
                 self._place_bias(node, mark)
-        for node in list(editor.nodes):
+        for node in list(editor.nodes) if self._target.rounds_outputs else ():
             if node.op_type in _WEIGHTED - {"MatMul"} and node.input:
                 self._keep_float_weight(node)
         layers = self._weights.layers
         return QuantizedGraph(editor.finish([*tensors.values()], {*layers}), tensors, layers)
 
+    def _stay_on_integers(self) -> None:
+        editor = self._editor
+        for node in [node for node in editor.nodes if node.op_type == "QuantizeLinear"]:
+            keep_on_integers(editor, node)
+        for node in editor.nodes:  # A size can be read from the integers.
+            if node.op_type == "Shape" and node.input and self._is_dequantized(node.input[0]):
+                editor.set_inputs(node, [editor.producers[node.input[0]].input[0]])
+
     def _pair(
         self, source: str, grid: Grid, like: NodeProto, clip: Grid | None = None
     ) -> NodeProto:
-        """Q and DQ on unsigned integers; signed ones break ONNX Runtime's fusions on x86."""
-        editor = self._editor
-        dtype = np.uint8 if grid.high - grid.low <= 255 else np.uint16
+        """Q and DQ. They are unsigned if they can be: signed ones break fusions on x86."""
+        editor, is_signed = self._editor, self._target.zero_points == "none"
+        dtype = np.int8 if is_signed else np.uint8 if grid.high - grid.low <= 255 else np.uint16
+        limits, zero_point = np.iinfo(dtype), 0 if is_signed else -grid.low
         if grid not in self._pair_inputs:
             self._pair_inputs[grid] = [
                 editor.constant(f"{like.doc_string}.scale", np.array(grid.scale, np.float32)),
-                editor.constant(f"{like.doc_string}.zero_point", np.array(-grid.low, dtype)),
+                editor.constant(f"{like.doc_string}.zero_point", np.array(zero_point, dtype)),
             ]
             self._grids_by_scale[self._pair_inputs[grid][0]] = grid
         parameters = self._pair_inputs[grid]
-        needs_clip = clip and (clip.low > grid.low or clip.high - grid.low < np.iinfo(dtype).max)
-        if clip and needs_clip and dtype is np.uint16:  # Clip has no 16-bit kernel.
-            ends = [np.array(end * grid.scale, np.float32) for end in (clip.low, clip.high)]
-            source = self._clip(source, ends, like)
+        levels = (clip.low, clip.high) if clip else (limits.min - zero_point, limits.max)
+        needs_clip = levels[0] + zero_point > limits.min or levels[1] + zero_point < limits.max
+        # Clip has no 16-bit kernel, and the other runtimes want nothing between Q and DQ.
+        clips_integers = dtype is np.uint8 and self._target.rounds_outputs
+        if needs_clip and not clips_integers:
+            source = self._clip(source, [np.array(end * grid.scale, "f4") for end in levels], like)
         integers = editor.add("QuantizeLinear", [source, *parameters], like).output[0]
-        if clip and needs_clip and dtype is np.uint8:
-            ends = [np.array(end - grid.low, dtype) for end in (clip.low, clip.high)]
+        if needs_clip and clips_integers:
+            ends = [np.array(end + zero_point, dtype) for end in levels]
             integers = self._clip(integers, ends, like)
         return editor.add("DequantizeLinear", [integers, *parameters], like)
 
@@ -130,10 +149,12 @@ class _Rewriter:
         editor, clip, passed = self._editor, grid, []
         name = marker.input[0]
         while editor.is_private(name) and (node := editor.producers.get(name)) is not None:
-            if node.op_type == "HardSigmoid" and self._is_on_grid(node.input[0]):
+            is_gate = node.op_type == "HardSigmoid" and node.op_type in self._integer_ops
+            if is_gate and self._is_on_grid(node.input[0]):
                 expand_hard_sigmoid(editor, node)
                 continue
-            if (bounds := self._bounds(node)) is None and not keeps_grid(node):
+            bounds = self._bounds(node) if self._target.rounds_outputs else None
+            if bounds is None and not keeps_grid(node):
                 break
             if len(node.output) > 1:
                 break
@@ -213,7 +234,7 @@ class _Rewriter:
                     repeated = self._pair(result, grid, node).output[0]
                     editor.redirect(result, repeated, readers)
                     self._carry_forward(repeated, grid)
-        for node in editor.readers(name):
+        for node in editor.readers(name) if "scale" in self._target.integer_ops else ():
             affine, result = scalar_affine(editor, node), node.output[0]
             if affine and affine[1] and not affine[2] and self._is_operand(result):
                 scaled = grid.times(affine[1])
@@ -267,6 +288,8 @@ class _Rewriter:
             editor.replace(marker, editor.add("DequantizeLinear", inputs, marker, axis=0))
             return
         editor.bypass(marker)
+        if not self._target.rounds_bias:
+            return
         # A runtime rounds a float bias of its own accord. Where training did not, that is
         # harmless only on fine grids, and worth it only for a convolution.
         is_fine = grid is not None and grid.high - grid.low >= 126 and weight.levels.max() >= 63

@@ -34,7 +34,10 @@ class _Product(NamedTuple):
 
 
 def saturating_weights(
-    model: onnx.ModelProto, sum_bits: int, run: Callable[[list[str]], list[ndarray]]
+    model: onnx.ModelProto,
+    sum_bits: int,
+    run: Callable[[list[str]], list[ndarray]],
+    pairs_channels: bool = False,
 ) -> list[str]:
     """The signed weights that would lose accuracy. ``run`` gives tensors on some inputs.
 
@@ -47,7 +50,11 @@ def saturating_weights(
         x = np.moveaxis(x, product.channel_axis, -1).reshape(-1, x.shape[product.channel_axis])
         seen = x[random.permutation(len(x))[:_POSITIONS]]
         made_up = _made_up(product.zero_point, x.shape[1], random)
-        if any(_harm(product.rows, each, sum_bits) > _HARMLESS for each in (seen, made_up)):
+        rows, samples = product.rows, [seen, made_up]
+        if pairs_channels and rows.shape[3] % 2:  # The last channel of a group has no partner.
+            samples = [each.reshape(len(each), len(rows), -1)[..., :-1] for each in samples]
+            rows, samples = rows[..., :-1], [each.reshape(len(each), -1) for each in samples]
+        if any(_harm(rows, each, sum_bits) > _HARMLESS for each in samples):
             found.append(product.weight)
     return list(dict.fromkeys(found))
 
@@ -64,7 +71,7 @@ def _risky_products(model: onnx.ModelProto, sum_bits: int) -> list[_Product]:
 
 
 def _pairs(rows: ndarray) -> tuple[ndarray, ndarray]:
-    weights = rows.reshape(rows.shape[0] * rows.shape[1], -1).astype(np.int16)
+    weights = rows.reshape(rows.shape[0] * rows.shape[1], rows[0, 0].size).astype(np.int16)
     return weights[:, 0 : weights.shape[1] - 1 : 2], weights[:, 1::2]
 
 

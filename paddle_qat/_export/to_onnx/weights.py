@@ -16,6 +16,8 @@ class Storage(NamedTuple):
     signed: bool
     packed: bool
     """Whether two weights of 4 bits or fewer share a byte."""
+    moves_zero: bool = True
+    """Whether a zero point may make lopsided levels fit a smaller type."""
 
 
 class WeightWriter:
@@ -77,6 +79,8 @@ def _stored(weight: IntegerWeight, storage: Storage) -> tuple[TensorProto, np.in
     byte = (np.int8, -128, 127) if storage.signed else (np.uint8, 0, 255)
     choices = [(np.int8, -8, 7), (np.int8, -64, 63), byte, (np.int16, -(2**15), 2**15 - 1)]
     low, high = min(low, 0), max(high, 0)
+    if not storage.moves_zero:
+        choices = [choice for choice in choices if choice[1] <= low and high <= choice[2]]
     dtype, first, last = next(
         (choice for choice in choices if high - low <= choice[2] - choice[1]),
         (np.int32, -(2**31), 2**31 - 1),

@@ -95,4 +95,4 @@ def layer_norm(
     affine = [_or_filled(g, scale, x, sizes, 1), _or_filled(g, bias, x, sizes, 0)]
     if len(sizes) > 1:  # Paddle keeps the scale and the bias flat.
         affine = [g.emit("Reshape", operand, sizes) for operand in affine]
-    return g.emit("LayerNormalization", x, *affine, axis=begin_norm_axis, epsilon=epsilon)
+    return g.emit("LayerNormalization", x, *affine, axis=-len(sizes), epsilon=epsilon)

@@ -1,4 +1,4 @@
-"""``paddle.inference`` in a process of its own: on some models it kills the one that it runs in."""
+"""Runtimes in a process of their own: on some models they kill the one that they run in."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from numpy import ndarray
-
-_SERVER = Path(__file__).with_name("predictor_server.py")
+_SERVER = Path(__file__).with_name("server.py")
 _START = (
     "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], None, '__main__')"
 )
@@ -24,18 +22,18 @@ _servers: dict[int, subprocess.Popen[bytes]] = {}
 """By the id of the process that started it, since a forked child must not share its pipes."""
 
 
-class PredictorError(RuntimeError):
-    """``paddle.inference`` raised, or crashed."""
+class RunnerError(RuntimeError):
+    """The runtime raised, or crashed."""
 
 
-def predict(files: tuple[Path, Path], feeds: list[ndarray], onednn: bool) -> list[ndarray]:
-    request = [os.path.abspath(file) for file in files], feeds, onednn
+def run_apart(job: str, *arguments: Any) -> Any:
+    """The result of the server's function of that name. Paths must be absolute."""
     with _lock:
         # A server that was started earlier may just have ended for being idle.
-        answer = _ask(request) if os.getpid() in _servers else None
-        answer = _ask(request) if answer is None else answer
-    if not isinstance(answer, list):
-        raise PredictorError(answer or "it crashes")
+        answer = _ask((job, arguments)) if os.getpid() in _servers else None
+        answer = _ask((job, arguments)) if answer is None else answer
+    if answer is None or isinstance(answer, str):
+        raise RunnerError(answer or "it crashes")
     return answer
 
 

@@ -1,0 +1,84 @@
+"""Which format a model's target and a path call for."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+from paddle import nn
+
+from .._checks import check_flag, check_integer
+from .._modes import target_of
+from .._targets import ONNX_RUNTIME, OPENVINO, PADDLE, TENSORRT, Target
+from .formats import Format, MissingExtraError
+from .legacy_format import LegacyFormat
+from .paddle_format import PaddleFormat
+
+_OPSETS = range(13, 22)
+_OTHER_FORMATS = (".engine", ".nb", ".plan", ".rknn", ".trt", ".xml")
+
+
+def choose_format(
+    model: nn.Layer, path: Path, signed_weights: bool | None, opset: int | None
+) -> tuple[str, Format]:
+    """The file name or prefix to write, and its format."""
+    if signed_weights is not None:
+        check_flag("signed_weights", signed_weights)
+    if opset is not None:
+        valid = f"None, or from {_OPSETS[0]} to {_OPSETS[-1]}"
+        opset = check_integer("opset", opset, valid, _OPSETS[0], _OPSETS[-1])
+    target, suffix = target_of(model), path.suffix.lower()
+    if suffix == ".onnx":
+        return path.name, onnx_format(target, signed_weights, opset)
+    if opset is not None:
+        raise ValueError(
+            f"opset={opset} is for ONNX files, but {path.name!r} does not end in .onnx."
+        )
+    if target in (OPENVINO, TENSORRT):
+        raise ValueError(
+            f"The model was quantized for target={target.name!r}, which reads ONNX, but "
+            f"{path.name!r} names a Paddle model. End the path in .onnx."
+        )
+    if target is not PADDLE:
+        return path.name, PaddleFormat()
+    _check_signed(target, signed_weights)
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"target='paddle' writes .pdmodel and .pdiparams, not {suffix} files.")
+    return path.stem if suffix == ".pdmodel" else path.name, LegacyFormat()
+
+
+def onnx_format(
+    target: Target | None, signed_weights: bool | None = None, opset: int | None = None
+) -> Format:
+    target = target or ONNX_RUNTIME
+    if target.opset is None:
+        raise ValueError(
+            f"The model was quantized for target={target.name!r}, which cannot run ONNX files. "
+            "Leave .onnx off the path, or quantize with target='onnxruntime'."
+        )
+    _require("ONNX export", "onnx", "onnx", "onnxruntime")
+    from .onnx_format import OnnxFormat
+    from .onnx_targets import OpenVinoFormat, TensorRTFormat
+
+    if target is ONNX_RUNTIME:
+        return OnnxFormat(signed_weights, target, opset or target.opset)
+    _check_signed(target, signed_weights)
+    if target is OPENVINO:
+        _require("target='openvino'", "openvino", "openvino")
+    kind = OpenVinoFormat if target is OPENVINO else TensorRTFormat
+    return kind(True, target, opset or target.opset)
+
+
+def _check_signed(target: Target, signed_weights: bool | None) -> None:
+    if signed_weights is not None and not signed_weights:
+        raise ValueError(
+            f"target={target.name!r} has no kernel for unsigned weights. Leave out signed_weights."
+        )
+
+
+def _require(purpose: str, extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise MissingExtraError(
+            f"{purpose} needs {' and '.join(missing)}, from the extra paddle-qat[{extra}]. Run: "
+            f'pip install {" ".join(packages)} (or, in a checkout, pip install ".[{extra}]").'
+        )

@@ -1,0 +1,82 @@
+"""Write and run ``.pdmodel`` files, which Paddle Inference runs on integers."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from numpy import ndarray
+from paddle.base.proto import framework_pb2
+
+from .._targets import PADDLE
+from .capture import Captured
+from .formats import PADDLE_SUFFIXES, Format, Kernels, Probes
+from .forms import MarkedForm
+from .lowering import Probe
+from .paddle_format import save_parameters
+from .runners.isolated import run_apart
+from .to_legacy.program import Variable
+from .to_legacy.translator import translate
+
+
+class LegacyFormat(Format):
+    runtime = "Paddle Inference"
+    stale_suffixes = PADDLE_SUFFIXES
+
+    def __init__(self) -> None:
+        self.form = self._form = MarkedForm()
+
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
+        self._pairs = translate(captured, self._form.marks)
+        self._program, self._prefix = self._pairs.program, path
+        self._files = self._save(path, self._program.outputs)
+        self.remark = (
+            "Without these lines Paddle Inference runs it slower than float:\n"
+            f"  config = paddle.inference.Config({path.name + '.pdmodel'!r}, "
+            f"{path.name + '.pdiparams'!r})\n"
+            "  config.enable_onednn()\n"
+            "  config.enable_onednn_int8()"
+        )
+        return [*map(Path, self._files)]
+
+    def _save(self, prefix: Path, outputs: list[Variable]) -> list[str]:
+        files = [os.path.abspath(f"{prefix}{suffix}") for suffix in (".pdmodel", ".pdiparams")]
+        parameters = {x.name: x.data for x in self._program.constants(outputs)}
+        self._program.save(Path(files[0]), outputs, parameters)
+        save_parameters(parameters, Path(files[1]))
+        return files
+
+    def run(self, feeds: list[ndarray]) -> list[ndarray]:
+        return run_apart("paddle_as_written", self._files, feeds)
+
+    def run_probed(
+        self, feeds: list[ndarray], probes: Probes
+    ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
+        outputs, tensors = self._program.outputs, self._pairs.tensors
+        wanted = {key: tensors[mark] for key, (mark, _) in probes.items() if mark in tensors}
+        fetched = list(dict.fromkeys([*outputs, *wanted.values()]))
+        files = self._save(self._prefix.parent / "probed" / "model", fetched)
+        results = dict(zip(fetched, run_apart("paddle_as_written", files, feeds)))
+        return [results[y] for y in outputs], {key: results[y] for key, y in wanted.items()}
+
+    def run_deployed(self, feeds: list[ndarray]) -> list[ndarray]:
+        folder = Path(self._files[0]).with_name("optimized")
+        folder.mkdir(exist_ok=True)
+        outputs, self._optimized = run_apart("paddle_on_integers", self._files, feeds, str(folder))
+        return outputs
+
+    def kernels(self) -> Kernels:
+        """Read from the program that the runtime makes of the file."""
+        layers = {weight.name: layer for weight, layer in self._pairs.layers.items()}
+        programs = map(framework_pb2.ProgramDesc.FromString, self._optimized)
+        ops = [op for program in programs for op in program.blocks[0].ops]
+        names = (
+            name
+            for op in ops
+            if op.type in PADDLE.integer_kernels and any(a.s == "int8" for a in op.attrs)
+            for slot in op.inputs
+            for name in slot.arguments
+        )
+        return Kernels(
+            {layer for name in names for key, layer in layers.items() if name.startswith(key)}, {}
+        )

@@ -1,0 +1,1 @@
+"""Running written files in the runtimes that they are for."""

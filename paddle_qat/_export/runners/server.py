@@ -1,0 +1,108 @@
+"""The other end of ``isolated``. It is run as a script, and imports nothing of the package."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+_IDLE_SECONDS = 20
+_KERNEL_FACTS = ("layerType", "originalLayersNames", "runtimePrecision")
+
+
+def _predict(config: Any, feeds: list[Any]) -> list[Any]:
+    from paddle import inference
+
+    config.disable_glog_info()
+    predictor = inference.create_predictor(config)
+    names = predictor.get_input_names()
+    if len(feeds) != len(names):
+        raise ValueError(f"The model takes the inputs {names}, but {len(feeds)} were given.")
+    for name, feed in zip(names, feeds):
+        predictor.get_input_handle(name).copy_from_cpu(feed.copy(order="C"))
+    predictor.run()
+    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
+
+
+def _switch(config: Any, name: str) -> Any:
+    """Paddle 3.0 knows oneDNN by its older name."""
+    return getattr(config, name, None) or getattr(config, name.replace("onednn", "mkldnn"))
+
+
+def paddle(files: list[str], feeds: list[Any], onednn: bool) -> list[Any]:
+    from paddle import inference
+
+    config = inference.Config(*files)
+    if not onednn:
+        _switch(config, "disable_onednn")()
+    return _predict(config, feeds)
+
+
+def paddle_as_written(files: list[str], feeds: list[Any]) -> list[Any]:
+    """A ``.pdmodel`` op for op, in float."""
+    from paddle import inference
+
+    config = inference.Config(*files)
+    _switch(config, "disable_onednn")()
+    config.switch_ir_optim(False)
+    return _predict(config, feeds)
+
+
+def paddle_on_integers(
+    files: list[str], feeds: list[Any], folder: str
+) -> tuple[list[Any], list[bytes]]:
+    """Its outputs, and the program that it made of the file."""
+    from paddle import inference
+
+    config = inference.Config(*files)
+    _switch(config, "enable_onednn")()
+    _switch(config, "enable_onednn_int8")()
+    config.set_optim_cache_dir(folder)
+    config.enable_save_optim_model(True)
+    outputs = _predict(config, feeds)
+    return outputs, [path.read_bytes() for path in Path(folder).glob("*.pdmodel")]
+
+
+def openvino(file: str, feeds: dict[str, Any]) -> tuple[list[Any], list[dict[str, str]]]:
+    """Its outputs, and what it says of each kernel."""
+    # Importing OpenVINO reports to Intel unless this package is missing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    model = openvino.Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    used = {name for port in model.inputs for name in port.get_names()}
+    results = model({name: feed for name, feed in feeds.items() if name in used})
+    kernels = [
+        {key: op.get_rt_info()[key].astype(str) for key in _KERNEL_FACTS}
+        for op in model.get_runtime_model().get_ordered_ops()
+    ]
+    return [results[port].copy() for port in model.outputs], kernels
+
+
+_JOBS: dict[str, Any] = {
+    job.__name__: job for job in (paddle, paddle_as_written, paddle_on_integers, openvino)
+}
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Paddle prints.
+    while True:
+        idle = threading.Timer(_IDLE_SECONDS, os._exit, [0])
+        idle.daemon = True
+        idle.start()
+        job, arguments = pickle.load(sys.stdin.buffer)
+        idle.cancel()
+        try:
+            answer: Any = _JOBS[job](*arguments)
+        except Exception as error:
+            answer = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()
