@@ -10,8 +10,8 @@ from paddle import nn
 
 from ._checks import check_model
 from ._plugin import Plugin
-from .wrappers._batch_norm import freeze_statistics, is_batch_norm
 from ._targets import Target
+from .wrappers._batch_norm import freeze_statistics, is_batch_norm
 from .wrappers._site import Site
 
 

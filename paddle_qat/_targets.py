@@ -127,7 +127,7 @@ PADDLE = replace(
     float_results=("convolution", "matmul"),
     one_grid_per_tensor=True,
     fused_ops=("relu", "relu6"),
-    integer_kernels=("conv2d", "fc", "fused_conv2d", "fused_matmul"),
+    integer_kernels=("conv2d", "fused_conv2d"),
     opset=None,
 )
 

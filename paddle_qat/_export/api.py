@@ -25,16 +25,17 @@ from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture, live_ops
-from .check import ExportMismatchError, check, check_deployed
+from .check import ExportMismatchError, check, check_deployed, difference
 from .choices import probing_choices
 from .format_choice import choose_format
 from .formats import Format, UnwritableError
+from .legacy_format import LegacyFormat
 from .lowering import lower, use_plain_batch_norm
 from .paddle_format import PaddleFormat
 from .runners.isolated import RunnerError
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExportResult:
     """What ``export`` wrote, and how it compared with the model."""
 
@@ -152,6 +153,9 @@ def _export_all(
             _write(model, target, staging / name, arguments, checks)
             for name, target in targets.items()
         ]
+        for (name, target), result in zip(targets.items(), results):
+            if isinstance(target, PaddleFormat) and target.form.stores_kernels:
+                _add_legacy_form(model, target, result, staging / name, arguments, checks)
         stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
         publish([file for result in results for file in result.files], folder, stale)
     for result in results:
@@ -261,6 +265,33 @@ def _write(
         advice="\n".join(filter(None, (target.caution, target.remark)))
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )
+
+
+def _add_legacy_form(
+    model: nn.Layer,
+    written: PaddleFormat,
+    result: ExportResult,
+    prefix: Path,
+    arguments: list[Any],
+    checks: list[list[ndarray]],
+) -> None:
+    """A ``.pdmodel`` beside the ``.json``. Loaders expect both to have the one ``.pdiparams``."""
+    legacy, apart = LegacyFormat(), prefix.parent / ".legacy" / prefix.name
+    try:
+        found = _write(model, legacy, apart, arguments, checks)
+    except (ExportMismatchError, UnwritableError) as error:
+        remark = f"{prefix.name}.pdmodel, which would run on integers, was left out. {error}"
+    else:
+        before = [each.run(checks[0]) for each in (written, legacy)]
+        written.write_with(legacy.write_beside(prefix, written.parameters))
+        for each, outputs in zip((written, legacy), before):
+            if (gap := difference(each.run(checks[0]), outputs)[1]) > 1e-3:
+                raise ExportMismatchError(f"sharing its parameters moves its outputs by {gap:.1%}")
+        remark, result.integer_layers = found.advice or "", found.integer_layers
+        result.float_layers = found.float_layers
+        result.files.append(Path(f"{prefix}.pdmodel"))
+    result.size = sum(file.stat().st_size for file in result.files)
+    result.advice = "\n".join(filter(None, (written.caution, remark)))
 
 
 def _advice(target: Format, float_layers: list[nn.Layer]) -> str | None:

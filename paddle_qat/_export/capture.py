@@ -301,16 +301,16 @@ class Names:
     """Names that are in use."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
+        self.taken = set(taken)
         self._numbers: Counter[str] = Counter()
 
     def claim(self, name: str) -> str:
         """``name``, numbered if it is taken already."""
         free = name
-        while free in self._taken:
+        while free in self.taken:
             self._numbers[name] += 1
             free = f"{name}_{self._numbers[name]}"
-        self._taken.add(free)
+        self.taken.add(free)
         return free
 
 

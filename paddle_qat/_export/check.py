@@ -31,6 +31,7 @@ _HALF_PRECISION_TOLERANCE = 2e-2
 _STRAY_ROWS = 0.1
 # Two roundings that are independent differ by 1.4 times the error of each.
 _DEPLOYED_SLACK = 2.0
+_DEPLOYED_TOLERANCE = 0.01
 
 Run = Callable[[], list[ndarray]]
 
@@ -135,7 +136,7 @@ def check_deployed(
     pairs = [_paired(y, expected) if chooses else (y, expected) for y in (deployed, unquantized)]
     gaps = difference(*pairs[0])
     gap, noise = (_relative_norm(*pair) for pair in pairs)
-    if gap > _TOLERANCE + _DEPLOYED_SLACK * noise:
+    if gap > _DEPLOYED_TOLERANCE + _DEPLOYED_SLACK * noise:
         written.caution = (
             f"On this processor {written.runtime} is {gap:.1%} off the model, while quantizing "
             f"moves the outputs by {noise:.1%}. Measure the file's own accuracy before you ship it."
@@ -145,7 +146,7 @@ def check_deployed(
 
 def _relative_norm(actual: list[ndarray], expected: list[ndarray]) -> float:
     pairs = [[np.nan_to_num(y.astype(np.float64)) for y in pair] for pair in zip(actual, expected)]
-    return max(float(np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30)) for a, b in pairs)
+    return max(float(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30)) for a, b in pairs)
 
 
 def _nearest_rows(rows: ndarray, among: ndarray) -> ndarray:

@@ -51,6 +51,9 @@ class PlainForm:
     The methods run before the trace. What they return runs inside it.
     """
 
+    stores_kernels = False
+    """Whether a Linear's weight is stored as in a ``.pdmodel``, so that the two can share it."""
+
     def activation(self, grid: Grid) -> Callable[[Tensor], Tensor]:
         scale = paddle.to_tensor(grid.scale, "float32")
 
@@ -77,10 +80,13 @@ class PlainForm:
             if high - low <= limits.max - limits.min:
                 break
         offset = max(high - limits.max, 0) + min(low - limits.min, 0)
-        stored = paddle.to_tensor((levels - offset).astype(dtype))
+        is_kernel = self.stores_kernels and levels.ndim == 2 and weight.axis != 0
+        levels = levels.T[:, :, None, None] if is_kernel else levels
+        stored = paddle.to_tensor(np.ascontiguousarray(levels - offset, dtype))
 
         def dequantize() -> Tensor:
             values = paddle.cast(stored, "float32")
+            values = values.flatten(1).transpose([1, 0]) if is_kernel else values
             return (values + offset if offset else values) * scale
 
         return dequantize

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from pathlib import Path
 
 from numpy import ndarray
+from paddle import nn
 from paddle.base.proto import framework_pb2
 
+from .._modes import sites_of
+from .._planning.target_checks import gives_integers
 from .._targets import PADDLE
-from .capture import Captured
+from ..quantizers import Quantizer
+from .capture import Captured, Names
 from .formats import PADDLE_SUFFIXES, Format, Kernels, Probes
 from .forms import MarkedForm
 from .lowering import Probe
@@ -17,6 +22,27 @@ from .paddle_format import save_parameters
 from .runners.isolated import run_apart
 from .to_legacy.program import Variable
 from .to_legacy.translator import translate
+
+_SUFFIXES = (".pdmodel", ".pdiparams")
+
+
+def _content(values: ndarray) -> object:
+    """Only weights are shared: the runtime's passes remove or rewrite the smaller ones."""
+    if values.ndim < 2:
+        return id(values)
+    return values.dtype, values.shape, hashlib.sha256(values.tobytes()).digest()
+
+
+def has_legacy_grids(model: nn.Layer) -> bool:
+    """Whether Paddle Inference has the grids of a model that was quantized without a target."""
+    sites = sites_of(model)
+    for site in sites:
+        quantizer = site.quantizer
+        if site.target or not (isinstance(quantizer, Quantizer) and gives_integers(site)):
+            return False
+        if quantizer.bits != 8 or not quantizer.grid.symmetric:
+            return False
+    return any(site.info.role != "weight" for site in sites)
 
 
 class LegacyFormat(Format):
@@ -31,7 +57,7 @@ class LegacyFormat(Format):
         self._program, self._prefix = self._pairs.program, path
         self._files = self._save(path, self._program.outputs)
         self.remark = (
-            "Without these lines Paddle Inference runs it slower than float:\n"
+            "Without these lines Paddle Inference runs the .pdmodel slower than float:\n"
             f"  config = paddle.inference.Config({path.name + '.pdmodel'!r}, "
             f"{path.name + '.pdiparams'!r})\n"
             "  config.enable_onednn()\n"
@@ -39,9 +65,21 @@ class LegacyFormat(Format):
         )
         return [*map(Path, self._files)]
 
+    def write_beside(self, prefix: Path, others: dict[str, ndarray]) -> dict[str, ndarray]:
+        """Write the program again, to share a file with those parameters. Returns all of them."""
+        known = {_content(values): name for name, values in others.items()}
+        parameters, outputs = dict(others), self._program.outputs
+        names = Names([*others, *self._program.names.taken])
+        for x in self._program.constants(outputs):
+            x.name = known.get(_content(x.values)) or names.claim(x.name)
+            parameters[x.name] = x.values
+        self._files = [os.path.abspath(f"{prefix}{suffix}") for suffix in _SUFFIXES]
+        self._program.save(Path(self._files[0]), outputs, parameters)
+        return parameters
+
     def _save(self, prefix: Path, outputs: list[Variable]) -> list[str]:
-        files = [os.path.abspath(f"{prefix}{suffix}") for suffix in (".pdmodel", ".pdiparams")]
-        parameters = {x.name: x.data for x in self._program.constants(outputs)}
+        files = [os.path.abspath(f"{prefix}{suffix}") for suffix in _SUFFIXES]
+        parameters = {x.name: x.values for x in self._program.constants(outputs)}
         self._program.save(Path(files[0]), outputs, parameters)
         save_parameters(parameters, Path(files[1]))
         return files
@@ -77,6 +115,4 @@ class LegacyFormat(Format):
             for slot in op.inputs
             for name in slot.arguments
         )
-        return Kernels(
-            {layer for name in names for key, layer in layers.items() if name.startswith(key)}, {}
-        )
+        return Kernels({layers[name] for name in names if name in layers}, {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -58,6 +59,17 @@ class PaddleFormat(Format):
             self.run_more_plainly()
         return save_paddle(captured, path)
 
+    @property
+    def parameters(self) -> dict[str, ndarray]:
+        ops = live_ops(self._captured.program, self._captured.outputs)
+        return {name: self._captured.parameters[name] for name in _parameter_names(ops)}
+
+    def write_with(self, parameters: dict[str, ndarray]) -> None:
+        """Write again, with those of a program that shares the file of parameters."""
+        own = self.parameters
+        unused = {name: values for name, values in parameters.items() if name not in own}
+        save_paddle(self._captured, self._prefix, unused)
+
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         return self._run(self._prefix, feeds)
 
@@ -74,12 +86,23 @@ class PaddleFormat(Format):
         return results[:count], dict(zip(values, results[count:]))
 
 
-def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path]:
+def _parameter_names(ops: list[Any]) -> list[str]:
+    return [op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"]
+
+
+def save_paddle(
+    captured: Captured, prefix: str | os.PathLike[str], unused: dict[str, ndarray] | None = None
+) -> list[Path]:
     """Write the program and its parameters, each in its own dtype, and return the files."""
     program_path, parameters_path = _paths(prefix)
     program = _inference_program(captured)
-    ops = program.global_block().ops
-    names = [op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"]
+    values = captured.parameters | (unused or {})
+    with paddle.base.framework._dygraph_guard(None):
+        for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
+            with paddle.static.program_guard(program, paddle.static.Program()):
+                zeros = paddle.nn.initializer.Constant(0)
+                paddle.pir.core.create_parameter(array.dtype, array.shape, name, initializer=zeros)
+    names = _parameter_names(program.global_block().ops)
     program_path.parent.mkdir(parents=True, exist_ok=True)
     try:
         core.serialize_pir_program(program, str(program_path))
@@ -89,7 +112,7 @@ def save_paddle(captured: Captured, prefix: str | os.PathLike[str]) -> list[Path
         # paddle.jit.load fails on a parameter file that the program has no use for.
         parameters_path.unlink(missing_ok=True)
         return [program_path]
-    save_parameters({name: captured.parameters[name] for name in names}, parameters_path)
+    save_parameters({name: values[name] for name in names}, parameters_path)
     return [program_path, parameters_path]
 
 

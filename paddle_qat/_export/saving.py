@@ -8,9 +8,11 @@ from paddle import nn
 
 from .._checks import check_keywords, check_model
 from .._modes import target_of
+from .._targets import OPENVINO, PADDLE, TENSORRT
 from .api import ExportResult, check_path, export_all
 from .format_choice import onnx_format
 from .formats import Format
+from .legacy_format import LegacyFormat, has_legacy_grids
 from .paddle_format import PaddleFormat
 
 # Options of ``paddle.jit.save`` that change how a file is laid out, not what it computes.
@@ -28,13 +30,20 @@ def save_models(
             "the outputs that you want, and save that."
         )
     prefix = check_path(path)
-    targets: dict[str, Format] = {prefix.name: PaddleFormat()}
-    if with_onnx:
-        targets[f"{prefix.name}.onnx"] = onnx_format(target_of(model))
+    target, paddle_format = target_of(model), PaddleFormat()
+    paddle_format.form.stores_kernels = has_legacy_grids(model)
+    targets: dict[str, Format] = {prefix.name: paddle_format}
+    if target is PADDLE:  # What Paddle calls its ONNX format is this one.
+        targets[prefix.name] = LegacyFormat()
+    elif with_onnx or target in (OPENVINO, TENSORRT):
+        targets[f"{prefix.name}.onnx"] = onnx_format(target)
     if input_spec is None:
         input_spec = _compiled_spec(model)
     *others, result = export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))
-    result.files.extend(file for other in others for file in other.files)
+    for other in others:
+        result.files += other.files
+        if paddle_format.form.stores_kernels:
+            result.advice = "\n".join(filter(None, (result.advice, other.advice)))
     return result
 
 

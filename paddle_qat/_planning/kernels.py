@@ -101,14 +101,13 @@ class Kernels:
         return kind in self._target.float_results
 
     def is_rectified(self, tensor: Node) -> bool:
-        """Whether the target can tell that the tensor is never negative."""
+        """Whether the tensor is never negative, and the target makes use of that."""
         if self._target.zero_points != "behind_relu" or tensor not in self.of:
             return False
-        kernel = self.of[tensor]
-        if tensor.op == "relu6":
-            return kernel.is_layer or kernel.accumulates is not None
+        if tensor.op in ("avg_pool", "concat", "mean") and None not in tensor.inputs:
+            return all(self.is_rectified(source) for _, source in self.of[tensor].operands())
         act = getattr(self._layer(tensor), "_act", None) if tensor.kind == "batch_norm" else None
-        return "relu" in (tensor.op, act)
+        return tensor.op in ("relu", "relu6") or act == "relu"
 
     def sole_reader(self, kernel: Kernel) -> Kernel | None:
         """The next layer, if a scale for each channel can move between the two."""
@@ -215,7 +214,7 @@ class Kernels:
             return False  # The calls would need different weights.
         if not (is_convolution and has_zero_padding(layer) and any(t.shifts for t in terms)):
             return True
-        if self._target.zero_points != "any":
+        if not self._target.rounds_outputs:  # The convolution in front takes the chain in.
             return False
         # The padding becomes a level of the input's grid, whose range must then be the chain's own.
         settings = (self._scope.settings(*names) for names in ([node.name], [source.name]))

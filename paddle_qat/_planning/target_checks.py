@@ -27,7 +27,7 @@ def check_site(target: Target, site: Site) -> None:
             f"{refusal} {bits} bits on {site.info}. Choose {setting}_bits {choice} or None, or "
             "leave out target."
         )
-    if not _gives_integers(site):
+    if not gives_integers(site):
         ranges = "for the tensor or each channel" if is_weight else "that is stored, for the tensor"
         what = quantizer.scheme if isinstance(quantizer, Quantizer) else type(quantizer).__name__
         raise ValueError(
@@ -42,7 +42,7 @@ def check_site(target: Target, site: Site) -> None:
         )
 
 
-def _gives_integers(site: Site) -> bool:
+def gives_integers(site: Site) -> bool:
     quantizer = site.quantizer
     if not isinstance(quantizer, Quantizer):
         return hasattr(quantizer, "integer_grid")

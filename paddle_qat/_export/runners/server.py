@@ -14,8 +14,9 @@ _KERNEL_FACTS = ("layerType", "originalLayersNames", "runtimePrecision")
 
 
 def _predict(config: Any, feeds: list[Any]) -> list[Any]:
-    from paddle import inference
+    from paddle import disable_signal_handler, inference
 
+    disable_signal_handler()  # After a crash it can wait for good.
     config.disable_glog_info()
     predictor = inference.create_predictor(config)
     names = predictor.get_input_names()

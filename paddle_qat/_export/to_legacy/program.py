@@ -95,8 +95,8 @@ class Program:
         array = np.asarray(data)
         return Variable(self.names.claim(name), array.dtype, array.shape, array)
 
-    def like(self, x: Variable) -> Variable:
-        return Variable(self.names.claim("t"), x.dtype, x.shape)
+    def like(self, x: Variable, shape: tuple[int, ...] | None = None) -> Variable:
+        return Variable(self.names.claim("t"), x.dtype, shape or x.shape)
 
     def add(self, op: Op) -> Op:
         for y in op.results:

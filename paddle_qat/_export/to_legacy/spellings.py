@@ -29,8 +29,14 @@ def _spelled(type: str, renamed: str = "", **operands: str) -> Spelling:
 
 
 _ELEMENTWISE = {
-    **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"},
-    **{"maximum": "max", "minimum": "min", "floor_divide": "floordiv", "remainder": "mod"},
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "maximum": "max",
+    "minimum": "min",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
     "elementwise_pow": "pow",
 }
 _SAME = """
@@ -38,7 +44,8 @@ _SAME = """
     greater_than index_sample index_select instance_norm layer_norm less_equal less_than log
     log_softmax logical_and logical_not logical_or matrix_nms mish multiclass_nms3 not_equal p_norm
     pixel_shuffle pixel_unshuffle channel_shuffle prelu reciprocal relu relu6 round rsqrt selu
-    sigmoid sign silu sin softmax softplus sqrt square stack swish tanh unbind unstack where yolo_box
+    sigmoid sign silu sin softmax softplus sqrt square stack swish tanh unbind unstack where
+    yolo_box
 """
 _BOUNDS = {
     "starts": "starts StartsTensor StartsTensorList",

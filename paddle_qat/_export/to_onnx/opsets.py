@@ -22,7 +22,7 @@ _VALUES_SINCE = {
     ("ScatterElements", "reduction", b"max"): 18,
     ("ScatterElements", "reduction", b"min"): 18,
 }
-_TYPES_SINCE = {
+_TYPES_SINCE: dict[int, int] = {
     **dict.fromkeys((TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2), 19),
     **dict.fromkeys((TensorProto.INT16, TensorProto.UINT16), 21),
 }
@@ -67,7 +67,7 @@ def _fits(node: NodeProto, opset: int, types: dict[str, int]) -> bool:
         for k, v in attributes.items()
         if type(v) is bytes
     ]
-    for kind in (types.get(name) for name in node.input):
+    for kind in (types.get(name, 0) for name in node.input):
         is_cast_of_integers = node.op_type == "Cast" and kind == TensorProto.INT16
         since.append(0 if is_cast_of_integers else _TYPES_SINCE.get(kind, 0))
     has_inputs = len(node.input) <= schema.max_input
@@ -81,6 +81,7 @@ class _Lowering:
         self._model, self._opset = model, opset
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._types: dict[str, int] = {}
+        self._made: list[NodeProto] = []
         if any(not _has(node.op_type, opset) for node in all_nodes(model.graph)):
             inferred = onnx.shape_inference.infer_shapes(model).graph
             values = (*inferred.input, *inferred.value_info, *inferred.output)
@@ -92,6 +93,8 @@ class _Lowering:
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self.lower(attribute.g)
+            if node.op_type == "Identity" and node.input[0] in self._constants:
+                self._constants[node.output[0]] = self._constants[node.input[0]]
             self._node, self._made = node, []
             expand = getattr(self, f"_{node.op_type.lower()}", None)
             if expand is not None and not _has(node.op_type, self._opset):
