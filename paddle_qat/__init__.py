@@ -6,6 +6,7 @@ from ._calibration.calibrate import calibrate
 from ._checkpoints import load_state_dict
 from ._distillation import Distillation
 from ._export.api import export
+from ._finetuning.api import finetune
 from ._imperative import ImperativeQuantAware
 from ._modes import disabled, freeze
 from ._padding import padding_mask
@@ -23,6 +24,7 @@ __all__ = [
     "calibrate",
     "disabled",
     "export",
+    "finetune",
     "freeze",
     "load_state_dict",
     "padding_mask",

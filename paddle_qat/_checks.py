@@ -82,7 +82,7 @@ def first_few(names: Iterable[str], separator: str = ", ", most: int = 5) -> str
     return separator.join(names[:most]) + more
 
 
-def add_context(error: Exception, context: str) -> None:
+def add_context(error: BaseException, context: str) -> None:
     """Say where a user's own error arose, keeping its type and traceback."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{error.args[0].rstrip()}\n{context}",)

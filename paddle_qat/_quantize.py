@@ -11,6 +11,7 @@ from paddle import nn
 from ._checks import check_choice, check_integer, check_keywords, check_model, shown
 from ._planning.apply import Applier
 from ._planning.op_trace import trace_with_ops
+from ._planning.origin import Origin, contents_of
 from ._planning.planner import Request, make_plan
 from ._planning.scope import Scope, named_layers
 from ._planning.target_checks import check_recipe
@@ -120,6 +121,7 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
         )
     _check_not_compiled(model)
     attentions = [layer for layer in model.sublayers(True) if is_stock_attention(layer)]
+    before = contents_of(model)
     with rollback_on_error(model):
         for attention in attentions:
             offer_operands(attention)
@@ -130,6 +132,9 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
             _run_for_target(model, request, example_inputs)
         for attention in attentions:
             keep_used_operands(attention)
+    if origin := Origin(request, example_inputs is not None, before, model):
+        # A second call builds on the first, so neither can be made again alone.
+        vars(model)["_origin"] = None if "_origin" in vars(model) else origin
     return model
 
 

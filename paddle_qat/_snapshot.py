@@ -76,9 +76,20 @@ def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None
 
     The layers in ``keeping`` get back only their mode.
     """
-    modes = {layer: layer.training for layer in keeping}
-    layers = [layer for layer in model.sublayers(include_self=True) if layer not in modes]
+    kept = set(keeping)
+    layers = [layer for layer in model.sublayers(include_self=True) if layer not in kept]
     snapshot = Snapshot(layers, statistics(layers))
+    try:
+        with evaluating(model):
+            yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def evaluating(model: nn.Layer) -> Iterator[None]:
+    """Eval mode, after which each layer has its own mode again, and the random state is back."""
+    modes = {layer: layer.training for layer in model.sublayers(include_self=True)}
     states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
     # ``Layer.eval`` also flips a process-wide flag that some functional ops read.
     tracer = paddle.base.framework._dygraph_tracer()
@@ -87,9 +98,8 @@ def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None
         model.eval()
         yield
     finally:
-        snapshot.restore()
         for layer, training in modes.items():
-            layer.training = training
+            vars(layer)["training"] = training
         tracer._train_mode = tracer_was_training
         paddle.set_rng_state(states[0])
         np.random.set_state(states[1])

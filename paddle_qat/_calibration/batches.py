@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
 import paddle
@@ -20,7 +22,44 @@ from .._structure import as_arguments, as_tensors, forward_signature, map_leaves
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@dataclass
+class _Array:
+    values: np.ndarray
+
+
+class Spool:
+    """Nested tensors on disk, so that memory does not grow with their number."""
+
+    def __init__(self, file: IO[bytes], place: Any = None) -> None:
+        self._file, self._place = file, place
+        self._starts: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def append(self, item: Any) -> None:
+        self._starts.append(self._file.seek(0, os.SEEK_END))
+        stored = map_leaves(item, lambda _, x: _Array(x.numpy()) if paddle.is_tensor(x) else x)
+        pickle.dump(stored, self._file)
+
+    def __getitem__(self, index: int) -> Any:
+        def restore(_: Any, x: Any) -> Any:
+            return paddle.to_tensor(x.values, place=self._place) if isinstance(x, _Array) else x
+
+        self._file.seek(self._starts[index])
+        return map_leaves(pickle.load(self._file), restore)
+
+    def part(self, indices: Iterable[int]) -> Spool:
+        part = Spool(self._file, self._place)
+        part._starts = [self._starts[index] for index in indices]
+        return part
+
+
 def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
+    """A ``Spool`` holds calls already."""
+    if isinstance(batches, Spool):
+        yield from (batches[index] for index in range(len(batches)))
+        return
     if isinstance(batches, (paddle.Tensor, np.ndarray, Mapping)):
         batches = [batches]  # One batch: iterating over it would take its first axis or its keys.
     if isinstance(batches, (str, bytes, paddle.io.Dataset)) and not isinstance(
@@ -51,7 +90,7 @@ def repeatable_calls(
     model: nn.Layer, batches: Any, repeats: bool
 ) -> Iterator[Callable[[], Iterable[Arguments]]]:
     """A function that goes through the batches. A generator's are kept on disk if they repeat."""
-    total = len(batches) if isinstance(batches, (list, tuple)) else None
+    total = len(batches) if isinstance(batches, (list, tuple, Spool)) else None
 
     def with_progress(source: Any) -> Iterable[Arguments]:
         return tqdm(calls_from(model, source), "batches", total, leave=False, delay=5)
@@ -60,17 +99,10 @@ def repeatable_calls(
         yield lambda: with_progress(batches)
         return
     with tempfile.TemporaryFile() as file:
-        count = 0
-        for batch in batches:
-            arrays = map_leaves(batch, lambda _, x: x.numpy() if paddle.is_tensor(x) else x)
-            pickle.dump(arrays, file)
-            count += 1
-
-        def replay() -> Iterable[Arguments]:
-            file.seek(0)
-            return with_progress(pickle.load(file) for _ in range(count))
-
-        yield replay
+        spool = Spool(file)
+        for call in calls_from(model, batches):
+            spool.append(call)
+        yield lambda: with_progress(spool)
 
 
 def _without_labels(model: nn.Layer, batch: Any) -> Arguments:

@@ -26,7 +26,7 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     quantizer, original = layer.weight_site.quantizer, as_array(layer.weight)
     factor = layer._weight_factor()
     seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
-    offset = layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
+    offset = offset_of(layer)
     seconds = [moments.second(index, offset is not None) for index in range(len(moments.blocks))]
     seconds = _before_channel_scales(layer, seconds, moments.blocks)
     is_learned = isinstance(quantizer.range, Learned)
@@ -56,8 +56,17 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
             for part in (adapted, latent)
         )
     layer.weight.set_value(paddle.to_tensor(latent).astype(layer.weight.dtype))
-    if offset is not None:
-        lost = np.einsum("goi,gi->go", as_matrices(layer, original - adapted), moments.mean())
+    lost = np.einsum("goi,gi->go", as_matrices(layer, original - adapted), moments.mean())
+    move_offset(layer, lost)
+
+
+def offset_of(layer: WeightedWrapper) -> Tensor | None:
+    """What can take in a shift of the layer's outputs."""
+    return layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
+
+
+def move_offset(layer: WeightedWrapper, lost: ndarray) -> None:
+    if (offset := offset_of(layer)) is not None:
         shift = paddle.to_tensor(lost.ravel(), offset.dtype, offset.place)
         offset.set_value(offset + shift if layer._fold is None else offset - shift)
 

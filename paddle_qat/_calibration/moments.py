@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -91,9 +92,16 @@ class Moments:
         return 4 * groups * sum((block.stop - block.start) ** 2 for block in cls._blocks(inputs))
 
     def add(self, x: Tensor) -> None:
-        layer, x = self._layer, x.astype("float32")
+        for rows in self.rows_of(x):
+            self.add_rows(rows)
+
+    def rows_of(self, x: Tensor) -> Iterator[ndarray]:
+        """A sample of what the layer multiplies. Two new objects take the same positions."""
+        layer, x = self._layer, x.detach().astype("float32")
         if not isinstance(layer, ConvolutionWrapper):
-            self._add_rows(x.numpy().reshape(1, -1, x.shape[-1]))
+            rows = x.numpy().reshape(1, -1, x.shape[-1])
+            at_once = max(_PATCH_ELEMENTS // max(layer.weight.shape), 1)
+            yield from (rows[:, at : at + at_once] for at in range(0, rows.shape[1], at_once))
             return
         positions = max(_POSITIONS_PER_EXAMPLE, _FEWEST_POSITIONS // max(x.shape[0], 1))
         per_example = math.prod(x.shape[1:]) * math.prod(layer._kernel_size)
@@ -103,9 +111,9 @@ class Moments:
             if patches.shape[2] > positions:
                 patches = patches[:, :, self._rng.choice(patches.shape[2], positions, False)]
             rows = patches.reshape(len(patches), layer._groups, -1, patches.shape[2])
-            self._add_rows(rows.transpose(1, 0, 3, 2).reshape(layer._groups, -1, rows.shape[2]))
+            yield rows.transpose(1, 0, 3, 2).reshape(layer._groups, -1, rows.shape[2])
 
-    def _add_rows(self, rows: ndarray) -> None:
+    def add_rows(self, rows: ndarray) -> None:
         """``rows`` is ``[groups, samples, inputs]``."""
         usable = (np.abs(rows) < LARGEST**0.5).all(axis=(0, 2))
         rows = rows if usable.all() else rows[:, usable]

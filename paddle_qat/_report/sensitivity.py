@@ -37,11 +37,15 @@ def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Switch]]:
 def score(prober: Prober, metric: Metric, switches: Collection[Switch]) -> float:
     prober.model.eval()  # A validation function often ends by switching training back on.
     with prober.trial(switches):
-        try:
-            value = metric(prober.model)
-        except Exception as error:
-            add_context(error, "This came from metric(model). The model is unchanged.")
-            raise
+        return value_of(metric, prober.model)
+
+
+def value_of(metric: Metric, model: nn.Layer) -> float:
+    try:
+        value = metric(model)
+    except Exception as error:
+        add_context(error, "This came from metric(model). The model is unchanged.")
+        raise
     if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, numbers.Real):

@@ -1,0 +1,1 @@
+"""``finetune``: accuracy back without labels or a training loop."""

@@ -1,0 +1,232 @@
+"""``finetune``: its arguments, its order of work, and its result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from .._calibration.batches import Spool, calls_from
+from .._checks import add_context, check_integer, check_number
+from .._modes import disabled, require_quantized
+from .._ranks import gather_objects, replica_groups
+from .._report.sensitivity import Metric, value_of
+from .._rules import Rule
+from .._snapshot import borrowed, eager, evaluating
+from .._structure import map_leaves, tensors_in
+from .budget import Promotion, origin_of, requantize
+from .recovery import Recovery, spread, state_of
+
+_STEPS_PER_BATCH, _FEWEST_STEPS, _MOST_STEPS = 3, 60, 500
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 8
+_MOST_BYTES = 4 << 30
+_MOST_ROUNDS = 4
+_WITHIN_REACH = 2.0
+"""Steps are tried before more bits if the drop is at most so many times the budget."""
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    """What ``finetune`` did."""
+
+    error: float
+    """The distance from float on the batches that were held out, over what it was before."""
+    rules: list[Rule]
+    """With these, and its other arguments as before, ``quantize`` builds this model again."""
+    added_rules: list[Rule]
+    """Those of them that the budget called for."""
+    metric_float: float | None = None
+    metric_before: float | None = None
+    metric_after: float | None = None
+    budget_met: bool | None = None
+
+    def __str__(self) -> str:
+        lines = [f"distance from float on held-out batches: {self.error:.3f} of what it was"]
+        if self.error == 1:
+            lines = ["nothing came nearer to float on the held-out batches, so the weights stay"]
+        if self.metric_float is not None:
+            lines.append(
+                f"metric: {self.metric_float:.4g} in float, {self.metric_before:.4g} before, "
+                f"{self.metric_after:.4g} after"
+            )
+        if self.budget_met is not None:
+            lines.append(f"the budget is {'met' if self.budget_met else 'NOT met'}")
+        if self.added_rules:
+            lines += ["to load its checkpoint, quantize with", "rules=["]
+            lines += [*(f"    {rule!r}," for rule in self.rules), "]"]
+        return "\n".join(lines)
+
+
+def finetune(
+    model: nn.Layer,
+    batches: Iterable[Any],
+    *,
+    steps: int | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+) -> FinetuneResult:
+    """Train a quantized model in place towards its own float self, without labels.
+
+    It calibrates if need be, solves for each layer's weights in turn, and then takes gradient
+    steps. A tenth of the batches is held out, and the state that is best on them is kept. Call it
+    before anything that overwrites the float weights, such as ``calibrate(adapt_weights=True)``.
+    An error leaves the model as it was, and Ctrl-C at its best state so far.
+
+    Args:
+        batches: As for ``calibrate``. They are read once, into a temporary file.
+        steps: Gradient steps, of one batch each. By default three for each batch, from 60 to 500.
+        metric: A function of the model that gives one number, higher if better.
+        max_drop: How far below float the metric may end, in its own units. Until that holds, the
+            most harmful layers go to 8 bits, and then to float.
+
+    Example:
+        >>> images = paddle.rand([16, 1, 28, 28])
+        >>> model = paddle_qat.quantize(paddle.vision.models.LeNet(), images, weight_bits=4)
+        >>> finetune(model, images.split(4), steps=5).error < 1
+        True
+    """
+    require_quantized(model, "finetune")
+    model = model._layers if isinstance(model, paddle.DataParallel) else model
+    if steps is not None:
+        steps = check_integer("steps", steps, "None, or a number of steps from 0 up", 0)
+    if metric is not None and not callable(metric):
+        raise TypeError(f"metric must be a function of the model, got {metric!r}.")
+    if max_drop is not None:
+        max_drop = check_number("max_drop", max_drop, "None, or a number from 0 up", 0)
+        if metric is None:
+            raise ValueError("max_drop needs a metric: a function of the model, higher if better.")
+        origin_of(model)
+    run, as_it_was = _Run(model, metric, max_drop), state_of(model)
+    known = set(model.sublayers(include_self=True))
+    try:
+        with tempfile.TemporaryFile() as file, evaluating(model), eager():
+            result = run.finetune(*_read(model, batches, file, steps), steps)
+    except BaseException as error:
+        keeps_best = isinstance(error, KeyboardInterrupt) and run.has_improved
+        if not keeps_best:
+            as_it_was.restore()
+        state = "at its best state so far" if keeps_best else "as it was"
+        if isinstance(error, KeyboardInterrupt):
+            rules = f" Its rules are {_rules_of(model)}." if max_drop is not None else ""
+            error.args = (f"finetune was interrupted. The model is {state}.{rules}",)
+        else:
+            add_context(error, f"finetune left the model {state}.")
+        raise
+    finally:
+        for layer in set(model.sublayers()) - known:
+            layer.training = model.training
+    if result.budget_met is False:
+        warnings.warn(
+            f"finetune did not meet max_drop={max_drop}: the metric is {result.metric_after:.4g}, "
+            f"and {result.metric_float:.4g} in float. Give it more batches, or allow more.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _read(model: nn.Layer, batches: Any, file: IO[bytes], steps: int | None) -> tuple[Spool, Spool]:
+    """The batches to train on, and those to hold out. An endless stream is read in part."""
+    spool = Spool(file, next((p.place for p in model.parameters()), None))
+    most = max(steps or _MOST_STEPS, _FEWEST_STEPS) + _MOST_HELD_OUT
+    for call in itertools.islice(calls_from(model, batches), most):
+        spool.append(call)
+        if file.tell() > _MOST_BYTES and len(spool) > 1:
+            break
+    if len(spool) == 1:
+        return _split(spool)
+    held_out = spread(len(spool), min(-(-len(spool) // _HELD_OUT_SHARE), _MOST_HELD_OUT))
+    return spool.part(i for i in range(len(spool)) if i not in held_out), spool.part(held_out)
+
+
+def _split(spool: Spool) -> tuple[Spool, Spool]:
+    call = spool[0]
+    sizes = {x.shape[0] if x.ndim else 0 for x in tensors_in(call).values()}
+    if len(sizes) != 1 or (size := sizes.pop()) < 2:
+        raise ValueError("finetune needs two batches, or two examples: one is held out.")
+    held = -(-size // _HELD_OUT_SHARE)
+    for part in (slice(held, None), slice(held)):
+        spool.append(map_leaves(call, lambda _, x, at=part: x[at] if paddle.is_tensor(x) else x))  # type: ignore[misc]
+    return spool.part([1]), spool.part([2])
+
+
+def _rules_of(model: nn.Layer) -> list[Rule]:
+    request = getattr(vars(model).get("_origin"), "request", None)
+    return [] if request is None else list(request.rules)
+
+
+class _Run:
+    def __init__(self, model: nn.Layer, metric: Metric | None, max_drop: float | None) -> None:
+        self._model, self._metric, self._max_drop = model, metric, max_drop
+        self.has_improved = False
+
+    def finetune(self, training: Spool, held_out: Spool, steps: int | None) -> FinetuneResult:
+        if steps is None:
+            count = max(gather_objects(len(training), replica_groups()))
+            steps = min(max(_STEPS_PER_BATCH * count, _FEWEST_STEPS), _MOST_STEPS)
+        given_rules = len(_rules_of(self._model))
+        with disabled(self._model):
+            self._in_float = self._score("in float")
+        recovery = Recovery(self._model, training, held_out)
+        before = self._score("before finetune")
+        try:
+            after = self._recover(recovery, steps)
+        except KeyboardInterrupt:
+            recovery.restore_best()
+            self.has_improved = recovery.error < 1
+            raise
+        rules = _rules_of(self._model)
+        scores = (None, None, None) if self._metric is None else (self._in_float, before, after)
+        is_met = None if self._max_drop is None else self._is_within(after)
+        return FinetuneResult(recovery.error, rules, rules[given_rules:], *scores, is_met)
+
+    def _score(self, when: str = "while layers are being chosen") -> float:
+        if self._metric is None:
+            return 0.0
+        with borrowed(self._model), paddle.no_grad():
+            own = value_of(self._metric, self._model)
+        value = float(np.mean(gather_objects(own, replica_groups())))
+        if not math.isfinite(value):
+            raise ValueError(f"metric(model) is {value} {when}. Return a finite number.")
+        return value
+
+    def _is_within(self, score: float, slack: float = 1.0) -> bool:
+        # A drop of just the budget must not miss it by the subtraction's rounding.
+        allowed = math.inf if self._max_drop is None else self._max_drop * slack
+        return self._in_float - score <= allowed + 1e-9 * abs(self._in_float)
+
+    def _recover(self, recovery: Recovery, steps: int) -> float:
+        """Returns the metric of the state that the model is left in."""
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            recovery.refit()
+            if self._max_drop is None:
+                break
+            fitted, fitted_score = state_of(self._model), self._score()
+            if self._is_within(fitted_score, _WITHIN_REACH) or not rounds_left:
+                recovery.descend(steps)
+                if self._is_within(score := self._score("after finetune")):
+                    return score
+                if self._is_within(fitted_score):  # The metric and the distance disagree.
+                    fitted.restore()
+                    recovery.forget_best()
+                    recovery.keep_if_better()
+                    steps = 0
+                    break
+                if not rounds_left:
+                    return score
+                fitted.restore()
+            rules = Promotion(recovery).rules(lambda: self._is_within(self._score()))
+            if not rules:
+                break
+            requantize(self._model, rules, recovery.training[0])
+            self._model.eval()
+            recovery.forget_best()
+        recovery.descend(steps)
+        return self._score("after finetune")

@@ -1,0 +1,121 @@
+"""Gradient steps towards the float model, of a size that suits each parameter's grid."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor, nn
+
+from .._kernels import plain
+from .._modes import sites_of
+from .._ranks import replica_groups, total
+from ..quantizers import Quantizer
+from ..wrappers._weighted import WeightedWrapper
+from .teacher import own_parameters
+
+# What a parameter may move in a step. Adam's steps are about their rate, whatever the gradient.
+_WEIGHT_RATE = 0.02
+"""In steps of its grid."""
+_RANGE_RATE = 3e-3
+_OTHER_RATE = 0.02
+"""In steps of the coarsest grid that the model has, as a share of the parameter's magnitude."""
+_MOMENTA = 0.9, 0.99
+_WARM_UP = 0.1
+
+
+@dataclass
+class _Slot:
+    parameter: Tensor
+    rate: Tensor | float
+    exact: Tensor | None
+    """A float32 copy, since such small steps are lost in half precision."""
+    first: Tensor | float = 0.0
+    second: Tensor | float = 0.0
+
+
+class Descent:
+    """Adam, with a rate for each channel, which Paddle's lacks.
+
+    The rate decays to zero, so weights that flip between two levels come to rest.
+    """
+
+    def __init__(self, model: nn.Layer, original: nn.Layer, steps: int) -> None:
+        """Weights that are zero in ``original`` stay so, as pruning left them."""
+        self._steps, self._done = steps, 0
+        rates = _rates(model, original)
+        self._slots = [
+            _Slot(p, rates[id(p)], None if p.element_size() >= 4 else p.detach().astype("float32"))
+            for p in model.parameters()
+            if id(p) in rates
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def step(self, loss: Tensor | None) -> None:
+        self._done += 1
+        progress = self._done / (self._steps + 1)
+        pace = min(progress / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
+        first_share, second_share = (1 - momentum**self._done for momentum in _MOMENTA)
+        gradients = self._gradients(loss)
+        with paddle.no_grad():
+            for slot, gradient in zip(self._slots, gradients):
+                slot.first = slot.first * _MOMENTA[0] + gradient * (1 - _MOMENTA[0])
+                slot.second = slot.second * _MOMENTA[1] + gradient.square() * (1 - _MOMENTA[1])
+                size = (slot.second / second_share).sqrt() + 1e-12
+                change = slot.first / size * (slot.rate * (pace / first_share))
+                if slot.exact is None:
+                    slot.parameter.set_value(slot.parameter - change.astype(slot.parameter.dtype))
+                else:
+                    slot.exact -= change
+                    slot.parameter.set_value(slot.exact.astype(slot.parameter.dtype))
+
+    def _gradients(self, loss: Tensor | None) -> list[Tensor]:
+        parameters = [slot.parameter for slot in self._slots]
+        found = [None] * len(parameters)
+        if loss is not None and not loss.stop_gradient:
+            found = paddle.grad([loss], parameters, allow_unused=True)
+        gradients = [
+            paddle.zeros(p.shape) if g is None else plain.finite_part(g.astype("float32"))
+            for p, g in zip(parameters, found)
+        ]
+        if groups := replica_groups():
+            flat = total(paddle.concat([g.flatten() for g in gradients]), groups)
+            parts = flat.split([int(g.size) for g in gradients])
+            gradients = [part.reshape(g.shape) for part, g in zip(parts, gradients)]
+        return gradients
+
+
+def _rates(model: nn.Layer, original: nn.Layer) -> dict[int, Tensor | float]:
+    sites = sites_of(model)
+    coarsest = 2.0 ** (1 - min((site.info.bits for site in sites), default=8))
+    rates: dict[int, Tensor | float] = {}
+    with paddle.no_grad():
+        for parameter in model.parameters():
+            if not parameter.stop_gradient and paddle.is_floating_point(parameter):
+                magnitude = parameter.astype("float32").abs().mean().item()
+                rates[id(parameter)] = _OTHER_RATE * coarsest * magnitude
+        for site in sites:
+            for name, parameter in site.named_parameters():
+                if id(parameter) in rates and name.endswith("stretch"):
+                    rates[id(parameter)] = _RANGE_RATE
+        for layer in model.sublayers(include_self=True):
+            weight = layer._parameters.get("weight") if isinstance(layer, WeightedWrapper) else None
+            if id(weight) in rates and (step := _step_of(layer)) is not None:
+                rates[id(weight)] = _WEIGHT_RATE * step
+        for weight, before in own_parameters(model, original):
+            if weight.ndim > 1 and id(weight) in rates and not (before.abs() > 0).all():
+                rates[id(weight)] = (before.abs() > 0).astype("float32") * rates[id(weight)]
+    return rates
+
+
+def _step_of(layer: WeightedWrapper) -> Tensor | None:
+    site = layer.weight_site
+    quantizer = site and site.quantizer
+    if not isinstance(quantizer, Quantizer) or not quantizer.is_affine:
+        return None
+    if layer._weight_factor() is not None:
+        return None
+    return plain.along(quantizer.step(layer.weight), layer.weight, quantizer.range.axis)

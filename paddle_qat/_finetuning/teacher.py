@@ -1,0 +1,116 @@
+"""How far a quantized model is from its float self, whatever its outputs mean."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from .._calibration.batches import Arguments, Spool, run_batch
+from .._kernels.elementwise import finite_part
+from .._modes import disabled
+from .._planning.scope import named_layers
+from .._ranks import gather_objects, replica_groups
+from .._report.probing import temporary_hooks
+from .._structure import is_float_tensor, map_leaves, tensors_in
+from ..wrappers._catalog import is_in_dataflow
+
+FEATURES = "features"
+_TINY = 1e-12
+
+Distances = dict[str, Any]
+"""By name, one or two for each output, and one for the inner features."""
+
+
+class Teacher:
+    def __init__(self, model: nn.Layer) -> None:
+        self.model = copy.deepcopy(model)
+        layers = named_layers(model)
+        weighted = {name: layer for name, layer in layers.items() if is_in_dataflow(layer)}
+        folds = {name: getattr(layer, "_fold", None) for name, layer in weighted.items()}
+        self._watched = [name if fold is None else fold.norm_name for name, fold in folds.items()]
+
+    def distances(self, student: nn.Layer, index: int, call: Arguments) -> Distances:
+        with paddle.no_grad(), disabled(self.model):
+            wanted, wanted_features = self._run(self.model, index, call)
+        outputs, features = self._run(student, index, call)
+        found = {}
+        for path, y in wanted.items():
+            # A detector's boxes come in another number or order, so its features must do.
+            if path in outputs and outputs[path].shape == y.shape and y.size:
+                found |= _output_distances(f"output {path}", outputs[path], y)
+        pairs = [(features[key], y) for key, y in wanted_features.items() if key in features]
+        errors = [_squared_error(x, y) for x, y in pairs if x.shape == y.shape and y.size]
+        if errors:
+            found[FEATURES] = paddle.stack(errors).mean()
+        return found
+
+    def held_out(self, student: nn.Layer, batches: Spool) -> dict[str, float]:
+        """The mean distances on the batches of all ranks."""
+        own = []
+        with paddle.no_grad():
+            for index in range(len(batches)):
+                found = self.distances(student, index, batches[index])
+                own += [(name, value.item()) for name, value in found.items()]
+        values = defaultdict(list)
+        for name, value in (
+            pair for rank in gather_objects(own, replica_groups()) for pair in rank
+        ):
+            values[name].append(value)
+        return {name: sum(each) / len(each) for name, each in values.items()}
+
+    def _run(self, model: nn.Layer, index: int, call: Arguments) -> tuple[Any, dict[str, Tensor]]:
+        features: dict[str, Tensor] = {}
+
+        def note(name: str, layer: nn.Layer, args: Any, y: Any) -> None:
+            if is_float_tensor(y):
+                features[name] = y.astype("float32").clone()  # The model may go on in place.
+
+        layers = named_layers(model)
+        with temporary_hooks() as handles:
+            for name in filter(layers.__contains__, self._watched):
+                handles.append(
+                    layers[name].register_forward_post_hook(functools.partial(note, name))
+                )
+            own = map_leaves(call, lambda _, x: x.clone() if paddle.is_tensor(x) else x)
+            outputs = tensors_in(run_batch(model, index, own)).items()
+        return {path: y.astype("float32") for path, y in outputs if is_float_tensor(y)}, features
+
+
+def own_parameters(model: nn.Layer, original: nn.Layer) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter of the user's layers, with that of a copy."""
+    originals = named_layers(original)
+    for name, layer in named_layers(model).items():
+        for key, parameter in layer._parameters.items() if name in originals else ():
+            if parameter is not None and key in originals[name]._parameters:
+                yield parameter, originals[name]._parameters[key]
+
+
+def _squared_error(x: Tensor, wanted: Tensor) -> Tensor:
+    """Over the variance: a common offset, as logits have, says nothing."""
+    spread = wanted.square().mean() - wanted.mean().square() * (1 - 1e-4)
+    return functional.mse_loss(x, wanted) / (spread + _TINY)
+
+
+def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
+    """Rows may be scores of classes, where only the few best count. So they get a KL as well."""
+    is_usable = wanted.isfinite()  # Masked logits are minus infinity.
+    y, plain = paddle.where(is_usable, y, paddle.zeros_like(y)), finite_part(wanted)
+    found = {name: _squared_error(y, plain)}
+    if y.ndim in (2, 3) and y.shape[-1] > 1:
+        are_probabilities = plain.min() >= 0 and (plain.sum(-1) - 1).abs().max() < 1e-3
+        floor = paddle.full_like(y, -1e4)
+        student, teacher = (
+            (each + 1e-9).clip(min=1e-9).log()
+            if are_probabilities
+            else functional.log_softmax(paddle.where(is_usable, each, floor) / 2)
+            for each in (y, plain)
+        )
+        found[f"{name}, as classes"] = (teacher.exp() * (teacher - student)).sum(-1).mean().abs()
+    return found
