@@ -37,8 +37,8 @@ class Task:
     """Held out, to score on."""
     read: Callable[[np.ndarray], object] = np.argmax
 
-    def answers(self, predict: Predictor, inputs: np.ndarray | None = None) -> np.ndarray:
-        batches = in_batches(self.inputs if inputs is None else inputs, 5)
+    def answers(self, predict: Predictor) -> np.ndarray:
+        batches = in_batches(self.inputs, 5)
         return np.array([self.read(row) for batch in batches for row in predict(batch)])
 
     def score(self, answers: np.ndarray) -> float:
@@ -53,9 +53,11 @@ def resnet18(photographs: Path) -> Task:
     return Task(model, spec, in_batches(images[::2]), images[1::2], labels[1::2])
 
 
-def recogniser(learning: int = 64, scoring: int = 500) -> Task:
+def recogniser(learning: int = 64, scoring: int = 500, skipped: int = 500) -> Task:
     model, alphabet = ppocr_model.load(ppocr_model.rapidocr_file())
-    lines = text_lines.draw_lines(scoring + learning, text_lines.find_fonts(None))
+    lines = text_lines.draw_lines(skipped + scoring + learning, text_lines.find_fonts(None))[
+        skipped:
+    ]
     pixels = np.stack([line.pixels() for line in lines])
 
     def read(scores: np.ndarray) -> str:

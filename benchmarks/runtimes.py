@@ -1,7 +1,7 @@
 """Speed and accuracy in Paddle Inference and OpenVINO, beside each one's own quantizer.
 
 It needs ``pip install openvino nncf``, and PaddleClas for PP-LCNet as ``suite_models.py`` does.
-Even-numbered photographs calibrate and odd-numbered ones score. PP-LCNet has random weights.
+Eight batches calibrate, and other inputs score. PP-LCNet has random weights.
 """
 
 from __future__ import annotations
@@ -59,9 +59,9 @@ def paddle_predictor(program: Path) -> Predictor:
     return predict
 
 
-def built_in_file(task: Task, prefix: Path) -> Path:
+def built_in_file(task: Task, batches: list[np.ndarray], prefix: Path) -> Path:
     paddle.save(task.model.state_dict(), f"{prefix}.pdparams")
-    np.save(f"{prefix}.npy", np.stack(task.batches))
+    np.save(f"{prefix}.npy", np.stack(batches))
     environment = os.environ | {"FLAGS_enable_pir_api": "0"}
     subprocess.run([sys.executable, "-c", BUILT_IN, prefix], env=environment, check=True)
     return prefix.with_suffix(".pdmodel")
@@ -69,8 +69,9 @@ def built_in_file(task: Task, prefix: Path) -> Path:
 
 def compare(name: str, task: Task, target: str, folder: Path, rounds: int) -> None:
     sample, suffix = task.batches[0][:1], "" if target == "paddle" else ".onnx"
+    batches = task.batches[:8]
     model = paddle_qat.quantize(copy.deepcopy(task.model), sample, target=target)
-    paddle_qat.calibrate(model, task.batches)
+    paddle_qat.calibrate(model, batches)
     files = {
         label: paddle_qat.export(each, folder / f"{label}{suffix}", task.spec, inputs=sample).files[
             0
@@ -78,19 +79,24 @@ def compare(name: str, task: Task, target: str, folder: Path, rounds: int) -> No
         for label, each in (("float", task.model), ("ours", model))
     }
     if target == "openvino":
-        files["NNCF"] = nncf_file(files["float"], folder / "nncf.xml", task.batches)
+        files["NNCF"] = nncf_file(files["float"], folder / "nncf.xml", batches)
     elif name == "ResNet-18":
-        files["built-in"] = built_in_file(task, folder / "built_in")
+        files["built-in"] = built_in_file(task, batches, folder / "built_in")
     open_file = paddle_predictor if target == "paddle" else openvino_predictor
     predictors = {label: open_file(path) for label, path in files.items()}
     seconds = interleaved({label: partial(p, sample) for label, p in predictors.items()}, rounds)
     answers = {label: task.answers(predict) for label, predict in predictors.items()}
-    simulated = task.answers(paddle.no_grad()(lambda x: model(paddle.to_tensor(x)).numpy()))
+    simulate = paddle.no_grad()(lambda x: model(paddle.to_tensor(x)).numpy())
+    simulated = task.answers(simulate) if (name, target) == ("ResNet-18", "paddle") else None
     for label, own in answers.items():
         line = f"{target:10}{name:12}{label:10}{ratio(seconds['float'], seconds[label]):22}"
         if len(own):
             line += f"{task.score(own):7.1%}{np.mean(own == answers['float']):10.1%}"
-            line += f"{np.mean(own == simulated):11.1%}" if label == "ours" else ""
+            line += (
+                f"{np.mean(own == simulated):11.1%}"
+                if label == "ours" and simulated is not None
+                else ""
+            )
         print(line, flush=True)
 
 

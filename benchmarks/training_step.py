@@ -43,11 +43,19 @@ def encoder() -> nn.Layer:
     return nn.Sequential(layers, nn.Flatten(0, 1))
 
 
+def lcnet() -> nn.Layer:
+    """It needs PaddleClas, as ``suite_models.py`` does."""
+    from suite_models import classifier
+
+    return classifier("PPLCNet_x1_0")
+
+
 # The model, its input's shape, and the rounds that it gets.
 MODELS = {
     "LeNet": (paddle.vision.models.LeNet, [128, 1, 28, 28], 200),
     "ResNet-18": (paddle.vision.models.resnet18, [16, 3, 64, 64], 25),
     "MobileNetV2": (paddle.vision.models.mobilenet_v2, [16, 3, 64, 64], 15),
+    "PP-LCNet": (lcnet, [16, 3, 96, 96], 15),
     "encoder": (encoder, [16, 64, 256], 30),
 }
 
@@ -59,6 +67,7 @@ def ways(x: paddle.Tensor) -> dict[str, Callable[[nn.Layer], nn.Layer]]:
         "8 bits": quantize,
         "4 bits": lambda model: quantize(model, weight_bits=4, activation_bits=4),
         "8 bits, example inputs": lambda model: quantize(model, x),
+        "8 bits, target": lambda model: quantize(model, x, target="onnxruntime"),
         "8 bits, PACT": lambda model: quantize(model, act_preprocess_layer=PACT),
         "8 bits, plain ops": quantize,
         "built-in": built_in().quantize,
@@ -68,6 +77,7 @@ def ways(x: paddle.Tensor) -> dict[str, Callable[[nn.Layer], nn.Layer]]:
 
 def training_step(model: nn.Layer, x: paddle.Tensor, is_plain: bool = False) -> Callable[[], None]:
     optimizer = paddle.optimizer.Adam(1e-5, parameters=model.parameters())
+    model.train()
     labels = paddle.randint(0, 10, model(x).shape[:1])
     # On one repeated batch nothing would ever be clipped, which is the cheaper case.
     batches = itertools.cycle([paddle.randn(x.shape) for _ in range(5)])

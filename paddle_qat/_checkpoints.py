@@ -87,6 +87,7 @@ def load_state_dict(
             own[name].set_value(
                 paddle.to_tensor(array.round() if is_count else array).astype(own[name].dtype)
             )
+    model.state_dict(use_hook=False)  # As Paddle's loader does: layers forget what they knew.
     missing = [name for name in own if name not in values and not name.endswith(_RECORDS)]
     _warn(ignored, missing, is_float=not any(_is_quantizer_key(name) for name in values))
     return LoadResult(ignored, missing)

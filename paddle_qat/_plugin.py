@@ -50,11 +50,18 @@ class SiteInfo:
     """Whether the target adds this weight's products in pairs, in too few bits."""
     pairs_channels: bool = False
     """Whether both products of such a pair are of one position of the kernel."""
+    may_widen: bool = False
+    """Whether the target takes this weight's scales as they are, so that they can be tuned."""
     symmetric: bool = False
     """Whether the target has no zero point for this tensor."""
 
     def __str__(self) -> str:
         return f"the {self.role} of {shown(self.layer)}"
+
+
+def is_loading(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Of a call of ``_state_dict_impl``. Paddle asks without hooks for the tensors to load into."""
+    return not kwargs.get("use_hook", args[4] if len(args) > 4 else True)
 
 
 class _CountSetter:
@@ -78,7 +85,8 @@ class ExactState(nn.Layer):
         """What is known of state on a device, so that a step need not wait to read it."""
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
-        self.host_copies.clear()  # Loading a checkpoint comes through here too.
+        if is_loading(args, kwargs):
+            self.host_copies.clear()
         for buffer in self._buffers.values():
             if buffer is not None and buffer.dtype == paddle.int64 and not is_tracing():
                 vars(buffer)["set_value"] = _CountSetter(buffer)

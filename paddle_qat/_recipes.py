@@ -13,7 +13,7 @@ from ._plugin import SiteInfo
 from .quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from .quantizers._layouts import Groups
 from .quantizers._learned import Lsq
-from .quantizers._ranges import PairedMinMax, WindowMax
+from .quantizers._ranges import PairedMinMax, TunedMinMax, WindowMax
 
 QuantizerFactory = Callable[[SiteInfo], nn.Layer]
 
@@ -43,7 +43,8 @@ def _default_weight(site: SiteInfo) -> Quantizer:
     grid = IntGrid(site.bits, narrow=True)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned(), per_channel=True)
-    ends = PairedMinMax(site.pairs_channels) if site.may_saturate else MinMax()
+    ends = TunedMinMax() if site.may_widen else MinMax()
+    ends = PairedMinMax(site.pairs_channels) if site.may_saturate else ends
     return Quantizer(grid, ends, per_channel=True, gradient="identity")
 
 
@@ -52,7 +53,9 @@ def _default_activation(site: SiteInfo, momentum: float = 0.9) -> Quantizer:
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned())
     # Nudging the zero point can push a batch's own extreme half a step out of the range.
-    return Quantizer(grid, MovingAverage(momentum), gradient="rounded")
+    quantizer = Quantizer(grid, MovingAverage(momentum), gradient="rounded")
+    quantizer.may_lag = True
+    return quantizer
 
 
 def _transformer_weight(site: SiteInfo) -> Quantizer:

@@ -47,6 +47,8 @@ class Target:
     """On some of its processors, two products by signed weights are added in so many bits."""
     pairs_channels: bool
     """Whether both products of such a pair are of one position of the kernel."""
+    keeps_weight_scales: bool
+    """If not, it stretches each channel of a weight to the highest level."""
     opset: int | None
     """That of its ONNX files, or ``None`` if it reads Paddle's own."""
 
@@ -86,6 +88,7 @@ ONNX_RUNTIME = Target(
     ),
     pair_sum_bits=16,
     pairs_channels=False,
+    keeps_weight_scales=True,
     opset=21,
 )
 
@@ -128,6 +131,7 @@ PADDLE = replace(
     one_grid_per_tensor=True,
     fused_ops=("relu", "relu6"),
     integer_kernels=("conv2d", "fused_conv2d"),
+    keeps_weight_scales=False,
     opset=None,
 )
 

@@ -28,23 +28,27 @@ each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTIN
 READS = ("numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__array__")
 
 
-def quantized(**settings):
-    layers = conv(), batch_norm(), nn.ReLU(), nn.Flatten(), nn.Linear(256, 3)
+def quantized(depth=1, **settings):
+    """From a depth of 2 on, it has enough sites for banks."""
+    blocks = [(conv(), batch_norm(), nn.ReLU()) for _ in range(depth)]
+    layers = *(layer for block in blocks for layer in block), nn.Flatten(), nn.Linear(256, 3)
     return paddle_qat.quantize(nn.Sequential(*layers), images(), **settings)
 
 
 @each_setting
-def test_a_step_reads_nothing_back(as_on_a_device, settings, monkeypatch):
-    model, x = quantized(**settings), images()
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_step_reads_nothing_back(as_on_a_device, settings, depth, monkeypatch):
+    model, x = quantized(depth, **settings), images()
 
     def steps(count):
         for _ in range(count):
             model.train()(x).sum().backward()
             model.eval()(x)
+            model.state_dict()  # As an average of weights does.
 
     steps(2)
     with monkeypatch.context() as patch:
-        for name in READS:
+        for name in (*READS, "set_value"):
             patch.setattr(paddle.Tensor, name, None)
         steps(5)
 

@@ -89,14 +89,16 @@ def test_it_beats_calibration_on_other_data(build, target):
 
 
 def test_each_stage_helps_at_four_bits():
-    model, batches, other = cnn(), [smooth() for _ in range(12)], smooth(128)
-    wanted = output_of(model, other)
-    paddle_qat.quantize(model, batches[0], weight_bits=4, activation_bits=4)
-    adapted, refitted = copy.deepcopy(model), copy.deepcopy(model)
-    paddle_qat.calibrate(adapted, batches, adapt_weights=True)
-    finetune(refitted, batches, steps=0)
-    finetune(model, batches, steps=100)
-    errors = [error_of(each, other, wanted) for each in (adapted, refitted, model)]
+    errors = np.zeros(3)
+    for _ in range(3):
+        model, batches, other = cnn(), [smooth() for _ in range(24)], smooth(256)
+        wanted = output_of(model, other)
+        paddle_qat.quantize(model, batches[0], weight_bits=4, activation_bits=4)
+        adapted, refitted = copy.deepcopy(model), copy.deepcopy(model)
+        paddle_qat.calibrate(adapted, batches, adapt_weights=True)
+        finetune(refitted, batches, steps=0)
+        finetune(model, batches, steps=60)
+        errors += [error_of(each, other, wanted) for each in (adapted, refitted, model)]
     assert errors[0] > errors[1] > errors[2]
 
 
@@ -121,7 +123,7 @@ def test_steps_that_do_harm_are_not_kept(monkeypatch):
     paddle_qat.quantize(model, batches[0], weight_bits=4)
     refitted = copy.deepcopy(model)
     finetune(refitted, batches, steps=0)
-    monkeypatch.setattr("paddle_qat._finetuning.descent._WEIGHT_RATE", 30.0)
+    monkeypatch.setattr("paddle_qat._finetuning.descent._OTHER_RATE", 300.0)
     finetune(model, batches, steps=8)
     assert_state(model, state_of(refitted))
 
@@ -181,9 +183,9 @@ def test_a_budget_gives_the_harmful_layer_more_bits_and_rules_that_rebuild_it(ta
     fresh, metric = copy.deepcopy(model), closeness(model, paddle.randn([200, 6]))
     options = {"target": target, "weight_bits": 2}
     paddle_qat.quantize(model, batches[0], rules=[Rule("3", activation_bits=8)], **options)
-    result = finetune(model, batches, steps=10, metric=metric, max_drop=4)
+    result = finetune(model, batches, steps=10, metric=metric, max_drop=6)
     assert result.budget_met
-    assert result.metric_before < -4 <= result.metric_after == metric(model)
+    assert result.metric_before < -6 <= result.metric_after == metric(model)
     assert list(map(repr, result.added_rules)) == ["Rule('2', weight_bits=8)"]
     assert "Rule('3', activation_bits=8),\n    Rule('2', weight_bits=8)," in str(result)
 

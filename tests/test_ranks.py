@@ -67,3 +67,12 @@ def test_shards_compute_what_the_whole_layers_do(tmp_path):
     for name, outputs in alone.items():
         assert_same(first[name], second[name])
         assert_close(first[name], outputs, atol=1e-3)
+
+
+def test_two_ranks_finetune_to_one_model(tmp_path):
+    first, second, _ = launch("finetune", tmp_path)
+    assert first["result"] == second["result"]
+    assert first["result"][0] < 0.5
+    assert first["result"][1]
+    for key, value in first["state"].items():
+        assert_same(value, second["state"][key])

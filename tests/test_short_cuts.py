@@ -40,6 +40,10 @@ def there_and_back(site, values):
     return y.numpy(), x.grad.numpy()
 
 
+def counting(cls, method):
+    return mock.patch.object(cls, method, autospec=True, side_effect=getattr(cls, method))
+
+
 def input_site(**settings):
     return paddle_qat.quantize(nn.Linear(1, 1), **settings).input_site
 
@@ -55,10 +59,10 @@ def test_pact_in_the_quantizers_pass_is_pact_in_front_of_it(recipe, pact, monkey
         np.random.randn(6, 99) * [[0.1], [2], [1], [0.01], [0.01], [0.01]],
     )
     batches[3:], batches[4, 0], batches[5, 0] = abs(batches[3:]), np.inf, np.nan
-    with monkeypatch.context() as patch:
-        results = [there_and_back(site, batches[0])]
-        patch.setattr(fused, "clip", None)  # Once PACT has started, its own pass must not run.
+    results = [there_and_back(site, batches[0])]
+    with counting(fused.Job, "quantize") as passes:
         results += [there_and_back(site, batch) for batch in batches[1:]]
+    assert passes.call_count == len(batches) - 1
     monkeypatch.setattr(_kernels, "_cpu_backend", lambda: plain)
     assert_same(results, [there_and_back(twin, batch) for batch in batches])
     assert_state(site, state_of(twin))
@@ -104,11 +108,10 @@ def test_a_relu_in_the_quantizers_pass_is_a_relu_in_front_of_it(rectifier, bits,
     layer, twin = model[1], copy.deepcopy(model[1])
     batches = np.random.randn(3, 99) * [[2], [5], [0.3]]
     batches[1, :3], batches[2, :3] = [0, 6, 3], [np.inf, -np.inf, np.nan]
-    with monkeypatch.context() as patch:
-        patch.setattr(rectifier, "forward", None)
-        results = [there_and_back(layer, batches[0])]
-        patch.setattr(fused, "apply_clip", None)  # Once all has started, there is one pass.
+    results = [there_and_back(layer, batches[0])]
+    with counting(fused.Job, "quantize") as passes, counting(rectifier, "forward") as own_passes:
         results += [there_and_back(layer, batch) for batch in batches[1:]]
+    assert (passes.call_count, own_passes.call_count) == (len(batches) - 1, 0)
     monkeypatch.setattr(Site, "behind", lambda *_: None)
     assert_same(results, [there_and_back(twin, batch) for batch in batches])
     assert_state(layer, state_of(twin))
@@ -200,13 +203,13 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("bits", [8, 4])
 @paddle.no_grad()
-def test_inference_reuses_weights_but_never_stale_ones(change, bits, monkeypatch):
+def test_inference_reuses_weights_but_never_stale_ones(change, bits):
     model, x = nn.Sequential(conv(), batch_norm(), nn.ReLU(), conv()), images()
     paddle_qat.calibrate(paddle_qat.quantize(model, x, weight_bits=bits), [x]).eval()
     before = model(x).numpy()
-    with monkeypatch.context() as patch:
-        patch.setattr(type(model[0]), "_operands", None)
+    with counting(type(model[0]), "_operands") as weights_quantized:
         assert_same(model(x).numpy(), before)
+    assert weights_quantized.call_count == 0
     CHANGES[change](model, x)
     assert (model(x).numpy() != before).any()
     assert_same(model(x).numpy(), copy.deepcopy(model)(x).numpy())

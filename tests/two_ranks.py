@@ -132,6 +132,24 @@ def summed(x):
     return x
 
 
+def finetuned():
+    """Each rank has batches of its own, and one has more."""
+    paddle.seed(0)
+    model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 8), nn.Linear(8, 3))
+    random, probe = np.random.default_rng(RANK), paddle.randn([64, 6])
+    batches = [random.standard_normal((16, 6)).astype("float32") for _ in range(6 + 3 * RANK)]
+    wanted = model(probe).numpy()
+
+    def closeness(other):
+        return -np.linalg.norm(other(probe).numpy() - wanted) / np.linalg.norm(wanted)
+
+    paddle_qat.quantize(model, probe, target="onnxruntime", weight_bits=3)
+    wrapped = paddle.DataParallel(model) if RANKS > 1 else model
+    result = paddle_qat.finetune(wrapped, batches, steps=12, metric=closeness, max_drop=0.1)
+    state = {key: value.numpy() for key, value in model.state_dict().items()}
+    return {"result": (result.error, result.budget_met, repr(result.rules)), "state": state}
+
+
 def shards():
     """A column- and a row-parallel layer, with the parts of the same two whole weights."""
     first, second = np.random.default_rng(1).standard_normal((2, 6, 8)).astype("float32")
@@ -170,7 +188,7 @@ def shards():
 
 def main(kind, folder):
     wrap = data_parallel
-    if RANKS > 1 and kind == "DataParallel":
+    if RANKS > 1 and kind in ("DataParallel", "finetune"):
         distributed.init_parallel_env()
     elif RANKS > 1:
         strategy = fleet.DistributedStrategy()
@@ -179,7 +197,8 @@ def main(kind, folder):
         strategy.find_unused_parameters = True
         fleet.init(is_collective=True, strategy=strategy)
         wrap = fleet.distributed_model
-    results = shards() if kind == "shards" else replicas(wrap)
+    jobs = {"shards": shards, "finetune": finetuned}
+    results = jobs[kind]() if kind in jobs else replicas(wrap)
     (Path(folder) / f"{RANK}-of-{RANKS}").write_bytes(pickle.dumps(results))
 
 

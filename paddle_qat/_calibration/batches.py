@@ -49,6 +49,9 @@ class Spool:
         self._file.seek(self._starts[index])
         return map_leaves(pickle.load(self._file), restore)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def part(self, indices: Iterable[int]) -> Spool:
         part = Spool(self._file, self._place)
         part._starts = [self._starts[index] for index in indices]
@@ -58,7 +61,7 @@ class Spool:
 def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
     """A ``Spool`` holds calls already."""
     if isinstance(batches, Spool):
-        yield from (batches[index] for index in range(len(batches)))
+        yield from batches
         return
     if isinstance(batches, (paddle.Tensor, np.ndarray, Mapping)):
         batches = [batches]  # One batch: iterating over it would take its first axis or its keys.

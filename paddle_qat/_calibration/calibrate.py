@@ -24,6 +24,7 @@ from .equalising import equalisable, equalise, scaled_parameters
 from .importance import Importances
 from .moments import Mean
 from .observer import Observer
+from .widening import Widening
 
 
 def calibrate(
@@ -70,7 +71,7 @@ def calibrate(
         repeatable_calls(model, batches, repeats=bool(layers)) as calls,
     ):
         equalise(model, readers, calls)
-        observers = _observe(model, calls(), method)
+        observers = _observe(model, calls(), method, adapted=layers)
         for observer in observers:
             observer.merge(replica_groups())
             observer.set_range(percentile)
@@ -123,7 +124,9 @@ def _observing(
                 del observer.quantizer.collector
 
 
-def _observe(model: nn.Layer, calls: Iterable[Arguments], method: str) -> list[Observer]:
+def _observe(
+    model: nn.Layer, calls: Iterable[Arguments], method: str, adapted: list[Any]
+) -> list[Observer]:
     groups, importances = replica_groups(), Importances() if method == "output" else None
     starters = [
         layer
@@ -133,7 +136,11 @@ def _observe(model: nn.Layer, calls: Iterable[Arguments], method: str) -> list[O
     waiting = [starter for starter in starters if groups and not starter.has_started()]
     layers = (layer for layer in model.sublayers(True) if "input_mean_site" in layer._sub_layers)
     means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
+    tuned = (layer for layer in means if Widening.suits(layer) and layer not in adapted)
+    widenings = {layer: Widening(layer) for layer in tuned if method == "output"}
     with _observing(model, method, importances) as observers:
+        for layer, widening in widenings.items():
+            watch_input(layer, paddle.no_grad()(widening.add))
         for starter in waiting:
             starter.keep_samples()
         for layer, mean in means.items():
@@ -144,10 +151,13 @@ def _observe(model: nn.Layer, calls: Iterable[Arguments], method: str) -> list[O
                 importances.settle(output)
     if waiting:
         share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
-    is_usual = not any(each.has_odd_batches for each in observers)
+    if not all(gather_objects(not any(each.has_odd_batches for each in observers), groups)):
+        return observers
+    for widening in widenings.values():
+        widening.choose()
     for layer, mean in means.items():
         sums, counts = zip(*gather_objects((mean.sums, mean.count), groups))
-        if sum(counts) and all(gather_objects(is_usual, groups)):
+        if sum(counts):
             layer.input_mean_site.store(sum(sums) / sum(counts))
     return observers
 

@@ -12,7 +12,7 @@ from .._structure import as_array
 from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
 from ..quantizers._layouts import Groups
-from ..quantizers._ranges import PairedMinMax
+from ..quantizers._ranges import PairedMinMax, TunedMinMax
 from ..wrappers._weighted import WeightedWrapper
 from .moments import Moments, as_matrices, as_weight
 from .rounding import Levels, Rounder, nearest
@@ -24,11 +24,13 @@ _WIDTHS = (1.0, 1.2, 1.45, 1.75)
 def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
     assert layer.weight_site is not None
     quantizer, original = layer.weight_site.quantizer, as_array(layer.weight)
+    if isinstance(quantizer.range, TunedMinMax):  # This rounding does better than any widening.
+        quantizer.range.widening.zero_()
     factor = layer._weight_factor()
     seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
     offset = offset_of(layer)
     seconds = [moments.second(index, offset is not None) for index in range(len(moments.blocks))]
-    seconds = _before_channel_scales(layer, seconds, moments.blocks)
+    seconds = before_channel_scales(layer, seconds, moments.blocks)
     is_learned = isinstance(quantizer.range, Learned)
     if is_learned:
         _choose_range(layer, quantizer, seen, seconds)
@@ -71,7 +73,7 @@ def move_offset(layer: WeightedWrapper, lost: ndarray) -> None:
         offset.set_value(offset + shift if layer._fold is None else offset - shift)
 
 
-def _before_channel_scales(
+def before_channel_scales(
     layer: WeightedWrapper, seconds: list[ndarray], blocks: list[slice]
 ) -> list[ndarray]:
     """A scale for each input channel that is folded into the weight is not in its input."""

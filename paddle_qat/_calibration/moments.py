@@ -67,7 +67,7 @@ class Mean:
 class Moments:
     def __init__(self, layer: WeightedWrapper) -> None:
         self._layer = layer
-        groups, inputs = self._sizes(layer)
+        groups, inputs = self.sizes(layer)
         self.blocks = self._blocks(inputs)
         self.count = 0
         self._sums = np.zeros((groups, inputs))
@@ -76,7 +76,7 @@ class Moments:
         self._rng = np.random.default_rng(0)
 
     @staticmethod
-    def _sizes(layer: WeightedWrapper) -> tuple[int, int]:
+    def sizes(layer: WeightedWrapper) -> tuple[int, int]:
         groups, _, inputs = as_matrices(layer, np.broadcast_to(False, layer.weight.shape)).shape
         return groups, inputs
 
@@ -88,7 +88,7 @@ class Moments:
 
     @classmethod
     def bytes_for(cls, layer: WeightedWrapper) -> int:
-        groups, inputs = cls._sizes(layer)
+        groups, inputs = cls.sizes(layer)
         return 4 * groups * sum((block.stop - block.start) ** 2 for block in cls._blocks(inputs))
 
     def add(self, x: Tensor) -> None:

@@ -121,7 +121,7 @@ def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, Spool], joined: 
             run_batch(model, 0, joined)
         finally:
             for layer in wanted:
-                del vars(layer)["_compute"]
+                del layer.__dict__["_compute"]
 
 
 def _parts(layer: WeightedWrapper, x: Tensor) -> Iterator[tuple[bool, ndarray]]:

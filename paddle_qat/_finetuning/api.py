@@ -183,9 +183,11 @@ class _Run:
             self.has_improved = recovery.error < 1
             raise
         rules = _rules_of(self._model)
-        scores = (None, None, None) if self._metric is None else (self._in_float, before, after)
+        found = recovery.error, rules, rules[given_rules:]
+        if self._metric is None:
+            return FinetuneResult(*found)
         is_met = None if self._max_drop is None else self._is_within(after)
-        return FinetuneResult(recovery.error, rules, rules[given_rules:], *scores, is_met)
+        return FinetuneResult(*found, self._in_float, before, after, is_met)
 
     def _score(self, when: str = "while layers are being chosen") -> float:
         if self._metric is None:

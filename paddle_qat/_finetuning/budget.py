@@ -104,7 +104,7 @@ class Promotion:
         with borrowed(self._model):
             self._load(names, fitted=False)
             for site in sites:
-                vars(site)["enabled"] = False
+                site.__dict__["enabled"] = False
             yield
         self._load(names, fitted=True)
 

@@ -1,4 +1,4 @@
-"""Gradient steps towards the float model, of a size that suits each parameter's grid."""
+"""Gradient steps towards the float model."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from paddle import Tensor, nn
 from .._kernels import plain
 from .._modes import sites_of
 from .._ranks import replica_groups, total
-from ..quantizers import Quantizer
 from ..wrappers._weighted import WeightedWrapper
 from .teacher import own_parameters
 
 # What a parameter may move in a step. Adam's steps are about their rate, whatever the gradient.
-_WEIGHT_RATE = 0.02
-"""In steps of its grid."""
-_RANGE_RATE = 3e-3
-_OTHER_RATE = 0.02
-"""In steps of the coarsest grid that the model has, as a share of the parameter's magnitude."""
+# They were chosen on ResNet-18 at 4 bits, on photographs that the benchmarks learn from.
+_WEIGHT_RATE = 3e-4
+"""As a share of the weight's magnitude. Ten times as much undoes a layer's fit in a few steps."""
+_RANGE_RATE = 1.5e-3
+_OTHER_RATE = 0.01
+"""As a share of the parameter's magnitude, over half the levels of the model's coarsest grid."""
 _MOMENTA = 0.9, 0.99
 _WARM_UP = 0.1
 
@@ -36,15 +36,18 @@ class _Slot:
 
 
 class Descent:
-    """Adam, with a rate for each channel, which Paddle's lacks.
+    """Adam, without touching the parameters' gradients and attributes as Paddle's would.
 
     The rate decays to zero, so weights that flip between two levels come to rest.
     """
 
-    def __init__(self, model: nn.Layer, original: nn.Layer, steps: int) -> None:
+    def __init__(
+        self, model: nn.Layer, original: nn.Layer, solved: list[WeightedWrapper], steps: int
+    ) -> None:
         """Weights that are zero in ``original`` stay so, as pruning left them."""
         self._steps, self._done = steps, 0
-        rates = _rates(model, original)
+        with paddle.no_grad():
+            rates = _rates(model, original, solved, steps)
         self._slots = [
             _Slot(p, rates[id(p)], None if p.element_size() >= 4 else p.detach().astype("float32"))
             for p in model.parameters()
@@ -88,34 +91,26 @@ class Descent:
         return gradients
 
 
-def _rates(model: nn.Layer, original: nn.Layer) -> dict[int, Tensor | float]:
+def _rates(
+    model: nn.Layer, original: nn.Layer, solved: list[WeightedWrapper], steps: int
+) -> dict[int, Tensor | float]:
     sites = sites_of(model)
     coarsest = 2.0 ** (1 - min((site.info.bits for site in sites), default=8))
+    stretches = {
+        id(p) for site in sites for name, p in site.named_parameters() if "stretch" in name
+    }
     rates: dict[int, Tensor | float] = {}
-    with paddle.no_grad():
-        for parameter in model.parameters():
-            if not parameter.stop_gradient and paddle.is_floating_point(parameter):
-                magnitude = parameter.astype("float32").abs().mean().item()
-                rates[id(parameter)] = _OTHER_RATE * coarsest * magnitude
-        for site in sites:
-            for name, parameter in site.named_parameters():
-                if id(parameter) in rates and name.endswith("stretch"):
-                    rates[id(parameter)] = _RANGE_RATE
-        for layer in model.sublayers(include_self=True):
-            weight = layer._parameters.get("weight") if isinstance(layer, WeightedWrapper) else None
-            if id(weight) in rates and (step := _step_of(layer)) is not None:
-                rates[id(weight)] = _WEIGHT_RATE * step
-        for weight, before in own_parameters(model, original):
-            if weight.ndim > 1 and id(weight) in rates and not (before.abs() > 0).all():
-                rates[id(weight)] = (before.abs() > 0).astype("float32") * rates[id(weight)]
+    for parameter in model.parameters():
+        if not parameter.stop_gradient and paddle.is_floating_point(parameter):
+            share = _WEIGHT_RATE if parameter.squeeze().ndim > 1 else _OTHER_RATE * coarsest
+            rate = share * parameter.astype("float32").abs().mean().item()
+            rates[id(parameter)] = _RANGE_RATE if id(parameter) in stretches else rate
+    for layer in solved:  # Such weights lie on their levels, and may not get half way to the next.
+        assert layer.weight_site is not None
+        step = layer.weight_site.quantizer.step(layer.weight).median().item()
+        if layer._weight_factor() is None and rates.get(id(layer.weight), 0.0) * steps < step:
+            rates.pop(id(layer.weight), None)
+    for weight, before in own_parameters(model, original):
+        if weight.ndim > 1 and id(weight) in rates and not (before.abs() > 0).all():
+            rates[id(weight)] = (before.abs() > 0).astype("float32") * rates[id(weight)]
     return rates
-
-
-def _step_of(layer: WeightedWrapper) -> Tensor | None:
-    site = layer.weight_site
-    quantizer = site and site.quantizer
-    if not isinstance(quantizer, Quantizer) or not quantizer.is_affine:
-        return None
-    if layer._weight_factor() is not None:
-        return None
-    return plain.along(quantizer.step(layer.weight), layer.weight, quantizer.range.axis)

@@ -13,18 +13,19 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from .._calibration.adapting import adapt, adaptable_layers
-from .._calibration.batches import Spool, calls_from
+from .._calibration.batches import Arguments, Spool, calls_from
 from .._calibration.calibrate import calibrate
 from .._calibration.equalising import equalisable, equalise
 from .._calibration.refitting import refit
 from .._modes import sites_of
 from .._snapshot import Snapshot
+from .._structure import tensors_in
 from ..quantizers import Quantizer
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent
 from .teacher import FEATURES, Distances, Teacher, own_parameters
 
-_BATCHES_FOR_RANGES = 8
+_EXAMPLES_FOR_RANGES, _VALUES_FOR_RANGES, _MOST_FOR_RANGES = 32, 1 << 20, 40
 _CHECKS = 4
 
 
@@ -42,6 +43,14 @@ def spread(count: int, most: int) -> list[int]:
     return [(2 * index + 1) * count // (2 * chosen) for index in range(chosen)]
 
 
+def _batches_for_ranges(call: Arguments) -> int:
+    inputs = [x for x in tensors_in(call).values() if x.ndim and x.size]
+    examples = max((x.shape[0] for x in inputs), default=1)
+    values = max(sum(int(x.size) for x in inputs), 1)
+    count = max(_EXAMPLES_FOR_RANGES // examples, _VALUES_FOR_RANGES // values) + 2
+    return min(count, _MOST_FOR_RANGES)
+
+
 def state_of(model: nn.Layer) -> Snapshot:
     tensors = [*model.parameters(), *model.buffers()]
     layers = model.sublayers(include_self=True)
@@ -53,10 +62,11 @@ class Recovery:
 
     def __init__(self, model: nn.Layer, training: Spool, held_out: Spool) -> None:
         self.model, self.training, self.held_out = model, training, held_out
-        self._few = training.part(spread(len(training), _BATCHES_FOR_RANGES))
-        self.teacher = Teacher(model)
+        self._few = training.part(spread(len(training), _batches_for_ranges(training[0])))
+        self.teacher, self._is_prepared = Teacher(model), False
+        self._solved: list[WeightedWrapper] = []
         if lacks_ranges(model):
-            self._calibrate()
+            self._prepare()
         self.start = self.teacher.held_out(model, held_out)
         self._judged = [name for name in self.start if name != FEATURES] or [*self.start]
         if not self._judged or not all(map(math.isfinite, self.start.values())):
@@ -82,8 +92,13 @@ class Recovery:
         if np.max(ratios) <= 1 and np.mean(ratios) < self.error:
             self.error, self._best = float(np.mean(ratios)), state_of(self.model)
 
-    def _calibrate(self) -> None:
-        calibrate(self.model, self._few, method="output")
+    def _prepare(self) -> None:
+        """The float weights, evened out, with ranges for them."""
+        model = self.model
+        equalise(model, equalisable(self._from_float()), lambda: calls_from(model, self._few))
+        self.teacher = Teacher(model)  # The same function, with other features.
+        calibrate(model, self._few, method="output")
+        self._is_prepared = True
 
     def _from_float(self) -> list[WeightedWrapper]:
         """Put the float weights back, and return the layers that can be solved for."""
@@ -95,12 +110,12 @@ class Recovery:
 
     def refit(self) -> None:
         """Solve for each layer's weights in turn."""
-        model, layers = self.model, self._from_float()
-        equalise(model, equalisable(layers), lambda: calls_from(model, self._few))
-        self.teacher = Teacher(model)  # The same function, with the features evened out.
-        self._calibrate()
-        refit(model, layers, self.training)
+        if not self._is_prepared:
+            self._prepare()
+        self._is_prepared, layers, error = False, self._from_float(), self.error
+        refit(self.model, layers, self.training)
         self.keep_if_better()
+        self._solved = layers if self.error < error else []
 
     def fit_apart(self) -> None:
         """So that no layer makes up for another, and each can be taken out alone."""
@@ -109,7 +124,7 @@ class Recovery:
     def descend(self, steps: int) -> None:
         """From the best state so far. The model is left in the best state after that."""
         self.restore_best()
-        descent = Descent(self.model, self.teacher.model, steps)
+        descent = Descent(self.model, self.teacher.model, self._solved, steps)
         if not (steps and descent):
             return
         sizes = self.teacher.held_out(self.model, self.held_out)

@@ -40,7 +40,7 @@ class Teacher:
         with paddle.no_grad(), disabled(self.model):
             wanted, wanted_features = self._run(self.model, index, call)
         outputs, features = self._run(student, index, call)
-        found = {}
+        found: Distances = {}
         for path, y in wanted.items():
             # A detector's boxes come in another number or order, so its features must do.
             if path in outputs and outputs[path].shape == y.shape and y.size:

@@ -12,15 +12,18 @@ import importlib.util
 import os
 import warnings
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import paddle
 
 from .._checks import check_choice
 from .._compiling import is_tracing
 from . import autograd, host, places, plain
+from .backend import Arithmetic, Backend
 from .spec import Array, Clip, Lattice, Learning, Rounding
 
 __all__ = [
+    "Arithmetic",
     "Array",
     "Backend",
     "Clip",
@@ -28,18 +31,22 @@ __all__ = [
     "Learning",
     "Rounding",
     "backend_for",
+    "fused_kernel_for",
     "host",
     "kernel_name",
     "plain",
 ]
 
-Backend = ModuleType
+if TYPE_CHECKING:
+    from . import fused
+
+    _ALL: tuple[Backend, Backend, Arithmetic] = fused, plain, host
 
 _KERNEL_VARIABLE = "PADDLE_QAT_KERNEL"
 
 
 @functools.cache
-def _cpu_backend() -> Backend:
+def _cpu_backend() -> ModuleType:
     choice = os.environ.get(_KERNEL_VARIABLE) or "auto"
     check_choice(_KERNEL_VARIABLE, choice, ("auto", "plain"))
     if choice == "plain" or importlib.util.find_spec("numba") is None:
@@ -63,5 +70,10 @@ def backend_for(x: paddle.Tensor) -> Backend:
     return _cpu_backend()
 
 
+def fused_kernel_for(x: paddle.Tensor) -> ModuleType | None:
+    """For the short cuts that only it has."""
+    return None if backend_for(x) is plain else _cpu_backend()
+
+
 def kernel_name(x: paddle.Tensor) -> str:
-    return str(backend_for(x).NAME)
+    return backend_for(x).NAME

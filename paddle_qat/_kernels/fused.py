@@ -38,6 +38,16 @@ def write(state: Tensor, rows: Sequence[ndarray] | ndarray) -> None:
         state.set_value(paddle.to_tensor(np.reshape(rows, state.shape)).astype(state.dtype))
 
 
+def write_columns(states: Sequence[Tensor], values: ndarray) -> None:
+    """Each state gets its column of ``values``."""
+    addresses = [memory.state_address(state, len(values)) for state in states]
+    if None in addresses:
+        for state, column in zip(states, values.T):
+            write(state, column[:, None])
+    else:
+        ranges.write_columns(np.array(addresses, np.int64), np.ascontiguousarray(values, float32))
+
+
 def fingerprint(x: Tensor) -> tuple[int, Any]:
     """Changes whenever the tensor does. Paddle's version counter misses optimizer steps."""
     x, width = memory.contiguous(x), x.element_size()
@@ -47,7 +57,7 @@ def fingerprint(x: Tensor) -> tuple[int, Any]:
     return width, loops.fingerprint(x.data_ptr(), size // 4)
 
 
-def _wider(first: ndarray, second: ndarray) -> ndarray:
+def wider(first: ndarray, second: ndarray) -> ndarray:
     return np.where(abs(first) > abs(second), first, second)
 
 
@@ -73,13 +83,13 @@ class Job:
     _reaches_clip = True
 
     def __init__(self, x: Tensor, axis: int | None, clip: Clip | None = None) -> None:
-        self._x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
+        self.x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
         self._layout = memory.layout_of(self._shape, axis)
 
     def extremes(self) -> ndarray:
         clip = self.clip
         arguments = self._data.data_ptr(), clip is not None and clip.top is not None
-        ends = threads.run(loops.extremes, self._layout, *arguments, merge=_wider)
+        ends = threads.run(loops.extremes, self._layout, *arguments, merge=wider)
         if clip is not None:
             self._reaches_clip = ranges.clip_ends(
                 ends, clip.bottom, clip.top or math.inf, clip.edge
@@ -97,7 +107,7 @@ class Job:
         return ranges.means(sums, layout[0] * layout[2])
 
     def quantize(self, lattice: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
-        x, clip, margin = self._x, self.clip, rounding.margin
+        x, clip, margin = self.x, self.clip, rounding.margin
         is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(lattice)
         self._how = lattice, None if is_usual else rounding.half_up, margin, clip and clip.numbers
         self._version = x.inplace_version
@@ -114,7 +124,7 @@ class Job:
         return autograd.with_gradients(y, x, sources, functools.partial(_mask_gradient, blocked))
 
     def _with_parameters(self, sources: list[Tensor], learning: Learning | None) -> Tensor:
-        x, bound = self._x, self.clip and self.clip.parameter
+        x, bound = self.x, self.clip and self.clip.parameter
         self._input_learns = sources[0] is x
         self._learning = None if learning is None or learning.parameter.stop_gradient else learning
         self._bound = bound if sources[-1] is bound else None
@@ -141,7 +151,7 @@ class Job:
 
     def _address(self) -> int:
         data = self._data
-        is_intact = data.inplace_version == self._version or data is not self._x
+        is_intact = data.inplace_version == self._version or data is not self.x
         if not (is_intact and data._is_initialized() and data.shape == self._shape):
             raise RuntimeError(
                 f"A tensor of shape {list(self._shape)} was changed in place after it was "

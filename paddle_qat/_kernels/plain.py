@@ -102,6 +102,13 @@ def write(state: Tensor, rows: Sequence[Tensor] | Tensor) -> None:
         paddle.assign(detached(stacked.reshape(state.shape)), state)
 
 
+def write_columns(states: Sequence[Tensor], values: Tensor) -> None:
+    """Each state gets its column of ``values``."""
+    with paddle.no_grad():
+        for state, column in zip(states, values.T.reshape([-1, 1]).split(len(states))):
+            paddle._C_ops.assign_out_(column, state)
+
+
 def as_tensor(values: Tensor) -> Tensor:
     return values
 
@@ -139,10 +146,12 @@ class _Slopes(NamedTuple):
 
 def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tensor:
     """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
-    return _with_gradients(y, x, None if passes is None else window_of(passes), None)
+    return with_gradients(y, x, None if passes is None else window_of(passes), None)
 
 
-def _with_gradients(y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes | None) -> Tensor:
+def with_gradients(
+    y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes | None = None
+) -> Tensor:
     sources = autograd.learners(x, slopes and slopes.parameter)
     if not sources:
         return y
@@ -195,7 +204,7 @@ def quantize(
     margin = rounding.margin or 0.0
     edges = low.scale(EDGE_TOLERANCE, -margin), high.scale(EDGE_TOLERANCE, margin)
     if learning is None:
-        return _with_gradients(y, x, ops.window(steps, *edges), None)
+        return with_gradients(y, x, ops.window(steps, *edges), None)
     inside, has_two_ends = ops.window(steps, *edges), learning.parameter.shape[0] == 2
 
     def parts(gradient: Tensor) -> list[Tensor]:
@@ -209,16 +218,20 @@ def quantize(
         return [low_end, error - low_end]
 
     slopes = _Slopes(parts, learning.parameter, lattice.scale * learning.rate, axis)
-    return _with_gradients(y, x, None if rounding.margin is None else inside, slopes)
+    return with_gradients(y, x, None if rounding.margin is None else inside, slopes)
 
 
-def quantize_to_largest(x: Tensor, axis: int | None, last: float) -> Tensor:
-    """``quantize`` to ``-last..last`` over the largest magnitude, in eager mode and fewer ops.
+def largest(x: Tensor, axis: int | None) -> Tensor:
+    return reduce(finite_part(x).abs_(), axis, "max")
 
-    Every element gets its gradient.
+
+def quantize_to_largest(x: Tensor, bound: Tensor, axis: int | None, last: float) -> Tensor:
+    """``quantize`` to ``-last..last`` over ``bound``, in eager mode and fewer ops.
+
+    The bound holds all of ``x``, and every element gets its gradient.
     """
     value, ops = x.detach(), elementwise_for(x, axis)
-    scale = divide(reduce(finite_part(value).abs_(), axis, "max"), last)
+    scale = divide(bound, last)
     # Without a range there are only zeros and what is not finite, and this scale keeps those.
     scales = ops.spread(where(scale > full_like(scale, 0.0), scale, 2.0**127))
     level = ops.round((value / scales).clip_(-last, last))
@@ -241,4 +254,4 @@ def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor
         return [above(gradient) if below is None else above(gradient) - below(gradient)]
 
     slopes = None if parameter.stop_gradient else _Slopes(parts, parameter, 1.0, None)
-    return _with_gradients(y, x, inside, slopes)
+    return with_gradients(y, x, inside, slopes)

@@ -49,6 +49,12 @@ def clip_ends(ends: ndarray, bottom: float, top: float, edge: float) -> bool:
 
 
 @compiled
+def write_columns(addresses: ndarray, values: ndarray) -> None:
+    for column in range(len(addresses)):
+        words(addresses[column], 0, len(values), float32)[:] = values[:, column]
+
+
+@compiled
 def means(sums: ndarray, count: int) -> ndarray:
     result = np.empty(len(sums), float32)
     for c in range(len(sums)):

@@ -14,6 +14,7 @@ from .._settings import Settings
 from ..quantizers import Quantizer
 from ..quantizers._window import Window
 from ..wrappers._attention import Operand
+from ..wrappers._banking import Banking
 from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
@@ -33,6 +34,9 @@ from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
 from .scope import Scope, children, walk
 from .target_checks import check_site
+
+_SITES_FOR_A_BANK = 6
+"""With fewer, its fixed cost is more than it saves."""
 
 
 class Applier:
@@ -75,17 +79,22 @@ class Applier:
         layers = self._layers
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
         self._watch_parameters(sites)
-        if self._pass is None:
-            return
-        self._pass.folds = folds
-        self._pass.attach(model)
+        if self._pass is not None:
+            self._pass.folds = folds
+            self._attach_pass(self._pass)
+        if len(sites) >= _SITES_FOR_A_BANK:
+            Banking(sites).attach(model)
+
+    def _attach_pass(self, forward_pass: ForwardPass) -> None:
+        model = self._layers[""]
+        forward_pass.attach(model)
         if self._has_delay:
-            self._add_counter(self._pass)
+            self._add_counter(forward_pass)
         if self._has_ranks:
-            self._pass.sync = RangeSync(model)
-        self._pass.watches = [*norm_watches(self._layers), *self._link_merged()]
+            forward_pass.sync = RangeSync(model)
+        forward_pass.watches = [*norm_watches(self._layers), *self._link_merged()]
         if self._folds_late:
-            LateFolds(*fold_candidates(plan, self._scope), self._pass).attach(model)
+            LateFolds(*fold_candidates(self._plan, self._scope), forward_pass).attach(model)
 
     def _watch_parameters(self, sites: list[Site]) -> None:
         layers = [self._layers[name] for name in self._plan.weighted]
@@ -198,7 +207,10 @@ class Applier:
             is_depthwise = inputs == 1 and getattr(layer, "_groups", None) == outputs
             may_saturate = target.pair_sum_bits is not None and not is_depthwise
             return dataclasses.replace(
-                info, may_saturate=may_saturate, pairs_channels=target.pairs_channels
+                info,
+                may_saturate=may_saturate,
+                pairs_channels=target.pairs_channels,
+                may_widen=target.keeps_weight_scales,
             )
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):

@@ -7,29 +7,43 @@ in any case but the usual one. Layers' own dicts are read because their attribut
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Optional
 
 from numpy import ndarray
 
-from .._kernels import Backend, Learning
+from .._kernels import Learning
 from .._plugin import Plugin
 from .._recompute import as_in_first_run
 from ._learned import Learned
-from ._ranges import MinMax, MovingAverage
+from ._ranges import MinMax, MovingAverage, PairedMinMax, TunedMinMax
 
 Fit = Optional[tuple[ndarray, Optional[Learning]]]
 
 
-def _min_max(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+def _min_max(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     return ops.ranges.min_max(job.extremes(), source.clipping_coeff, source.grid.numbers), None
 
 
-def _moving_average(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+def _tuned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    if job.clip is not None:
+        return None
+    ends = job.extremes()
+    for sums in source.summands(job.x.detach()):
+        ends = ops.wider(ends, ops.extremes(sums, 0))
+    ends *= ops.read(source._buffers["widening"]) + 1
+    return ops.ranges.min_max(ends, 1.0, source.grid.numbers), None
+
+
+def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     buffers, channels = source._buffers, source.channels
     state = ops.state_address(buffers["state"], 4 * channels)
-    if state is None or source.of_weight or "pending" in buffers:
+    seen = source.seen
+    if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
     ends = job.extremes() if quantizer.is_updating() else None
+    if seen is not None and ends is not None:
+        seen.append(ends)
     settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
     lattice = ops.ranges.moving_average(state, channels, ends, *settings)
     if quantizer.training:
@@ -38,7 +52,7 @@ def _moving_average(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> F
     return (lattice, None) if ends is not None or ops.ranges.is_ranged(lattice) else None
 
 
-def _learned(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
+def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     grid, channels, stretch = source.grid, source.channels, source._parameters["stretch"]
     addresses = (
         ops.state_address(source._buffers["state"], 4 * channels),
@@ -57,8 +71,10 @@ def _learned(ops: Backend, job: Any, source: Any, quantizer: Plugin) -> Fit:
     return lattice, source.learning(ops, None)
 
 
-COMPILED: dict[type, Callable[[Backend, Any, Any, Plugin], Fit]] = {
+COMPILED: dict[type, Callable[[ModuleType, Any, Any, Plugin], Fit]] = {
     MinMax: _min_max,
+    PairedMinMax: _tuned,
+    TunedMinMax: _tuned,
     MovingAverage: _moving_average,
     Learned: _learned,
 }

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .._checks import check_bits, check_choice, check_flag, check_integer, check_number
-from .._kernels import Array, Backend, plain
+from .._kernels import Arithmetic, Array, plain
 
 _EPSILON = 2.0**-23
 
@@ -21,7 +21,7 @@ class BoundedGrid:
     symmetric = True
     needs_range = True
 
-    def cover(self, ops: Backend, low: Array, high: Array) -> tuple[Array, Array]:
+    def cover(self, ops: Arithmetic, low: Array, high: Array) -> tuple[Array, Array]:
         bound = ops.maximum(-low, high)
         return -bound, bound
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from .._checks import check_bits, check_choice, check_flag
-from .._kernels import Array, Backend, Lattice
+from .._kernels import Arithmetic, Array, Lattice
 from .._kernels.spec import SMALLEST_SCALE
 from ._formats import BoundedGrid
 
@@ -56,14 +56,14 @@ class IntGrid:
         first, last = self.signed_limits
         return bool(self.symmetric), float(first), float(last)
 
-    def cover(self, ops: Backend, low: Array, high: Array) -> tuple[Array, Array]:
+    def cover(self, ops: Arithmetic, low: Array, high: Array) -> tuple[Array, Array]:
         """The smallest range of this grid's shape around the given one."""
         if not self.symmetric:
             return low, high
         first, last = self.signed_limits
         return ops.minimum(low, high * (first / last)), ops.maximum(high, low * (last / first))
 
-    def fit(self, ops: Backend, low: Array, high: Array) -> Lattice:
+    def fit(self, ops: Arithmetic, low: Array, high: Array) -> Lattice:
         if self.symmetric:
             first, last = self.signed_limits
             scale = ops.maximum(ops.divide(low, first), ops.divide(high, last))
@@ -73,7 +73,7 @@ class IntGrid:
         zero_point = zero_point.clip(0.0, float(self.steps))
         return Lattice(scale, -zero_point, self.steps - zero_point)
 
-    def _zero_point(self, ops: Backend, low_in_steps: Array) -> Array:
+    def _zero_point(self, ops: Arithmetic, low_in_steps: Array) -> Array:
         return ops.floor(0.5 - low_in_steps)
 
 
@@ -84,7 +84,7 @@ class SignOrStepGrid(IntGrid):
     def half_steps(self) -> bool:
         return True
 
-    def _zero_point(self, ops: Backend, low_in_steps: Array) -> Array:
+    def _zero_point(self, ops: Arithmetic, low_in_steps: Array) -> Array:
         return ops.floor(0.5 - low_in_steps * 2) * 0.5
 
 

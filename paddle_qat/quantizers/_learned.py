@@ -137,9 +137,11 @@ class Learned(StoredRange, Starter):
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         self._start_unseen_weight(ops, x)
         low, high = self._stored_ends(ops)
-        exponent = (ops.read(self.stretch) * self.GAIN).clip(-self.FURTHEST, self.FURTHEST)
-        factor = ops.exp(exponent) * self._unit(ops, x)
+        factor = self.growth(ops, ops.read(self.stretch)) * self._unit(ops, x)
         return low * factor[0], high * factor[-1]
+
+    def growth(self, ops: Backend, stretch: Array) -> Array:
+        return ops.exp((stretch * self.GAIN).clip(-self.FURTHEST, self.FURTHEST))
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         stretch = self.stretch

@@ -13,19 +13,21 @@ from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._compiling import is_tracing
-from .._kernels import Backend, Clip, Lattice, Rounding, backend_for, plain, release
+from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain, release
 from .._kernels.spec import STRAIGHT_THROUGH
 from .._plugin import Plugin, Shards, SiteInfo
-from .._recompute import as_in_first_run
+from .._recompute import as_in_first_run, is_in_recompute
+from ._bank import quantize_from_bank
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
 from ._learned import Learned
-from ._ranges import Fixed, MeanMagnitude, MinMax, Range
+from ._ranges import Fixed, MeanMagnitude, MinMax, PairedMinMax, Range, TunedMinMax
 from ._window import Window
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
+_EXTREMES = (MinMax, PairedMinMax, TunedMinMax)
 
 
 class Notice:
@@ -72,6 +74,8 @@ class Quantizer(Plugin):
     collector: Callable[[Tensor, Tensor], Tensor] | None = None
     """While calibration sets this, it gets each tensor and the range's view of it, and answers."""
     window: Window | None = None
+    may_lag = False
+    """Whether a training batch may be quantized before its range has taken it in."""
 
     def __init__(
         self,
@@ -210,11 +214,11 @@ class Quantizer(Plugin):
 
     def in_one_pass(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
-        source, ops = self._sub_layers["range"], backend_for(x)
+        source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
         is_usual = type(self.grid) is IntGrid and source.shard_group is None
         is_idle = self.collector is None and self.padding is None and self.window is None
-        if fit is None or ops is plain or not (is_usual and is_idle):
+        if fit is None or ops is None or not (is_usual and is_idle):
             return None
         if self.per_channel:
             self._check_channels(x)
@@ -229,6 +233,10 @@ class Quantizer(Plugin):
 
     def transform(self, x: Tensor) -> Tensor:
         y = self.in_one_pass(x)
+        if y is None and not is_tracing() and not is_in_recompute():
+            if self.per_channel:
+                self._check_channels(x)
+            y = quantize_from_bank(self, x)
         return self._step_by_step(x) if y is None else y
 
     def _step_by_step(self, x: Tensor) -> Tensor:
@@ -248,7 +256,8 @@ class Quantizer(Plugin):
         elif not is_tracing() and not source.is_known():
             self.notice.warn_unseen(self._name(), only_zeros=source.has_seen_data())
         if ops is plain and sample is values and self._spans_largest_magnitude():
-            y = plain.quantize_to_largest(values, source.axis, grid.signed_limits[1])
+            bound = source.largest(values.detach())
+            y = plain.quantize_to_largest(values, bound, source.axis, grid.signed_limits[1])
         elif isinstance(grid, IntGrid):
             lattice, learning = self._lattice(ops, sample), source.learning(ops, values)
             lattice = self._as_in_first_run(lattice)
@@ -265,7 +274,7 @@ class Quantizer(Plugin):
     def _spans_largest_magnitude(self) -> bool:
         """Whether, in eager mode, it is the usual quantizer of a weight at 8 bits."""
         source, grid = self.range, self.grid
-        if is_tracing() or type(source) is not MinMax or type(grid) is not IntGrid:
+        if is_tracing() or type(source) not in _EXTREMES or type(grid) is not IntGrid:
             return False
         is_mirrored = grid.symmetric and grid.narrow and grid.bits > 2
         return is_mirrored and source.clipping_coeff == 1 and self._rounding == STRAIGHT_THROUGH

@@ -12,7 +12,8 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._checks import check_number
-from .._kernels import Array, Backend, Learning, backend_for, host
+from .._compiling import is_tracing
+from .._kernels import Array, Backend, Learning, backend_for, host, plain
 from .._kernels.spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE
 from .._plugin import ExactState, is_set
 from ._grids import Grid
@@ -102,8 +103,37 @@ class MinMax(Range):
             return low, high
         return low * self.clipping_coeff, high * self.clipping_coeff
 
+    def largest(self, weight: Tensor) -> Tensor:
+        """The larger magnitude of the ends where ``clipping_coeff`` is 1, in few plain ops."""
+        return plain.largest(weight, self.axis)
 
-class PairedMinMax(MinMax):
+
+class TunedMinMax(MinMax):
+    """For a weight's channels: the extremes, and a little more where that rounds them better."""
+
+    def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
+        super().prepare(grid, axis, channels, of_weight)
+        self.register_buffer("widening", paddle.zeros([channels], "float32"))
+
+    def bare_ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        return super().ends(ops, x)
+
+    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        (low, high), factor = self.bare_ends(ops, x), ops.read(self.widening) + 1
+        return low * factor, high * factor
+
+    def largest(self, weight: Tensor) -> Tensor:
+        found = super().largest(weight)
+        for sums in self.summands(weight):
+            found = paddle.maximum(found, plain.largest(sums, 0))
+        return found * (plain.read(self.widening) + 1)
+
+    def summands(self, weight: Tensor) -> list[Tensor]:
+        """Matrices with a row for each channel, whose magnitudes the range must hold too."""
+        return []
+
+
+class PairedMinMax(TunedMinMax):
     """For a weight's channels: the extremes of its values, and of the sums of its neighbours.
 
     No two levels that a kernel adds together then exceed 128, so their products with 8-bit inputs
@@ -123,15 +153,19 @@ class PairedMinMax(MinMax):
         rows = rows.reshape([self.channels, math.prod(rows.shape[1:])])
         return rows[:, : rows.shape[1] // 2 * 2 : 2], rows[:, 1::2]
 
-    def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
-        assert x is not None
-        weight, (low, high) = x.detach(), ops.extremes(x, self.axis)
-        if self.axis == 0 and x.shape[1] % 2 == 0:  # The same, without moving the weight about.
-            first, second = weight.reshape([self.channels, x.shape[1] // 2, 2, -1]).unbind(2)
+    def summands(self, weight: Tensor) -> list[Tensor]:
+        if self.axis == 0 and weight.shape[1] % 2 == 0:  # Without moving the weight about.
+            first, second = weight.reshape([self.channels, weight.shape[1] // 2, 2, -1]).unbind(2)
         else:
             first, second = self.pairs(weight)
-        sums = ops.extremes(first + second, 0) if second.shape[1] else (low, high)
-        return ops.minimum(low, sums[0]), ops.maximum(high, sums[1])
+        return [first + second] if second.shape[1] else []
+
+    def bare_ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        assert x is not None
+        low, high = ops.extremes(x, self.axis)
+        for sums in (ops.extremes(each, 0) for each in self.summands(x.detach())):
+            low, high = ops.minimum(low, sums[0]), ops.maximum(high, sums[1])
+        return low, high
 
 
 class MeanMagnitude(Range):
@@ -153,6 +187,10 @@ class UpdatedRange(Range):
     """The rows of a summary by how those of two batches combine."""
     _STATE: tuple[str, ...] = ()
 
+    seen: list[Any] | None = None
+    """During a pass on several ranks, the ends of each batch. Only a program needs a buffer."""
+    is_traced = False
+
     def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
         raise NotImplementedError
 
@@ -165,7 +203,10 @@ class UpdatedRange(Range):
         self._add_pending(ops, summary)
 
     def _add_pending(self, ops: Backend, summary: list[Array]) -> None:
-        if "pending" in self._buffers:
+        if self.seen is not None and not is_tracing():
+            self.seen.append((summary[0], summary[1]))
+        elif "pending" in self._buffers:
+            self.__dict__["is_traced"] = self.is_traced or is_tracing()
             pending = ops.read(self.pending)
             rows = [self._combined(ops, row, pending[row], new) for row, new in enumerate(summary)]
             ops.write(self.pending, rows)
@@ -247,8 +288,8 @@ class StoredRange(UpdatedRange):
         rows = [low * weights, high * weights, weights, np.full_like(low, batches)]
         self.state.set_value(np.array(rows, np.float32))
 
-    def _stored_ends(self, ops: Backend) -> tuple[Array, Array]:
-        state = ops.read(self.state)
+    def _stored_ends(self, ops: Backend, state: Array | None = None) -> tuple[Array, Array]:
+        state = ops.read(self.state) if state is None else state
         weight = ops.at_least(state[2], SMALLEST_SHARE)
         return state[0] / weight, state[1] / weight
 
@@ -272,8 +313,11 @@ class MovingAverage(StoredRange):
         return 1.0 if self.start is None else 1.001 + self.momentum
 
     def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
+        ops.write(self.state, self.updated(ops, ops.read(self.state), summary))
+
+    def updated(self, ops: Backend, state: Array, summary: Sequence[Array]) -> Array:
+        """The columns may be those of many ranges that have the same settings."""
         low, high, batches = summary
-        state = ops.read(self.state)
         # A batch of zeros says nothing about the range, and many would shrink it to nothing.
         informative, zero, one = high > low, ops.full_like(low, 0.0), ops.full_like(low, 1.0)
         weight, kept = ops.where(informative, one, zero), ops.where(informative, self.momentum, one)
@@ -296,7 +340,7 @@ class MovingAverage(StoredRange):
             first = ops.where(state[2] > zero, zero, weight)
             state = state + ops.stack([first * -self.start, first * self.start, first, zero])
         decayed = state * ops.stack([kept, kept, kept, one])
-        ops.write(self.state, decayed + ops.stack([low, high, weight, batches]))
+        return decayed + ops.stack([low, high, weight, batches])
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         low, high = self._stored_ends(ops)

@@ -16,15 +16,16 @@ from paddle.pir.core import _convert_into_value
 from .._compiling import is_tracing
 from .._interception import OpCall
 from .._kernels import plain
+from .._kernels.precision import exact
 from .._threads import PerThread
 
 # Beyond this many steps, float32 cannot tell a rounded bias from the bias.
 _LARGEST_ROUNDED_BIAS = 2.0**23
 
 
-def round_bias(exact: Tensor, step: Tensor) -> Tensor:
-    steps = exact / step
-    return paddle.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step, exact)
+def round_bias(bias: Tensor, step: Tensor) -> Tensor:
+    steps = bias / step
+    return paddle.where(steps.abs() < _LARGEST_ROUNDED_BIAS, steps.round() * step, bias)
 
 
 class Affine(NamedTuple):
@@ -111,25 +112,28 @@ class Chain:
     def scales_channels(self) -> bool:
         return any(term.scales_channels for term in self.terms)
 
+    @exact
     def affine(self) -> Affine:
         whole = Affine(plain.constant(1.0), plain.constant(0.0))
         for term in self.terms:
             whole = term.after(whole)
         return whole
 
+    @exact
     def root(self) -> Tensor:
         """The input that it turns into zero."""
         gain, shift = self.affine()
         return plain.where(gain.abs() > 0, -shift / gain, 0.0)
 
+    @exact
     def finish(self, y: Tensor) -> Tensor:
         """Round the bias as the folded kernel has it. Only here are all the constants known."""
         waiting, self.bias = self.bias, None
         if waiting is None:
             return y
         (bias, step, axis), (gain, shift) = waiting, self.affine()
-        exact = bias * gain + shift
-        change = plain.detached(round_bias(exact, step * gain.abs()) - exact)
+        whole = bias * gain + shift
+        change = plain.detached(round_bias(whole, step * gain.abs()) - whole)
         return y + plain.along(change, y, axis).astype(y.dtype)
 
 

@@ -15,6 +15,7 @@ from paddle.nn import functional
 
 from .._compiling import entry_point, is_tracing
 from .._kernels import plain
+from .._kernels.precision import exact
 from .._recompute import as_in_first_run
 from .._structure import first_argument, made_by
 from .._threads import PerThread, lock_of
@@ -99,6 +100,7 @@ class Fold:
         handover, self.handover, self.is_waiting = self.handover, None, False
         return handover if handover is not None and handover.output is x else None
 
+    @exact
     def factor(self) -> Tensor:
         norm = self.norm
         deviation = (plain.detached(norm._variance).astype("float32") + norm._epsilon).sqrt()
@@ -106,6 +108,7 @@ class Fold:
             deviation = as_in_first_run(self, deviation)
         return 1 / deviation if norm.weight is None else norm.weight.astype("float32") / deviation
 
+    @exact
     def bias(self, layer_bias: Tensor | None) -> Tensor:
         mean, factor = self.norm._mean.astype("float32"), self.factor()
         shifted = (-mean if layer_bias is None else layer_bias.astype("float32") - mean) * factor
@@ -149,6 +152,7 @@ class QuantizedBatchNorm(Wrapper):
             return self._float_forward({}, args, kwargs)
         return self._normalise(x, x if float_x is None else float_x, frozen)
 
+    @exact
     def _normalise(self, x: Tensor, sample: Tensor, frozen: bool | Tensor) -> Tensor:
         """Normalise ``x`` by the batch statistics of ``sample``."""
         channel_axis = x.ndim - 1 if is_channel_last(self) else 1

@@ -18,6 +18,7 @@ from paddle.pir.core import _convert_into_value
 from .._compiling import entry_point, is_tracing
 from .._interception import OpCall
 from .._kernels import plain
+from .._kernels.precision import exact
 from .._structure import as_array, first_argument
 from .._threads import PerThread, lock_of
 from ._base import Wrapper
@@ -87,6 +88,7 @@ class MergedConv2D(Twin, nn.Conv2D):
         self._pass._input = first_argument(args, kwargs or {})
 
     @property
+    @exact
     def weight(self) -> Tensor:
         if "_branches" not in vars(self):  # It is being built.
             return vars(self)["_parameters"]["weight"]
@@ -103,6 +105,7 @@ class MergedConv2D(Twin, nn.Conv2D):
         """As for any twin."""
 
     @property
+    @exact
     def bias(self) -> Any:
         if "_branches" not in vars(self):
             return None

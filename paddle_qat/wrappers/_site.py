@@ -14,9 +14,9 @@ from paddle import Tensor, nn
 
 from .._checks import add_context
 from .._compiling import entry_point, is_tracing, traceable
-from .._kernels import Clip, backend_for, plain
+from .._kernels import Clip, backend_for, fused_kernel_for, places, plain
 from .._kernels.precision import without_auto_cast
-from .._plugin import Plugin, SiteInfo
+from .._plugin import Plugin, SiteInfo, is_loading
 from .._recipes import QuantizerFactory
 from .._recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._settings import LayerSpec, Settings
@@ -37,6 +37,11 @@ def site_key(role: str, path: Path) -> str:
         return f"{path[0]}_site"
     parts = () if path == (0,) else path
     return "_".join([f"{role}_site", *map(str, parts)]).replace(".", "_")
+
+
+def folded(weight: Tensor, factor: Tensor | None) -> Tensor:
+    """In the factor's dtype, which is float32 even where the weight is in half precision."""
+    return weight if factor is None else weight.astype(factor.dtype) * factor
 
 
 def _is_finite(x: Tensor) -> bool:
@@ -74,6 +79,7 @@ def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
 
 class Site(nn.Layer, Switch):
     target: Target | None = None
+    _written: dict[str, list[int]] | None = None
     _held: tuple[Tensor, ...] | None = None
     """While the weight is frozen, the plug-ins' parameters that were stopped with it."""
 
@@ -111,12 +117,18 @@ class Site(nn.Layer, Switch):
         """``set_state_dict`` may have put another model's records here."""
         if is_tracing():
             return
-        for key, numbers in (
-            ("format", self.describe()),
-            ("runtime", describe_target(self.target)),
-        ):
+        records = {"format": self.describe(), "runtime": describe_target(self.target)}
+        if records == self._written and not places.is_on_cpu(self._buffers["format"]):
+            return  # Writing would wait for the device.
+        for key, numbers in records.items():
             if (record := self._buffers.get(key)) is not None:
                 record.set_value(paddle.to_tensor(numbers).astype(record.dtype))
+        self.__dict__["_written"] = records
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if is_loading(args, kwargs):
+            self.__dict__["_written"] = None
+        return super()._state_dict_impl(*args, **kwargs)
 
     def freeze(self) -> None:
         self.__dict__["_held"] = None if self._held is None else ()
@@ -169,13 +181,13 @@ class Site(nn.Layer, Switch):
 
     def behind(self, rectifier: Clip, x: Tensor) -> Tensor | None:
         """``forward`` of ``x`` after a ReLU or ReLU6, if the fused kernel can do that part."""
-        if not self._suits_fused_kernel(x):
+        if not self._suits_fused_kernel(x) or (fused := fused_kernel_for(x)) is None:
             return None
         y = self._one_pass(x, rectifier)
         if y is not None:
             return y
         # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
-        return self.prepare_and_quantize(backend_for(x).apply_clip(x, rectifier))[1]
+        return self.prepare_and_quantize(fused.apply_clip(x, rectifier))[1]
 
     def _suits_fused_kernel(self, x: Tensor) -> bool:
         if not self.enabled or backend_for(x) is plain or not self.is_ours_alone():
@@ -203,15 +215,12 @@ class Site(nn.Layer, Switch):
         active = self._is_active()
         prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
         if active is False:
-            self._observe(prepared if factor is None else prepared * factor)
-            return x, x if factor is None else x * factor
-        y = self._run(
-            "quantizer", self.quantizer, prepared if factor is None else prepared * factor
-        )
+            self._observe(folded(prepared, factor))
+            return x, folded(x, factor)
+        y = self._run("quantizer", self.quantizer, folded(prepared, factor))
         if active is True:
             return prepared, y
-        unchanged = x if factor is None else x * factor
-        return paddle.where(active, prepared, x), paddle.where(active, y, unchanged)
+        return paddle.where(active, prepared, x), paddle.where(active, y, folded(x, factor))
 
     def _is_active(self) -> bool | Tensor:
         if self.training and self.forward_pass is not None:
@@ -274,10 +283,9 @@ class SiteAlias(nn.Layer):
 
     def _state_dict_impl(self, destination: Any, *args: Any, **kwargs: Any) -> Any:
         # Paddle loads without hooks, and would warn of the alias where a checkpoint lacks it.
-        is_loading = not kwargs.get("use_hook", args[3] if len(args) > 3 else True)
-        return (
-            destination if is_loading else self.site._state_dict_impl(destination, *args, **kwargs)
-        )
+        if is_loading((destination, *args), kwargs):
+            return destination
+        return self.site._state_dict_impl(destination, *args, **kwargs)
 
 
 class SiteBuilder:

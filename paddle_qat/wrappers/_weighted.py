@@ -12,7 +12,8 @@ from paddle import Tensor, nn
 
 from .._checks import check_keywords
 from .._compiling import entry_point
-from .._kernels import Array, Backend, backend_for, plain, release
+from .._kernels import Array, Backend, backend_for, fused_kernel_for, plain, release
+from .._kernels.precision import exact
 from .._plugin import Plugin, Role, SiteInfo
 from .._recipes import paddle_recipe
 from .._recompute import is_recomputing
@@ -27,7 +28,7 @@ from ._batch_norm import Fold, Handover
 from ._merged import MergedConv2D
 from ._optimizer_watch import OptimizerWatch
 from ._ports import Ports
-from ._site import Site, SiteBuilder, site_key
+from ._site import Site, SiteBuilder, folded, site_key
 
 _SETTING_TYPES = (numbers.Number, str, tuple, type(None), IntGrid, BoundedGrid)
 
@@ -51,7 +52,7 @@ class Weights(NamedTuple):
 
     @property
     def unrounded(self) -> Tensor:
-        return self.prepared if self.factor is None else self.prepared * self.factor
+        return folded(self.prepared, self.factor)
 
     @property
     def unfolded(self) -> Tensor:
@@ -61,7 +62,8 @@ class Weights(NamedTuple):
         # Where gamma is 0 the output is beta whatever the weight, but gamma needs a gradient.
         is_zero = self.factor == 0
         divided = self.quantized / plain.where(is_zero, 1.0, self.factor)
-        return divided + self.prepared * is_zero.astype(self.factor.dtype)
+        whole = divided + folded(self.prepared, is_zero.astype(self.factor.dtype))
+        return whole.astype(self.prepared.dtype)
 
 
 class WeightedWrapper(Wrapper):
@@ -262,6 +264,7 @@ class WeightedWrapper(Wrapper):
         mean = self._sub_layers.get("input_mean_site")
         return mean is not None and mean.is_known()
 
+    @exact
     def _bias_correction(self, weights: Weights) -> Tensor:
         return self.input_mean_site.response(weights.prepared - weights.unfolded)
 
@@ -276,17 +279,18 @@ class WeightedWrapper(Wrapper):
         """Whether backward reaches the weight through the output alone."""
         return self._is_stock() and self._stock in (nn.Linear, nn.Conv2D, nn.Conv2DTranspose)
 
+    @exact
     def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
         """The weights, the one to compute with, and what rounding adds to the folded bias."""
         weights = self._weights(site)
-        exact, after, change = None, self._affines.after, None
+        bias, after, change = None, self._affines.after, None
         if not self.training and self._rounds_bias:
-            exact = self._folded_bias(weights)
-        step = None if exact is None else self._bias_step(weights)
+            bias = self._folded_bias(weights)
+        step = None if bias is None else self._bias_step(weights)
         if after is not None:
-            after.bias = None if step is None else (exact, step, self._output_axis())
+            after.bias = None if step is None else (bias, step, self._output_axis())
         elif step is not None:
-            change = plain.detached(round_bias(exact, step) - exact)
+            change = plain.detached(round_bias(bias, step) - bias)
         return weights, weights.unfolded, change
 
     @property
@@ -309,8 +313,8 @@ class WeightedWrapper(Wrapper):
 
     def _fingerprint(self, site: Site) -> list[Any] | None:
         weight, source = self.weight, self._ports.current.source
-        ops = backend_for(weight)
-        if ops is plain or site.training or not site.is_ours_alone():
+        ops = fused_kernel_for(weight)
+        if ops is None or site.training or not site.is_ours_alone():
             return None
         if self._ports.current.affines is not None or self._corrects_bias():
             return None
@@ -348,7 +352,12 @@ class WeightedWrapper(Wrapper):
         if before is not None and before.scales_channels:
             gain = self._spread_over_inputs(before.affine().gain)
             factor = gain if factor is None else factor * gain
-        return None if factor is None else factor.astype(self.weight.dtype)
+        if factor is None:
+            return None
+        # A custom quantizer may have parameters in the weight's dtype.
+        is_ours = self.weight_site is not None and isinstance(self.weight_site.quantizer, Plugin)
+        is_half = self.weight.dtype in (paddle.float16, paddle.bfloat16)
+        return factor if is_ours and is_half else factor.astype(self.weight.dtype)
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -358,6 +367,7 @@ class WeightedWrapper(Wrapper):
         """One value for each input channel, shaped to multiply the weight."""
         return plain.along(per_channel, self.weight, 1 - self._weight_axis)
 
+    @exact
     def _response(self, weight: Tensor, level: Tensor) -> Tensor:
         """What each output gets from an input that is ``level`` everywhere."""
         level = level if level.shape[0] == 1 else self._spread_over_inputs(level)
@@ -374,6 +384,7 @@ class WeightedWrapper(Wrapper):
         steps = -before.root() / plain.where(scale > 0, scale, 1.0)
         return paddle.minimum(paddle.maximum(steps.round(), -high), -low)
 
+    @exact
     def _shift_in_bias(self) -> Tensor:
         """The part of the shift in front that the kernel has in its bias."""
         affines, source = self._affines, self._ports.current.source

@@ -52,12 +52,13 @@ def test_a_checkpoint_loads_into_a_model_of_its_target():
     assert_same(other(x), model(x))
 
 
-def test_a_stored_checkpoint_of_the_target_opens_whole():
+@pytest.mark.parametrize("target", ["onnxruntime", "paddle", "openvino", "tensorrt"])
+def test_a_stored_checkpoint_of_the_target_opens_whole(target):
     stored = json.loads(
-        (Path(__file__).parents[1] / "checkpoints" / "onnxruntime_1.json").read_text()
+        (Path(__file__).parents[1] / "checkpoints" / f"{target}_1.json").read_text()
     )
     x = paddle.to_tensor(stored["input"])
-    model = paddle_qat.quantize(Gated(), x, target="onnxruntime").eval()
+    model = paddle_qat.quantize(Gated(), x, target=target).eval()
     result = paddle_qat.load_state_dict(model, {k: np.array(v) for k, v in stored["state"].items()})
     assert result.ignored == result.missing == []
     assert_close(model(x), stored["output"], atol=1e-5)

@@ -125,3 +125,21 @@ def test_a_reader_that_the_trace_cannot_see_keeps_the_channels_as_they_are():
     adapted = error_after(model, x, adapt_weights=True)[1]
     with paddle_qat.disabled(adapted):
         assert relative_error(adapted(x), model(x)) < 0.02
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_scales_are_tuned_to_inputs_that_are_alike_and_the_weights_stay(every_way, target):
+    def smooth():
+        return nn.functional.interpolate(images(64, size=2), size=[8, 8], mode="bilinear")
+
+    model, x, other = nn.Sequential(nn.Conv2D(4, 16, 3)), smooth(), smooth()
+    weight, wanted = model[0].weight.numpy(), model(other)
+    paddle_qat.quantize(model, x, target=target).eval()
+    errors = []
+    for method in ("mse", "output"):
+        model[0].input_site.enabled = True
+        paddle_qat.calibrate(model, [x], method=method)
+        model[0].input_site.enabled = False
+        errors.append(relative_error(model(other), wanted))
+    assert errors[1] < 0.7 * errors[0]
+    assert_same(model[0].weight.numpy(), weight)
