@@ -1,0 +1,52 @@
+"""A pickled model and a checkpoint that the release 7b27521 saved."""
+
+import pickle
+from pathlib import Path
+
+import paddle
+import pytest
+from helpers import assert_close
+from paddle import nn
+
+import paddle_qat
+from paddle_qat import Rule
+from paddle_qat.preprocess import PACT
+
+STORED = Path(__file__).parents[1] / "checkpoints" / "release_7b27521"
+
+pytestmark = pytest.mark.skipif(
+    paddle.__version__.startswith("3.0"), reason="Paddle 3.0 cannot pickle a layer"
+)
+
+
+@pytest.fixture
+def stored():
+    return pickle.loads(STORED.with_suffix(".pickle").read_bytes())
+
+
+def test_the_pickle_computes_what_it_did_and_goes_on(stored, kernel, tmp_path):
+    model, x = stored["model"], paddle.to_tensor(stored["input"])
+    assert_close(model(x), stored["output"], atol=1e-5)
+    assert paddle_qat.export(model, tmp_path / "m.onnx", [x]).relative_difference < 0.02
+    assert paddle_qat.summary(model, [x]).to_dict()["sites"]
+    model.train()(x).sum().backward()
+    assert model[0].weight.grad.numpy().any()
+    assert paddle_qat.finetune(model, [paddle.randn(x.shape) for _ in range(8)], steps=2).error <= 1
+
+
+def test_the_checkpoint_opens_whole(stored):
+    model = nn.Sequential(
+        *(nn.Conv2D(2, 4, 3), nn.BatchNorm2D(4), nn.ReLU()),
+        paddle.vision.models.resnet.BasicBlock(4, 4),
+        *(nn.Flatten(2), nn.TransformerEncoderLayer(4, 2, 4, 0.0), nn.Flatten(), nn.Linear(16, 3)),
+    )
+    x = paddle.to_tensor(stored["input"])
+    rules = [
+        Rule("3", weight_bits=4, activation_bits=4),
+        Rule("7", act_preprocess_layer=PACT(2.0)),
+        Rule("5.self_attn.query", activation_bits=8),
+    ]
+    paddle_qat.quantize(model, x, quant_delay=2, freeze_bn_delay=9, rules=rules)
+    result = paddle_qat.load_state_dict(model, STORED.with_suffix(".pdparams"))
+    assert result.ignored == result.missing == []
+    assert_close(model.eval()(x), stored["output"], atol=1e-5)
