@@ -14,7 +14,7 @@ import paddle
 from paddle import _C_ops, nn
 
 import paddle_qat
-from paddle_qat import _kernels
+from paddle_qat._paddle import places
 
 VIEWS = ("flatten", "reshape", "slice", "squeeze", "transpose", "unsqueeze")
 ONLY_INPUTS, ONLY_WEIGHTS = {"weight_bits": None}, {"activation_bits": None}
@@ -65,7 +65,7 @@ def count(settings: dict[str, Any], training: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    _kernels.places.is_on_cpu = lambda x: False
+    places.is_on_cpu = lambda x: False
     print(f"{'Forward and backward':30}each site  each pass")
     for name, case in CASES.items():
         print("{:30}{:9.1f}{:11.0f}".format(name, *count(*case)))

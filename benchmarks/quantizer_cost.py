@@ -20,7 +20,7 @@ from timing import interleaved, processor, ratio
 from training_step import MODELS, DocumentedPact, training_step
 
 import paddle_qat
-from paddle_qat._kernels import places
+from paddle_qat._paddle import places
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
 

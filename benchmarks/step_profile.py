@@ -24,8 +24,9 @@ from timing import interleaved, processor
 from training_step import MODELS, training_step
 
 import paddle_qat
-from paddle_qat._kernels import autograd, fused, threads
-from paddle_qat.wrappers._site import Site
+from paddle_qat._kernels import fused, threads
+from paddle_qat._paddle import autograd
+from paddle_qat._runtime.site import Site
 
 
 class Clock:
@@ -57,7 +58,7 @@ class Clock:
 
 def install(clock: Clock) -> None:
     threads.run = clock.timed("loops", threads.run)
-    Site.in_one_pass = clock.timed("quantizers", Site.in_one_pass)
+    Site.try_fused = clock.timed("quantizers", Site.try_fused)
     fused.Job.values = clock.timed("quantizers", fused.Job.values)
     with_gradients = autograd.with_gradients
     autograd.with_gradients = lambda y, x, sources, backward: with_gradients(

@@ -84,7 +84,9 @@ def read_windows(path: Path, count: int) -> np.ndarray:
         text = "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig").splitlines())
     except (OSError, UnicodeError) as error:
         sys.exit(f"error: cannot read {path} as UTF-8 text: {error}")
-    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile().encode(text).ids
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    # From version 1 on, a tokenizer is compiled before use.
+    ids = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode(text).ids
     if len(ids) < count * WINDOW:
         sys.exit(
             f"error: {path} has {len(ids)} tokens, but {count * WINDOW} are needed. "

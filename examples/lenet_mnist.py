@@ -245,6 +245,7 @@ def main(argv: list[str] | None = None) -> None:
         act_preprocess_layer=PACT(alpha=None) if options.pact else None,
         weight_quantize_layer=AbsMaxQuantizer if options.custom_quantizer else None,
     )
+    print("calibrating; the first run on a machine also compiles the kernel", flush=True)
     paddle_qat.calibrate(model, [training.images[sample]])
     print(f"kernel: {paddle_qat.summary(model).to_dict()['kernel']}")
     train(model, training, options.qat_epochs, 5e-4, options.seed + 1, "quantized")

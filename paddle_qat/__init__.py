@@ -3,18 +3,21 @@
 from . import preprocess, quantizers, slim, wrappers
 from ._calibration.batch_norm import reestimate_batch_norm
 from ._calibration.calibrate import calibrate
-from ._checkpoints import load_state_dict
-from ._distillation import Distillation
+from ._compat.checkpoints import load_state_dict
+from ._compat.imperative import ImperativeQuantAware
+from ._compat.moved import keep_old_names as _keep_old_names
+from ._config.rules import Rule
 from ._export.api import export
 from ._finetuning.api import finetune
-from ._imperative import ImperativeQuantAware
-from ._modes import disabled, freeze
-from ._padding import padding_mask
-from ._quantize import Quantizable, quantize
+from ._finetuning.distillation import Distillation
+from ._planning.quantize import Quantizable, quantize
 from ._report.search import search_bits
 from ._report.summary import summary
-from ._rules import Rule
+from ._runtime.modes import disabled, freeze
+from ._runtime.padding import padding_mask
 from .wrappers._precision import reduce_precision
+
+_keep_old_names()
 
 __all__ = [
     "Distillation",

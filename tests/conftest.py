@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from paddle_qat import _kernels
 from paddle_qat._kernels import fused, plain
+from paddle_qat._paddle import places
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -36,7 +37,7 @@ def kernel(request, monkeypatch):
 
 @pytest.fixture
 def as_on_a_device(monkeypatch):
-    monkeypatch.setattr(_kernels.places, "is_on_cpu", lambda x: False)
+    monkeypatch.setattr(places, "is_on_cpu", lambda x: False)
 
 
 @pytest.fixture(params=["fused", "plain", "device"])

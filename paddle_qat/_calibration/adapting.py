@@ -12,13 +12,13 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from .._checks import first_few, shown
+from .._paddle.ranks import replica_groups
+from .._paddle.snapshot import borrowed, eager
+from .._paddle.structure import first_argument
 from .._planning.scope import named_layers
-from .._ranks import replica_groups
-from .._snapshot import borrowed, eager
-from .._structure import first_argument
+from .._runtime.site import Site
 from ..quantizers import IntGrid, MinMax, Quantizer
 from ..wrappers._embedding import QuantizedEmbedding
-from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .batches import Arguments, run_batch
 from .layer_rounding import adapt_layer

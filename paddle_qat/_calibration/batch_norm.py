@@ -9,10 +9,10 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model
-from .._ranks import replica_groups, total
-from .._snapshot import borrowed, eager
-from .._structure import first_argument
-from ..wrappers._batch_norm import activation_of, is_batch_norm, is_channel_last
+from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
+from .._paddle.ranks import replica_groups, total
+from .._paddle.snapshot import borrowed, eager
+from .._paddle.structure import first_argument
 from .batches import repeatable_calls, run_batch
 
 
@@ -62,6 +62,11 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     At low bits, weights flip between levels until training stops, so moving averages describe
     earlier networks. Call this after training, with shuffled training batches in the forms that
     ``calibrate`` takes. Nothing else changes. Returns the model.
+
+    Examples:
+        >>> model = reestimate_batch_norm(paddle.nn.BatchNorm1D(1), [paddle.full([4, 1], 3.0)])
+        >>> model._mean.tolist()
+        [3.0]
     """
     check_model(model)
     norms = [layer for layer in model.sublayers(include_self=True) if is_batch_norm(layer)]

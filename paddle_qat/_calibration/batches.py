@@ -16,8 +16,8 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from .._checks import add_context
+from .._paddle.structure import as_arguments, as_tensors, forward_signature, map_leaves, shapes_of
 from .._plugin import Plugin
-from .._structure import as_arguments, as_tensors, forward_signature, map_leaves, shapes_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,13 +11,13 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_choice, check_flag, check_number, first_few
-from .._modes import require_quantized, sites_of
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.snapshot import borrowed, eager, rollback_on_error
 from .._plugin import Plugin, Starter
-from .._ranks import gather_objects, replica_groups
-from .._snapshot import borrowed, eager, rollback_on_error
+from .._runtime.modes import require_quantized, sites_of
+from .._runtime.site import Site
+from .._runtime.sync import share_starts
 from ..quantizers import Quantizer
-from ..wrappers._site import Site
-from ..wrappers._sync import share_starts
 from .adapting import adapt, adaptable_layers, watch_input
 from .batches import Arguments, repeatable_calls, run_batch
 from .equalising import equalisable, equalise, scaled_parameters
@@ -53,7 +53,7 @@ def calibrate(
             each end. The default is ``"output"`` with a target, and ``"mse"`` without.
         percentile: The share of non-zero values, in percent, that each end keeps.
 
-    Example:
+    Examples:
         >>> model = paddle_qat.quantize(paddle.vision.models.LeNet())
         >>> model = calibrate(model, [paddle.rand([8, 1, 28, 28])])
     """

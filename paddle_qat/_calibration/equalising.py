@@ -16,14 +16,14 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._kernels.spec import LARGEST
-from .._modes import disabled
-from .._ranks import gather_objects, replica_groups
-from .._snapshot import Snapshot, borrowed, eager
-from .._structure import as_array, first_argument, is_float_tensor
+from .._paddle.hooks import add_hook
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.snapshot import Snapshot, borrowed, eager
+from .._paddle.structure import as_array, first_argument, is_float_tensor
+from .._runtime.modes import disabled
 from ..quantizers import Quantizer
 from ..quantizers._histogram import by_channel
 from ..quantizers._ranges import StoredRange
-from ..wrappers._passes import add_hook
 from ..wrappers._weighted import WeightedWrapper
 from .batches import Arguments, run_batch
 from .moments import as_matrices

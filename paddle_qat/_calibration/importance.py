@@ -15,7 +15,7 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor
 
-from .._structure import as_array, tensors_in
+from .._paddle.structure import as_array, tensors_in
 
 # A gradient holds for small errors only, so no value is free to be clipped by any amount.
 _LEAST = 0.05

@@ -8,7 +8,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import host, plain
-from .._structure import as_array
+from .._paddle.structure import as_array
 from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
 from ..quantizers._layouts import Groups

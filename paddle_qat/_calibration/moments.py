@@ -12,7 +12,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels.spec import LARGEST
-from .._ranks import total
+from .._paddle.ranks import total
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._weighted import WeightedWrapper
 

@@ -10,7 +10,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
-from .._ranks import gather_objects
+from .._paddle.ranks import gather_objects
 from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange

@@ -18,10 +18,10 @@ from numpy import ndarray
 from paddle import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._modes import disabled
-from .._ranks import gather_objects, replica_groups, total
-from .._snapshot import borrowed, eager, evaluating
-from .._structure import as_array, map_leaves, tensors_in
+from .._paddle.ranks import gather_objects, replica_groups, total
+from .._paddle.snapshot import borrowed, eager, evaluating
+from .._paddle.structure import as_array, map_leaves, tensors_in
+from .._runtime.modes import disabled
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adapt, watch_input

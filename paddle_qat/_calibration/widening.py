@@ -10,8 +10,8 @@ import numpy as np
 from paddle import Tensor
 
 from .._kernels import plain
-from .._ranks import replica_groups
-from .._structure import as_array
+from .._paddle.ranks import replica_groups
+from .._paddle.structure import as_array
 from ..quantizers._ranges import TunedMinMax
 from ..wrappers._weighted import WeightedWrapper
 from .layer_rounding import before_channel_scales

@@ -17,9 +17,9 @@ from paddle import nn
 
 from .._checks import check_model, first_few
 from .._files import publish, staging_folder
-from .._modes import notice_edits, sites_of, target_of
+from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
-from .._snapshot import Snapshot, borrowed, eager
+from .._runtime.modes import notice_edits, sites_of, target_of
 from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
@@ -29,9 +29,9 @@ from .check import ExportMismatchError, check, check_deployed, difference
 from .choices import probing_choices
 from .format_choice import choose_format
 from .formats import Format, UnwritableError
-from .legacy_format import LegacyFormat
 from .lowering import lower, use_plain_batch_norm
-from .paddle_format import PaddleFormat
+from .paddle.json_format import PaddleFormat
+from .paddle.legacy_format import LegacyFormat
 from .runners.isolated import RunnerError
 
 
@@ -107,8 +107,12 @@ def export(
             without VNNI its sums saturate in some layers. By default only those get uint8.
         opset: That of an ONNX file, from 13 to 21. By default 21, or 17 for TensorRT.
 
-    Example:
+    Examples:
+        >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
+        >>> model = paddle_qat.calibrate(paddle_qat.quantize(model, images), [images])
         >>> result = export(model, "model.onnx", [paddle.static.InputSpec([None, 1, 28, 28])])
+        >>> len(result.integer_layers)
+        5
     """
     check_model(model)
     path = check_path(path)
@@ -154,7 +158,7 @@ def _export_all(
             for name, target in targets.items()
         ]
         for (name, target), result in zip(targets.items(), results):
-            if isinstance(target, PaddleFormat) and target.form.stores_kernels:
+            if isinstance(target, PaddleFormat) and target.emitter.stores_kernels:
                 _add_legacy_form(model, target, result, staging / name, arguments, checks)
         stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
         publish([file for result in results for file in result.files], folder, stale)
@@ -216,7 +220,7 @@ def _write(
     model: nn.Layer, target: Format, path: Path, arguments: list[Any], checks: list[list[ndarray]]
 ) -> ExportResult:
     with borrowed(model):
-        lowered = lower(model, target.form)
+        lowered = lower(model, target.emitter)
         with probing_choices(lowered.probes):
             captured = capture(model, arguments)
     files = target.write(captured, path, checks[0])
@@ -279,14 +283,15 @@ def _add_legacy_form(
     legacy, apart = LegacyFormat(), prefix.parent / ".legacy" / prefix.name
     try:
         found = _write(model, legacy, apart, arguments, checks)
-    except (ExportMismatchError, UnwritableError) as error:
-        remark = f"{prefix.name}.pdmodel, which would run on integers, was left out. {error}"
-    else:
         before = [each.run(checks[0]) for each in (written, legacy)]
         written.write_with(legacy.write_beside(prefix, written.parameters))
         for each, outputs in zip((written, legacy), before):
             if (gap := difference(each.run(checks[0]), outputs)[1]) > 1e-3:
                 raise ExportMismatchError(f"sharing its parameters moves its outputs by {gap:.1%}")
+    except Exception as error:  # Whatever it is, the ``.json`` form has passed its check.
+        written.write_with({})
+        remark = f"{prefix.name}.pdmodel, which would run on integers, was left out. {error}"
+    else:
         remark, result.integer_layers = found.advice or "", found.integer_layers
         result.float_layers = found.float_layers
         result.files.append(Path(f"{prefix}.pdmodel"))

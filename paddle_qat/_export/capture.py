@@ -28,8 +28,8 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
-from paddle_qat._interception import replaced
-from paddle_qat._snapshot import borrowed
+from .._paddle.interception import replaced
+from .._paddle.snapshot import borrowed
 
 try:
     from paddle.jit.dy2static import parameter_recorder

@@ -13,14 +13,14 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .._compiling import is_tracing
-from .._interception import OpCall
 from .._kernels import backend_for
-from ..wrappers._affine import Chain, Term
+from .._paddle.compiling import is_tracing
+from .._paddle.interception import OpCall
+from .._runtime.affine import Chain, Term
+from .._runtime.steps import Override, Step
 from ..wrappers._host import Host
-from ..wrappers._steps import Override, Step
 from ..wrappers._weighted import WeightedWrapper
-from .forms import Grid, PlainForm
+from .emitters import AffineParams, PlainEmitter
 
 
 class Chains:
@@ -56,14 +56,16 @@ class Chains:
 
         return run
 
-    def kernel_input(self, layer: WeightedWrapper, form: PlainForm) -> Callable[[Tensor], Tensor]:
+    def kernel_input(
+        self, layer: WeightedWrapper, emitter: PlainEmitter
+    ) -> Callable[[Tensor], Tensor]:
         """From the input of the layer's current call to that of its folded kernel."""
         affines = layer._affines
         before, after = affines.before, affines.after
         self._folded.update(step for chain in (before, after) if chain for step in chain.steps)
         if before is None:
             return lambda x: x
-        move = _zero_point_mover(layer, form) if affines.moves_zero_point else lambda x: x
+        move = _zero_point_mover(layer, emitter) if affines.moves_zero_point else lambda x: x
         return lambda x: move(self._inputs[before.steps[0]])
 
     def end_with(self, chain: Chain, result: Tensor) -> None:
@@ -78,7 +80,7 @@ def _follows_a_size(term: Term, call: OpCall) -> bool:
     return not isinstance(traced, numbers.Real) or traced != term.constant
 
 
-def _zero_point_mover(layer: WeightedWrapper, form: PlainForm) -> Callable[[Tensor], Tensor]:
+def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable[[Tensor], Tensor]:
     before, source = layer._affines.before, layer._ports.current.source
     assert before is not None and source is not None
     lattice = source.quantizer.lattice(backend_for(layer.weight))
@@ -88,5 +90,5 @@ def _zero_point_mover(layer: WeightedWrapper, form: PlainForm) -> Callable[[Tens
         root = before.root().item()
         return lambda x: x - root
     move = int(steps.item())
-    on_grid = form.activation(Grid(scale, int(low) + move, int(high) + move))
+    on_grid = emitter.activation(AffineParams(scale, int(low) + move, int(high) + move))
     return lambda x: on_grid(x + move * scale)

@@ -16,10 +16,10 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
-from .._modes import disabled, sites_of
-from .._snapshot import borrowed
-from .._structure import as_array
-from ..wrappers._site import Site
+from .._paddle.snapshot import borrowed
+from .._paddle.structure import as_array
+from .._runtime.modes import disabled, sites_of
+from .._runtime.site import Site
 from .choices import operands_through
 from .formats import Format, Probes
 from .lowering import Probe

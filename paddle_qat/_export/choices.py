@@ -14,8 +14,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
-from .._interception import replaced
-from .._structure import is_float_tensor
+from .._paddle.interception import replaced
+from .._paddle.structure import is_float_tensor
 from .capture import Marker
 
 Key = tuple[str, int]

@@ -8,11 +8,11 @@ from pathlib import Path
 from paddle import nn
 
 from .._checks import check_flag, check_integer
-from .._modes import target_of
-from .._targets import ONNX_RUNTIME, OPENVINO, PADDLE, TENSORRT, Target
+from .._config.targets import ONNX_RUNTIME, OPENVINO, PADDLE, TENSORRT, Target
+from .._runtime.modes import target_of
 from .formats import Format, MissingExtraError
-from .legacy_format import LegacyFormat
-from .paddle_format import PaddleFormat
+from .paddle.json_format import PaddleFormat
+from .paddle.legacy_format import LegacyFormat
 
 _OPSETS = range(13, 22)
 _OTHER_FORMATS = (".engine", ".nb", ".plan", ".rknn", ".trt", ".xml")
@@ -57,8 +57,8 @@ def onnx_format(
             "Leave .onnx off the path, or quantize with target='onnxruntime'."
         )
     _require("ONNX export", "onnx", "onnx", "onnxruntime")
-    from .onnx_format import OnnxFormat
-    from .onnx_targets import OpenVinoFormat, TensorRTFormat
+    from .onnx.format import OnnxFormat
+    from .onnx.other_runtimes import OpenVinoFormat, TensorRTFormat
 
     if target is ONNX_RUNTIME:
         return OnnxFormat(signed_weights, target, opset or target.opset)

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from .._checks import first_few
 from .capture import Captured
-from .forms import PlainForm
+from .emitters import PlainEmitter
 from .lowering import Probe
 
 Probes = dict[Probe, tuple[str, Any]]
@@ -44,7 +44,7 @@ class Kernels(NamedTuple):
 
 
 class Format:
-    form: PlainForm
+    emitter: PlainEmitter
     caution: str | None = None
     """What a user must know to run the file correctly."""
     remark: str | None = None

@@ -12,12 +12,12 @@ import paddle
 from numpy import ndarray
 
 from .._kernels import backend_for
-from .._structure import as_array
+from .._paddle.structure import as_array
+from .._runtime.affine import round_bias
+from .._runtime.ports import Call
+from .._runtime.site import Site
 from ..quantizers import FloatGrid, Quantizer
 from ..quantizers._layouts import Groups
-from ..wrappers._affine import round_bias
-from ..wrappers._ports import Call
-from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 
 # Half of int32 is left for the sum of products that is added to the bias.

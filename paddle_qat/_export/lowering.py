@@ -15,28 +15,23 @@ from paddle import Tensor, nn
 from paddle.nn.utils.spectral_norm_hook import SpectralNorm
 from paddle.nn.utils.weight_norm_hook import WeightNorm
 
-from .._compiling import entry_point, is_tracing
 from .._kernels import backend_for, plain
-from .._modes import sites_of
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.layers import activation_of, is_channel_last
+from .._paddle.snapshot import set_class
+from .._paddle.structure import as_array, first_argument
 from .._planning.scope import named_layers
-from .._snapshot import set_class
-from .._structure import as_array, first_argument
+from .._runtime.modes import sites_of
+from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
-from ..wrappers._batch_norm import (
-    Fold,
-    Handover,
-    QuantizedBatchNorm,
-    activation_of,
-    is_channel_last,
-)
+from ..wrappers._batch_norm import Fold, Handover, QuantizedBatchNorm
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._recurrent import CellWrapper
-from ..wrappers._site import Site
 from ..wrappers._weighted import WeightedWrapper, Weights
 from .capture import MARKER_ATTRIBUTE, Captured, Marker, live_ops
 from .chains import Chains
-from .forms import Grid, PlainForm
+from .emitters import AffineParams, PlainEmitter
 from .integers import IntegerWeight, Shipped, ship, ship_weight
 
 Probe = tuple[Union[Site, str], int]
@@ -76,13 +71,13 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
     vars(layer)["forward"] = types.MethodType(entry_point(forward), layer)
 
 
-def lower(model: nn.Layer, form: PlainForm) -> Lowered:
+def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
     """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
     lowered, layers = Lowered(), named_layers(model)
     chains = Chains(layers)
     for name, layer in layers.items():
         if isinstance(layer, WeightedWrapper):
-            _lower_wrapper(name, layer, form, lowered, chains)
+            _lower_wrapper(name, layer, emitter, lowered, chains)
     of_weights = {
         plugin
         for site in sites_of(model)
@@ -93,9 +88,9 @@ def lower(model: nn.Layer, form: PlainForm) -> Lowered:
         if isinstance(layer, PACT) and layer not in of_weights:
             layer.__dict__["transform"] = _constant_clip(layer)
         elif isinstance(layer, Quantizer) and layer not in of_weights and layer._prepared:
-            _lower_quantizer(layer, form, lowered)
+            _lower_quantizer(layer, emitter, lowered)
         elif isinstance(layer, Site) and layer.info.role != "weight":
-            _lower_site(layer, form, lowered)
+            _lower_site(layer, emitter, lowered)
     return lowered
 
 
@@ -123,7 +118,7 @@ def _constant_clip(pact: PACT) -> Callable[[Tensor], Tensor]:
     return lambda x: paddle.clip(x, -bound if pact.two_sided else 0.0, bound)
 
 
-def _lower_quantizer(quantizer: Quantizer, form: PlainForm, lowered: Lowered) -> None:
+def _lower_quantizer(quantizer: Quantizer, emitter: PlainEmitter, lowered: Lowered) -> None:
     name = str(quantizer.site or "a quantizer")
     if quantizer.range.dynamic or quantizer.per_channel or not quantizer.is_affine:
         lowered.float_sites[name] = f"it is {quantizer.scheme}, so it ships as plain ops"
@@ -134,16 +129,18 @@ def _lower_quantizer(quantizer: Quantizer, form: PlainForm, lowered: Lowered) ->
         lowered.float_sites[name] = "it has seen only zeros, so it passes values on unchanged"
         quantizer.__dict__["transform"] = lambda x: x
     elif low % 1:  # Two levels, -B and +B.
-        signs = form.activation(Grid(scale / 2, -1, 1))
+        signs = emitter.activation(AffineParams(scale / 2, -1, 1))
         quantizer.__dict__["transform"] = lambda x: signs(
             (x >= 0).astype("float32") * scale - scale / 2
         )
     else:
         half_up = quantizer.grid.rounding == "half_up"
-        quantizer.__dict__["transform"] = form.activation(Grid(scale, int(low), int(high), half_up))
+        quantizer.__dict__["transform"] = emitter.activation(
+            AffineParams(scale, int(low), int(high), half_up)
+        )
 
 
-def _lower_site(site: Site, form: PlainForm, lowered: Lowered) -> None:
+def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
     quantizer = site.quantizer
     if not isinstance(quantizer, Quantizer):
         grid = _declared_grid(site)
@@ -151,7 +148,7 @@ def _lower_site(site: Site, form: PlainForm, lowered: Lowered) -> None:
             reason = f"{type(quantizer).__name__} gives no integer_grid, so it ships as its own ops"
             lowered.float_sites[str(site.info)] = reason
         else:
-            _replace_forward(quantizer, form.activation(grid))
+            _replace_forward(quantizer, emitter.activation(grid))
 
     runs: Counter[Site] = Counter()
     markers: list[Marker] = []
@@ -167,7 +164,7 @@ def _lower_site(site: Site, form: PlainForm, lowered: Lowered) -> None:
     site.register_forward_post_hook(probe)
 
 
-def _declared_grid(site: Site) -> Grid | None:
+def _declared_grid(site: Site) -> AffineParams | None:
     quantizer = site.quantizer
     declared = quantizer.integer_grid(None) if hasattr(quantizer, "integer_grid") else None
     if declared is None:
@@ -184,19 +181,19 @@ def _declared_grid(site: Site) -> Grid | None:
             "numbers (scale, zero_point, low, high): a positive scale, and integers with "
             f"low <= zero_point <= high that span at most 16 bits. It returned {declared!r}."
         )
-    return Grid(scale, int(low - zero_point), int(high - zero_point))
+    return AffineParams(scale, int(low - zero_point), int(high - zero_point))
 
 
 def _weight_maker(
-    name: str, site: Site, shipped: Shipped, like: Tensor, form: PlainForm, lowered: Lowered
+    name: str, site: Site, shipped: Shipped, like: Tensor, emitter: PlainEmitter, lowered: Lowered
 ) -> Callable[[], Tensor]:
     if isinstance(shipped.weight, IntegerWeight):
-        stored = form.weight(name, shipped.weight)
+        stored = emitter.weight(name, shipped.weight)
     else:
         kind = type(getattr(site.quantizer, "grid", site.quantizer)).__name__
         lowered.float_sites[str(site.info)] = f"{kind} gives no integer_grid, so it ships as floats"
-        stored = form.floats(shipped.weight)
-    factor = None if shipped.factor is None else form.floats(shipped.factor.astype(np.float32))
+        stored = emitter.floats(shipped.weight)
+    factor = None if shipped.factor is None else emitter.floats(shipped.factor.astype(np.float32))
     dtype = like.dtype
 
     def make() -> Tensor:
@@ -207,14 +204,14 @@ def _weight_maker(
 
 
 def _lower_own_weight(
-    name: str, site: Site, weight: Tensor, form: PlainForm, lowered: Lowered
+    name: str, site: Site, weight: Tensor, emitter: PlainEmitter, lowered: Lowered
 ) -> Callable[[], Tensor]:
     shipped = ship_weight(site, Weights(*site.prepare_and_quantize(weight), None))
-    return _weight_maker(name, site, shipped, weight, form, lowered)
+    return _weight_maker(name, site, shipped, weight, emitter, lowered)
 
 
 def _lower_wrapper(
-    name: str, layer: WeightedWrapper, form: PlainForm, lowered: Lowered, chains: Chains
+    name: str, layer: WeightedWrapper, emitter: PlainEmitter, lowered: Lowered, chains: Chains
 ) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         is_baked = isinstance(hook, (WeightNorm, SpectralNorm))
@@ -223,36 +220,43 @@ def _lower_wrapper(
     site = layer.weight_site
     if isinstance(layer, CellWrapper):
         makers = {
-            key: _lower_own_weight(name, each, getattr(layer, key), form, lowered)
+            key: _lower_own_weight(name, each, getattr(layer, key), emitter, lowered)
             for key, each in layer._weight_sites().items()
         }
         layer.__dict__["_quantized_weights"] = lambda: {k: make() for k, make in makers.items()}
     elif site is not None and isinstance(layer, QuantizedEmbedding):
-        layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, form, lowered)
+        layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, emitter, lowered)
     elif site is not None:
-        _lower_product(name, layer, site, form, lowered, chains)
+        _lower_product(name, layer, site, emitter, lowered, chains)
 
 
 def _lower_product(
-    name: str, layer: WeightedWrapper, site: Site, form: PlainForm, lowered: Lowered, chains: Chains
+    name: str,
+    layer: WeightedWrapper,
+    site: Site,
+    emitter: PlainEmitter,
+    lowered: Lowered,
+    chains: Chains,
 ) -> None:
     ports, kernels = layer._ports, {}
     is_alike = not any(call.affines for call in ports.calls)
     for calls in [ports.calls] if is_alike else [[call] for call in ports.calls]:
         ports.current = calls[0]
-        weights, kernel_input = layer._weights(site), chains.kernel_input(layer, form)
+        weights, kernel_input = layer._weights(site), chains.kernel_input(layer, emitter)
         shipped = ship(layer, site, weights, calls)
-        weight = _weight_maker(name, site, shipped, layer.weight, form, lowered)
+        weight = _weight_maker(name, site, shipped, layer.weight, emitter, lowered)
         is_folded = layer._fold is not None or layer._affines.after is not None
         unfolded = None
         if is_folded:
-            unfolded = lowered.unfolded_weight(site, form.floats(as_array(weights.unfolded)))
+            unfolded = lowered.unfolded_weight(site, emitter.floats(as_array(weights.unfolded)))
         integers: Any = shipped.weight
         for call, bias in zip(calls, shipped.biases):
             stored = None
             if bias is not None:
                 stored = (
-                    form.bias(bias, integers) if shipped.is_direct else form.floats(bias.values)
+                    emitter.bias(bias, integers)
+                    if shipped.is_direct
+                    else emitter.floats(bias.values)
                 )
             kernels[id(call)] = _Kernel(kernel_input, weight, stored, unfolded)
     dtype, fold = layer.weight.dtype, layer._fold

@@ -12,8 +12,8 @@ from paddle.static import InputSpec
 
 from .._checks import add_context
 from .._kernels import plain
-from .._modes import disabled, sites_of
-from .._structure import as_tensors, map_leaves
+from .._paddle.structure import as_tensors, map_leaves
+from .._runtime.modes import disabled, sites_of
 from ..quantizers import Quantizer
 
 # Sizes to try for a dynamic axis other than the first, until the model takes two of them.

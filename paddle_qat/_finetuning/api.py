@@ -16,12 +16,12 @@ from paddle import nn
 
 from .._calibration.batches import Spool, calls_from
 from .._checks import add_context, check_integer, check_number
-from .._modes import disabled, require_quantized
-from .._ranks import gather_objects, replica_groups
+from .._config.rules import Rule
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.snapshot import borrowed, eager, evaluating
+from .._paddle.structure import map_leaves, tensors_in
 from .._report.sensitivity import Metric, value_of
-from .._rules import Rule
-from .._snapshot import borrowed, eager, evaluating
-from .._structure import map_leaves, tensors_in
+from .._runtime.modes import disabled, require_quantized
 from .budget import Promotion, origin_of, requantize
 from .recovery import Recovery, spread, state_of
 
@@ -87,7 +87,7 @@ def finetune(
         max_drop: How far below float the metric may end, in its own units. Until that holds, the
             most harmful layers go to 8 bits, and then to float.
 
-    Example:
+    Examples:
         >>> images = paddle.rand([16, 1, 28, 28])
         >>> model = paddle_qat.quantize(paddle.vision.models.LeNet(), images, weight_bits=4)
         >>> finetune(model, images.split(4), steps=5).error < 1

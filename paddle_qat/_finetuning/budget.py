@@ -12,16 +12,16 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._calibration.layer_rounding import offset_of
+from .._config.rules import Rule
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.snapshot import borrowed
 from .._planning.origin import Origin
+from .._planning.quantize import run
 from .._planning.scope import named_layers
-from .._quantize import run
-from .._ranks import gather_objects, replica_groups
 from .._report.inventory import bits_of, rule_for
 from .._report.probing import OutputError, Prober, lent, progress_bar
 from .._report.sensitivity import sites_by_layer
-from .._rules import Rule
-from .._snapshot import borrowed
-from ..wrappers._site import Site
+from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .recovery import Recovery
 from .teacher import own_parameters

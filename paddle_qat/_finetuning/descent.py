@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor, nn
 
 from .._kernels import plain
-from .._modes import sites_of
-from .._ranks import replica_groups, total
+from .._paddle.ranks import replica_groups, total
+from .._runtime.modes import sites_of
 from ..wrappers._weighted import WeightedWrapper
 from .teacher import own_parameters
 

@@ -17,9 +17,9 @@ from .._calibration.batches import Arguments, Spool, calls_from
 from .._calibration.calibrate import calibrate
 from .._calibration.equalising import equalisable, equalise
 from .._calibration.refitting import refit
-from .._modes import sites_of
-from .._snapshot import Snapshot
-from .._structure import tensors_in
+from .._paddle.snapshot import Snapshot
+from .._paddle.structure import tensors_in
+from .._runtime.modes import sites_of
 from ..quantizers import Quantizer
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent

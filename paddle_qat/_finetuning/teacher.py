@@ -14,11 +14,11 @@ from paddle.nn import functional
 
 from .._calibration.batches import Arguments, Spool, run_batch
 from .._kernels.elementwise import finite_part
-from .._modes import disabled
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.structure import is_float_tensor, map_leaves, tensors_in
 from .._planning.scope import named_layers
-from .._ranks import gather_objects, replica_groups
 from .._report.probing import temporary_hooks
-from .._structure import is_float_tensor, map_leaves, tensors_in
+from .._runtime.modes import disabled
 from ..wrappers._catalog import is_in_dataflow
 
 FEATURES = "features"

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING
 import paddle
 
 from .._checks import check_choice
-from .._compiling import is_tracing
-from . import autograd, host, places, plain
+from .._paddle import autograd, places
+from .._paddle.compiling import is_tracing
+from . import host, plain
 from .backend import Arithmetic, Backend
 from .spec import Array, Clip, Lattice, Learning, Rounding
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor, _C_ops
 
-from .._compiling import is_tracing
-from . import places
+from .._paddle import places
+from .._paddle.compiling import is_tracing
 from .spec import LARGEST
 
 _IS_PADDLE_3_0 = paddle.__version__.startswith("3.0")

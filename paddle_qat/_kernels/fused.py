@@ -13,7 +13,8 @@ import paddle
 from numpy import float32, ndarray
 from paddle import Tensor
 
-from . import autograd, loops, memory, ranges, threads
+from .._paddle import autograd
+from . import loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
 from .spec import STRAIGHT_THROUGH, Clip, Lattice, Learning, Rounding, learned_clip
@@ -111,7 +112,9 @@ class Job:
         is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(lattice)
         self._how = lattice, None if is_usual else rounding.half_up, margin, clip and clip.numbers
         self._version = x.inplace_version
-        sources = autograd.learners(x, learning and learning.parameter, clip and clip.parameter)
+        sources = autograd.requiring_grad(
+            x, learning and learning.parameter, clip and clip.parameter
+        )
         if not sources:
             return self.values()
         if sources[-1] is not x:

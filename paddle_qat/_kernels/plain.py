@@ -10,8 +10,9 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from .._compiling import is_tracing
-from . import autograd
+from .._paddle import autograd
+from .._paddle.compiling import is_tracing
+from .._paddle.precision import without_auto_cast
 from .elementwise import (
     Elementwise,
     Window,
@@ -21,7 +22,6 @@ from .elementwise import (
     round_to_even,  # noqa: F401
     window_of,
 )
-from .precision import without_auto_cast
 from .reductions import reduce
 from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
 
@@ -152,7 +152,7 @@ def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tens
 def with_gradients(
     y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes | None = None
 ) -> Tensor:
-    sources = autograd.learners(x, slopes and slopes.parameter)
+    sources = autograd.requiring_grad(x, slopes and slopes.parameter)
     if not sources:
         return y
     if is_tracing() or not autograd.is_as_assumed():
@@ -197,8 +197,8 @@ def quantize(
     offset = lattice.low - lattice.low.floor() if rounding.half_steps else None
     steps = ops.divide(detached(x), scale)
     y = ops.multiply(_level(ops, steps, used, rounding, offset), scale)
-    learning = learning if learning and autograd.learners(learning.parameter) else None
-    if learning is None and (rounding.margin is None or not autograd.learners(x)):
+    learning = learning if learning and autograd.requiring_grad(learning.parameter) else None
+    if learning is None and (rounding.margin is None or not autograd.requiring_grad(x)):
         return straight_through(y, x)
 
     margin = rounding.margin or 0.0
@@ -242,7 +242,7 @@ def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor
     """Clip to ``[-bound, bound]`` or ``[0, bound]``; ``parameter`` gets the bound's gradient."""
     value, ops, zero = detached(x), elementwise_for(x, None), full_like(bound, 0.0)
     y = ops.clamp(value, -bound if two_sided else zero, bound)
-    if not autograd.learners(x, parameter):
+    if not autograd.requiring_grad(x, parameter):
         return y
     within = bound * (1 - 2.0**-24)  # The next float32 below.
     value = ops.kept(value)

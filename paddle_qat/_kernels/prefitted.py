@@ -12,9 +12,10 @@ from typing import NamedTuple, Union
 import paddle
 from paddle import Tensor, _C_ops
 
-from . import autograd, places, plain
+from .._paddle import autograd, places
+from .._paddle.precision import without_auto_cast
+from . import plain
 from .elementwise import Window, elementwise_for, finite_part, round_to_even, window_of
-from .precision import without_auto_cast
 from .reductions import reduce
 from .spec import EDGE_TOLERANCE, SMALLEST_UNIT
 
@@ -54,7 +55,7 @@ def quantize(x: Tensor, fitted: Fitted, margin: float | None) -> Tensor:
     ops, (scale, low, high, first, last, _) = elementwise_for(x, None), fitted
     window: Window | None
     steps = ops.divide(x.detach(), scale)
-    needs_window = margin is not None and autograd.learners(x)
+    needs_window = margin is not None and autograd.requiring_grad(x)
     if isinstance(low, float):
         level = ops.round(steps.clip(low, high))
         window = functools.partial(_between, steps, first, last)
@@ -132,7 +133,7 @@ def quantize_learned(x: Tensor, fitted: Fitted, stretch: Tensor, masks: bool) ->
 def _learning(
     y: Tensor, x: Tensor, stretch: Tensor, gradients: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> Tensor:
-    sources = autograd.learners(x, stretch)
+    sources = autograd.requiring_grad(x, stretch)
     input_learns = sources[0] is x
 
     def backward(gradient: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ import math
 import paddle
 from paddle import Tensor
 
-from .._compiling import is_tracing
+from .._paddle.compiling import is_tracing
 
 
 def reduce(x: Tensor, axis: int | None, operation: str) -> Tensor:

@@ -9,24 +9,25 @@ from collections.abc import Iterator
 import paddle
 from paddle import Tensor, nn
 
+from .._config.settings import Settings
+from .._paddle.layers import is_batch_norm
 from .._plugin import SiteInfo
-from .._settings import Settings
+from .._runtime.banking import Banking
+from .._runtime.input_mean import InputMean
+from .._runtime.optimizer_watch import OptimizerWatch
+from .._runtime.passes import ForwardPass, StepCounter
+from .._runtime.ports import Ports
+from .._runtime.site import Site, SiteAlias, SiteBuilder, move_like, site_key
+from .._runtime.sync import RangeSync
 from ..quantizers import Quantizer
 from ..quantizers._window import Window
 from ..wrappers._attention import Operand
-from ..wrappers._banking import Banking
-from ..wrappers._batch_norm import QuantizedBatchNorm, is_batch_norm
+from ..wrappers._batch_norm import QuantizedBatchNorm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
-from ..wrappers._input_mean import InputMean
 from ..wrappers._merged import HeirWatch, MergedConv2D
-from ..wrappers._optimizer_watch import OptimizerWatch
-from ..wrappers._passes import ForwardPass, StepCounter
-from ..wrappers._ports import Ports
 from ..wrappers._rectifier import QuantizedRectifier, is_stock_rectifier
 from ..wrappers._replaced_norms import norm_watches
-from ..wrappers._site import Site, SiteAlias, SiteBuilder, move_like, site_key
-from ..wrappers._sync import RangeSync
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
 from .hosting import Hosting

@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 
 from paddle import nn
 
-from ..wrappers._base import Wrapper, has_own_forward
-from ..wrappers._batch_norm import ignores_statistics, is_channel_last, is_stock_batch_norm
+from .._paddle.layers import (
+    has_own_forward,
+    ignores_statistics,
+    is_channel_last,
+    is_stock_batch_norm,
+)
+from ..wrappers._base import Wrapper
 from ..wrappers._merged import Branch, MergedConv2D
 from .graph import PORTS, Node, Trace
 

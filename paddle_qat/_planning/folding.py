@@ -8,17 +8,17 @@ from typing import Any
 
 from paddle import nn
 
-from .._compiling import entry_point, is_tracing
-from ..wrappers._base import has_own_forward
-from ..wrappers._batch_norm import (
-    Fold,
-    QuantizedBatchNorm,
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.hooks import add_hook
+from .._paddle.layers import (
+    has_own_forward,
     ignores_statistics,
     is_channel_last,
     is_stock_batch_norm,
 )
+from .._runtime.passes import ForwardPass
+from ..wrappers._batch_norm import Fold, QuantizedBatchNorm
 from ..wrappers._catalog import wrapper_for
-from ..wrappers._passes import ForwardPass, add_hook
 from ..wrappers._weighted import WeightedWrapper
 from .graph import PORTS, Node, Trace
 from .plan import Skip

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from paddle import nn
 
-from .._interception import Place
-from .._ops import KEEPS_GRID
-from .._structure import Path
-from ..wrappers._affine import Term
+from .._config.ops import KEEPS_GRID
+from .._paddle.interception import Place
+from .._paddle.structure import Path
+from .._runtime.affine import Term
 from .plan import Port
 
 PORTS = ("inlet", "outlet")

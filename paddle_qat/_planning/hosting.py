@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from paddle import nn
 
+from .._runtime.affine import Affines, Chain
+from .._runtime.ports import Ports
+from .._runtime.site import Site
+from .._runtime.steps import Event, Program, Step
 from ..quantizers._window import Window
-from ..wrappers._affine import Affines, Chain
 from ..wrappers._host import Host
-from ..wrappers._ports import Ports
-from ..wrappers._site import Site
-from ..wrappers._steps import Event, Program, Step
 from .plan import Plan, PlannedChain, PlannedSite, Port
 
 

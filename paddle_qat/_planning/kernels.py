@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from paddle import nn
 
-from .._targets import Target
-from ..wrappers._affine import Term
+from .._config.targets import Target
+from .._runtime.affine import Term
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, has_zero_padding
 from ..wrappers._functional import functional_op

@@ -13,10 +13,17 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from .._interception import OpCall, compute, handled_by, intercepting, locate, look_for_aliases
-from .._ops import OPS
-from .._structure import as_array, is_float_tensor, map_leaves
-from ..wrappers._affine import Term
+from .._config.ops import OPS
+from .._paddle.interception import (
+    OpCall,
+    compute,
+    handled_by,
+    intercepting,
+    locate,
+    look_for_aliases,
+)
+from .._paddle.structure import as_array, is_float_tensor, map_leaves
+from .._runtime.affine import Term
 from ..wrappers._attention import is_stock_attention
 from ..wrappers._functional import functional_op
 from ..wrappers._host import can_host

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from paddle import nn
 
-from .._snapshot import set_class
+from .._paddle.snapshot import set_class
 from ..wrappers._base import Wrapper
 from .planner import Request
 from .scope import named_layers

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from paddle import nn
 
 from .._checks import shown
-from .._ops import OPS, WITH_OPERANDS
+from .._config.ops import OPS, WITH_OPERANDS
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow, wrapper_for
 from .graph import PASSES_GRID, PORTS, Node, Trace
@@ -73,7 +73,7 @@ class Placer:
             if start and successor:
                 kernels[successor] = start
             else:
-                self._cover(node, start)
+                self._place_output_sites(node, start)
             self._note_float_op(node)
         for node in self._nodes:
             if node.kind == "matmul" and node.is_layer:
@@ -161,16 +161,16 @@ class Placer:
         )
         return not is_product or node.kind == "relu"
 
-    def _cover(self, producer: Node, start: Node | None) -> None:
+    def _place_output_sites(self, producer: Node, start: Node | None) -> None:
         """Place the sites for one op's result. ``start`` began its integer kernel, if any."""
-        insists = start is not None and self._needs_integer_result(producer, start)
+        needs_integer_output = start is not None and self._needs_integer_result(producer, start)
         pending = [(consumer, producer) for consumer in reversed(producer.consumers)]
         while pending:
             node, tensor = pending.pop()
             if node.kind not in PASSES_GRID:
                 self._note_float_operand(node)
             elif not (
-                self._suits(node, producer, insists)
+                self._accepts_site(node, producer, needs_integer_output)
                 and self._add_site(node, tensor, producer, start)
             ):
                 same = tensor if node.kind in PORTS else node
@@ -179,11 +179,11 @@ class Placer:
                     for consumer in reversed(node.consumers)
                 ]
 
-    def _suits(self, port: Node, producer: Node, insists: bool) -> bool:
+    def _accepts_site(self, port: Node, producer: Node, needs_integer_output: bool) -> bool:
         uses = self._uses[port]
         if port.kind not in PORTS or uses.must_stay_float or not self._can_host(port):
             return False
-        if insists:
+        if needs_integer_output:
             return uses.reaches_integer_op
         if uses.floating or not uses.integer:
             return False
@@ -250,7 +250,9 @@ class Placer:
         pending, source = [inlet], Node("input", "")
         while pending:
             node = pending.pop()
-            if node.kind in PASSES_GRID and self._suits(node, source, insists=False):
+            if node.kind in PASSES_GRID and self._accepts_site(
+                node, source, needs_integer_output=False
+            ):
                 return node.port
             pending += reversed(node.consumers) if node.kind in PASSES_GRID else ()
         return None

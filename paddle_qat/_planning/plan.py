@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._config.settings import Settings
+from .._paddle.structure import Path
 from .._plugin import Role
-from .._settings import Settings
-from .._structure import Path
-from ..wrappers._affine import Term
+from .._runtime.affine import Term
 
 ALREADY_QUANTIZED = "already quantized"
 FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"

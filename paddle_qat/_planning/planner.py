@@ -10,15 +10,15 @@ from typing import Any
 from paddle import nn
 
 from .._checks import first_few, shown
+from .._config.recipes import Recipe
+from .._config.rules import Rule
+from .._config.settings import Settings
+from .._config.targets import Target
+from .._paddle.layers import is_batch_norm
+from .._paddle.structure import Path, as_arguments, map_leaves
 from .._plugin import Role
-from .._recipes import Recipe
-from .._rules import Rule
-from .._settings import Settings
-from .._structure import Path, as_arguments, map_leaves
-from .._targets import Target
 from ..wrappers._attention import Operand
 from ..wrappers._base import Wrapper
-from ..wrappers._batch_norm import is_batch_norm
 from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from paddle import nn
 
 from .._checks import suggestion
-from .._rules import Rule
-from .._settings import Settings
-from ..wrappers._input_mean import InputMean
-from ..wrappers._passes import StepCounter
-from ..wrappers._site import Site, SiteAlias
+from .._config.rules import Rule
+from .._config.settings import Settings
+from .._runtime.input_mean import InputMean
+from .._runtime.passes import StepCounter
+from .._runtime.site import Site, SiteAlias
 from .plan import Port
 
 

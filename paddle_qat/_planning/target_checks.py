@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._targets import Target
+from .._config.targets import Target
+from .._runtime.site import Site
 from ..quantizers import IntGrid, Quantizer
-from ..wrappers._site import Site
 
 
 def check_recipe(target: Target, recipe: str) -> None:

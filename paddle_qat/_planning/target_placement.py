@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from .._checks import shown
-from .._ops import OPS
+from .._config.ops import OPS
+from .._config.settings import Settings
+from .._config.targets import Target
 from .._plugin import Role
-from .._settings import Settings
-from .._targets import Target
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import has_zero_padding
 from .graph import Node, Trace

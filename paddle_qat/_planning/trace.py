@@ -18,16 +18,16 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .._interception import Place, callers, replaced
-from .._modes import disabled
-from .._ops import BY_GRAD_NODE, OPS
-from .._snapshot import borrowed, eager
-from .._structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
-from ..wrappers._batch_norm import is_batch_norm
+from .._config.ops import BY_GRAD_NODE, OPS
+from .._paddle.hooks import add_hook
+from .._paddle.interception import Place, callers, replaced
+from .._paddle.layers import is_batch_norm
+from .._paddle.snapshot import borrowed, eager
+from .._paddle.structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
+from .._runtime.modes import disabled
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._embedding import attend_in_float
 from ..wrappers._functional import functional_op
-from ..wrappers._passes import add_hook
 from .graph import Node, Trace
 
 _ALL_CONTAINERS = (tuple, list, dict)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._checks import first_few, shown
+from .._runtime.site import Site
 from ..quantizers import Fixed
-from ..wrappers._site import Site
 from .inventory import Switch, has_lattice, op_name, rule_for
 
 Row = dict[str, Any]

@@ -13,18 +13,19 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
-from .._interception import OpCall
-from .._structure import tensors_in
+from .._paddle.interception import OpCall
+from .._paddle.structure import tensors_in
+from .._runtime.site import Site
+from .._runtime.steps import Step
+from ..wrappers._catalog import wrapper_for
+from ..wrappers._dense import ConvolutionWrapper, QuantizedLinear, TransposeWrapper
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
+from ..wrappers._parallel import ParallelWrapper
 from ..wrappers._recurrent import cells_of, fused_cells
-from ..wrappers._site import Site
-from ..wrappers._steps import Step
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
 from .probing import after_each_call, intercepted, temporary_hooks
 
-_CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
-_TRANSPOSES = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _KINDS = ("compute", "linear_compute", "memory")
 
 
@@ -186,12 +187,13 @@ class CostCounter:
 
 def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
     """Weights hold ``C_in / groups`` channels, so this counts groups correctly."""
-    if isinstance(layer, _TRANSPOSES):  # Each input position is spread over the kernel.
+    wrapper = wrapper_for(layer) or object
+    if issubclass(wrapper, TransposeWrapper):  # Each input position is spread over the kernel.
         return math.prod(x.shape) // layer._in_channels
-    if isinstance(layer, _CONVOLUTIONS):
+    if issubclass(wrapper, ConvolutionWrapper):
         return math.prod(y.shape) // layer._out_channels
-    is_dense = isinstance(layer, (nn.Linear, nn.RNNCellBase)) or "ParallelLinear" in "".join(
-        cls.__name__ for cls in type(layer).__mro__
+    is_dense = issubclass(wrapper, (QuantizedLinear, ParallelWrapper)) or isinstance(
+        layer, nn.RNNCellBase
     )
     return math.prod(x.shape[:-1]) if is_dense else 0
 

@@ -10,12 +10,12 @@ from paddle import Tensor, nn
 
 from .._kernels import kernel_name, plain
 from .._planning.plan import FUSED_STATES, NOT_REACHED
+from .._runtime.site import Site
+from .._runtime.steps import Step
 from ..preprocess import PACT
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
-from ..wrappers._site import Site
-from ..wrappers._steps import Step
 from ..wrappers._weighted import WeightedWrapper
 from .inventory import bits_of, granularity_of, has_lattice, steps_of, weights_of
 

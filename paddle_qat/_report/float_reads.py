@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
-from ..wrappers._site import Site
+from .._runtime.site import Site
 from .inventory import weights_of
 from .probing import Prober, intercepted
 

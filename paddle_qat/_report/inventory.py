@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Union
 
 from paddle import Tensor, nn
 
-from .._rules import Rule
+from .._config.rules import Rule
+from .._runtime.site import Site
+from .._runtime.steps import Step
 from ..quantizers import IntGrid, Quantizer
 from ..wrappers._precision import Precision
 from ..wrappers._recurrent import cells_of
-from ..wrappers._site import Site
-from ..wrappers._steps import Step
 from ..wrappers._twins import Twin
 
 FLOAT_BITS = 16

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from paddle import nn
 
 from .._calibration.batches import calls_from
-from .._modes import sites_of
-from ..wrappers._site import Site
-from ..wrappers._steps import Step
+from .._runtime.modes import sites_of
+from .._runtime.site import Site
+from .._runtime.steps import Step
 from .cost import CostCounter
 from .float_reads import read_in_float
 from .inventory import Switch

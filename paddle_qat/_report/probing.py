@@ -16,9 +16,9 @@ from paddle import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._calibration.batches import Arguments, run_batch
-from .._modes import disabled, sites_of
-from .._snapshot import Snapshot, borrowed, eager
-from .._structure import Path, as_array, map_leaves, tensors_in
+from .._paddle.snapshot import Snapshot, borrowed, eager
+from .._paddle.structure import Path, as_array, map_leaves, tensors_in
+from .._runtime.modes import disabled, sites_of
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._quantizer import Notice
 from .inventory import Switch, precisions

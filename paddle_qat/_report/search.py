@@ -14,13 +14,13 @@ from paddle import nn
 
 from .._calibration.batches import calls_from
 from .._checks import MAX_BITS, check_model, check_number, first_few, shown
-from .._modes import sites_of
+from .._config.recipes import RECIPES
+from .._config.rules import Rule
+from .._config.settings import Settings
+from .._planning.quantize import quantize
 from .._planning.scope import named_layers
-from .._quantize import quantize
-from .._recipes import RECIPES
-from .._rules import Rule
-from .._settings import Settings
-from ..wrappers._site import Site, SiteBuilder
+from .._runtime.modes import sites_of
+from .._runtime.site import Site, SiteBuilder
 from .inventory import Weight, rule_for, weight_sites, weights_of
 from .knapsack import least_harm
 from .probing import OutputError, Prober, check_comparable, lent, progress_bar
@@ -47,7 +47,7 @@ def search_bits(
         average_weight_bits: The budget: the mean over all weights that ``quantize`` takes, from
             1 up. No layer gets more than 8 bits unless the budget is above 8.
 
-    Example:
+    Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([16, 1, 28, 28])
         >>> rules = search_bits(model, [images], average_weight_bits=3)
         >>> model = paddle_qat.quantize(model, images, rules=rules)

@@ -10,10 +10,10 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
-from .._structure import as_array
+from .._paddle.structure import as_array
+from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
-from ..wrappers._site import Site
 from .inventory import bits_of, granularity_of, has_lattice
 
 OUTLIER_RATIO = 10

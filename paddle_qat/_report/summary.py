@@ -13,9 +13,9 @@ from paddle import nn
 
 from .._checks import check_model
 from .._files import publish, staging_folder
-from .._modes import notice_edits, target_of
+from .._paddle.structure import map_leaves
 from .._planning.scope import named_layers
-from .._structure import map_leaves
+from .._runtime.modes import notice_edits, target_of
 from . import description, page
 from .advice import advise
 from .inventory import named_sites
@@ -79,7 +79,7 @@ def summary(
         metric: ``metric(model)`` returns a number, higher if better, such as an accuracy or a
             negated loss. Layers are then ranked by how much of it they lose, not by output error.
 
-    Example:
+    Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
         >>> model = paddle_qat.quantize(model, rules=[paddle_qat.Rule("fc.1", weight_bits=2)])
         >>> report = summary(paddle_qat.calibrate(model, [images]), [images])

@@ -8,9 +8,9 @@ from paddle import Tensor
 from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
 from .._checks import check_flag, check_number
-from .._compiling import is_tracing
 from .._kernels import Array, Backend, Clip, backend_for, plain
 from .._kernels.spec import LARGEST, learned_clip
+from .._paddle.compiling import is_tracing
 from .._plugin import Plugin, Starter, is_set, without_unstarted
 
 _SMALLEST_ALPHA = 1e-4
@@ -31,7 +31,7 @@ class PACT(Plugin, Starter):
         learning_rate: A multiplier on the optimizer's learning rate.
         regularizer: A Paddle regularizer for alpha, or a number for ``L2Decay`` of that strength.
 
-    Example:
+    Examples:
         >>> PACT(alpha=2.0)(paddle.to_tensor([-3.0, 1.0, 5.0])).tolist()
         [-2.0, 1.0, 2.0]
     """

@@ -13,8 +13,8 @@ from typing import Any, Optional
 from numpy import ndarray
 
 from .._kernels import Learning
+from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin
-from .._recompute import as_in_first_run
 from ._learned import Learned
 from ._ranges import MinMax, MovingAverage, PairedMinMax, TunedMinMax
 

@@ -40,6 +40,11 @@ class AqtGrid(BoundedGrid):
     | positive   | ``2**bits``                   | ``clip(floor(u), 0, L - 1)``        |
 
     One symmetric bit gives only zeros; ``half_shift`` gives half the bound, with either sign.
+
+    Examples:
+        >>> quantizer = Quantizer(AqtGrid(2, "positive"), Fixed(0.0, 4.0))
+        >>> quantizer(paddle.to_tensor([0.5, 2.5, 9.0])).tolist()
+        [0.0, 2.0, 3.0]
     """
 
     bits: int
@@ -94,6 +99,11 @@ class FloatGrid(BoundedGrid):
             hardware, the bound goes to the format's largest value.
         subnormals: Keep small values at the smallest exponent's spacing. AQT makes them zero.
         largest: The largest value, where a format gives its top codes to NaN.
+
+    Examples:
+        >>> quantizer = Quantizer(FloatGrid.e2m1())
+        >>> quantizer(paddle.to_tensor([0.4, 2.4, 9.0])).tolist()
+        [0.5, 2.0, 6.0]
     """
 
     exp_min: int

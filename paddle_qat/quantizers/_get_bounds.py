@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from .._checks import check_flag, check_integer, check_number
 from .._kernels import Array, Backend, plain
+from .._paddle.ranks import gather
 from .._plugin import is_set, without_unstarted
-from .._ranks import gather
 from ._grids import Grid
 from ._ranges import UpdatedRange
 
@@ -42,6 +42,12 @@ class GetBounds(UpdatedRange):
         reset_stats: Start the statistics afresh after each update of B.
         update_start: The training call, counted from 0, that first updates B; -1 for none.
         update_every: The calls between updates after that; -1 for no more.
+
+    Examples:
+        >>> quantizer = Quantizer(AqtGrid(8), GetBounds(initial_bound=2.0))
+        >>> _ = quantizer.eval()
+        >>> round(quantizer(paddle.to_tensor([9.0])).item(), 3)
+        2.0
     """
 
     # A summary is the sums of x, |x| and x**2, the extremes, and the number of elements.

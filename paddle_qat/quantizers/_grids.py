@@ -24,6 +24,11 @@ class IntGrid:
             +infinity (``"half_up"``, as in TensorFlow).
 
     One bit has no value to spare, so it ignores ``narrow``. Symmetric, it gives -B and +B.
+
+    Examples:
+        >>> quantizer = Quantizer(IntGrid(2, symmetric=False), Fixed(0.0, 3.0))
+        >>> quantizer(paddle.to_tensor([0.4, 1.5, 9.0])).tolist()
+        [0.0, 2.0, 3.0]
     """
 
     bits: int

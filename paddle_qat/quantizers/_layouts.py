@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
-from .._compiling import is_tracing
+from .._paddle.compiling import is_tracing
 
 
 class Tokens:

@@ -10,9 +10,9 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor
 
-from .._compiling import is_tracing
 from .._kernels import Array, Backend, Learning, host
 from .._kernels.spec import SMALLEST_SHARE, SMALLEST_UNIT
+from .._paddle.compiling import is_tracing
 from .._plugin import Starter, is_set, warn_if_unstarted
 from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
@@ -28,6 +28,12 @@ class Learned(StoredRange, Starter):
     moves at a pace that does not depend on the data's units, and weight decay pulls it towards
     the start and not towards zero. A weight's ends are multiples of its mean magnitude, so they
     follow a weight that grows or shrinks as a whole.
+
+    Examples:
+        >>> quantizer = Quantizer(IntGrid(4), Learned())
+        >>> quantizer(paddle.randn([100])).sum().backward()
+        >>> quantizer.range.stretch.grad is not None
+        True
     """
 
     grid: IntGrid

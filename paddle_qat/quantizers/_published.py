@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from .._checks import check_bits, check_choice, check_number
-from .._compiling import is_tracing
 from .._kernels import host, plain
+from .._paddle.compiling import is_tracing
 from .._plugin import Plugin, Starter, is_set, warn_if_unstarted, without_unstarted
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
@@ -42,7 +42,7 @@ class DSQ(_SiteBits, Starter):
         low, high: The initial ends. By default those with the least squared error on the first
             training or calibration batch.
 
-    Example:
+    Examples:
         >>> DSQ(2, low=0.0, high=3.0)(paddle.to_tensor([0.25, 0.75, 9.0])).tolist()
         [0.0, 1.0, 3.0]
     """
@@ -144,7 +144,7 @@ class DoReFa(_SiteBits):
         bits: By default those of the site, or 8.
         role: ``"weight"`` or ``"activation"``. By default that of the site, or ``"weight"``.
 
-    Example:
+    Examples:
         >>> DoReFa(1, role="activation")(paddle.to_tensor([-1.0, 0.4, 0.6])).tolist()
         [0.0, 0.0, 1.0]
     """

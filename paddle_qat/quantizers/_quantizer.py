@@ -12,11 +12,12 @@ import paddle
 from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
-from .._compiling import is_tracing
-from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain, release
+from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain
 from .._kernels.spec import STRAIGHT_THROUGH
+from .._paddle import release
+from .._paddle.compiling import is_tracing
+from .._paddle.recompute import as_in_first_run, is_in_recompute
 from .._plugin import Plugin, Shards, SiteInfo
-from .._recompute import as_in_first_run, is_in_recompute
 from ._bank import quantize_from_bank
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
@@ -65,7 +66,7 @@ class Quantizer(Plugin):
         mode: On the weight of a Linear, ``"aqt"`` first folds the input's per-channel scales
             into the weight's rows, so that the product can be one of integers.
 
-    Example:
+    Examples:
         >>> quantizer = Quantizer(IntGrid(3), Fixed(-2.0, 1.5))
         >>> quantizer(paddle.to_tensor([-3.0, 0.3, 0.8, 2.0])).tolist()
         [-2.0, 0.5, 1.0, 1.5]
@@ -212,7 +213,7 @@ class Quantizer(Plugin):
     def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
-    def in_one_pass(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
+    def try_fused(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
         source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
@@ -232,7 +233,7 @@ class Quantizer(Plugin):
         return self.restore(y, x)
 
     def transform(self, x: Tensor) -> Tensor:
-        y = self.in_one_pass(x)
+        y = self.try_fused(x)
         if y is None and not is_tracing() and not is_in_recompute():
             if self.per_channel:
                 self._check_channels(x)
@@ -351,7 +352,7 @@ class Binary(Quantizer):
     the gradient is 1. For an activation B is learned, and values beyond it get no gradient. An
     activation that is never negative, such as a ReLU's, would be constant; it gets 0 and B.
 
-    Example:
+    Examples:
         >>> Binary()(paddle.to_tensor([-1.0, 0.5, 4.5])).tolist()
         [-2.0, 2.0, 2.0]
     """

@@ -12,10 +12,11 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._checks import check_number
-from .._compiling import is_tracing
 from .._kernels import Array, Backend, Learning, backend_for, host, plain
 from .._kernels.spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE
-from .._plugin import ExactState, is_set
+from .._paddle.compiling import is_tracing
+from .._paddle.state import ExactState
+from .._plugin import is_set
 from ._grids import Grid
 from ._shards import AcrossShards
 
@@ -69,7 +70,13 @@ class Range(ExactState):
 
 
 class Fixed(Range):
-    """The constant range ``[low, high]``."""
+    """The constant range ``[low, high]``.
+
+    Examples:
+        >>> quantizer = Quantizer(IntGrid(2, narrow=True), Fixed(-1.0, 1.0))
+        >>> quantizer(paddle.to_tensor([-5.0, 0.2, 0.7])).tolist()
+        [-1.0, 0.0, 1.0]
+    """
 
     def __init__(self, low: float, high: float) -> None:
         super().__init__()
@@ -89,6 +96,11 @@ class MinMax(Range):
     """The extremes of the tensor itself, and zero, found anew on every call.
 
     Both ends are multiplied by ``clipping_coeff``.
+
+    Examples:
+        >>> quantizer = Quantizer(IntGrid(3, narrow=True), MinMax())
+        >>> quantizer(paddle.to_tensor([0.0, 2.2, 6.0])).tolist()
+        [0.0, 2.0, 6.0]
     """
 
     dynamic = True
@@ -301,6 +313,11 @@ class MovingAverage(StoredRange):
     With ``start``, the range ``[-start, start]`` counts as one batch before the first.
     Training updates and then quantizes; evaluation uses the stored range. So that one odd batch
     is soon forgotten, none counts as more than 64 times as wide as the average.
+
+    Examples:
+        >>> quantizer = Quantizer(IntGrid(2, symmetric=False), MovingAverage(0.9))
+        >>> quantizer(paddle.to_tensor([0.0, 1.2, 3.0])).tolist()
+        [0.0, 1.0, 3.0]
     """
 
     def __init__(self, momentum: float = 0.9, *, start: float | None = None) -> None:

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .._kernels import Array, Backend, Lattice, Learning, Rounding
-from .._ranks import gather, gather_objects, total
+from .._paddle.ranks import gather, gather_objects, total
 
 
 class AcrossShards:

@@ -28,7 +28,7 @@ def install(**config: Any) -> None:
             ``paddle_qat.quantize``. ``input_shapes`` has a shape for each argument of ``forward``,
             or a dict of shapes where that argument is a dict.
 
-    Example:
+    Examples:
         >>> install(target="onnxruntime", input_shapes=[[1, 3, 224, 224]])
     """
     check_keywords("install", config, _config.DEFAULTS)

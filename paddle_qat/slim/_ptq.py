@@ -14,11 +14,11 @@ from paddle import nn
 
 from .._calibration.calibrate import calibrate
 from .._checks import check_choice, check_flag, check_keywords, check_model, check_number
-from .._compiling import entry_point, is_tracing
 from .._export.api import ExportResult
-from .._quantize import Model
-from .._snapshot import Snapshot, eager
-from .._structure import forward_signature, map_leaves
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.snapshot import Snapshot, eager
+from .._paddle.structure import forward_signature, map_leaves
+from .._planning.quantize import Model
 from ._qat import QAT
 
 _METHODS = {"KLQuantizer": None, "HistQuantizer": "percentile", "AbsmaxQuantizer": "minmax"}
@@ -65,7 +65,7 @@ class PTQ:
         weight_quantizer: ``"PerChannelAbsmaxQuantizer"`` or ``"AbsmaxQuantizer"``.
         options: ``quant_bits`` for activations, and ``hist_percent``. Bin counts have no effect.
 
-    Example:
+    Examples:
         >>> ptq = PTQ()
         >>> model = ptq.quantize(paddle.vision.models.LeNet())
         >>> logits = model(paddle.rand([8, 1, 28, 28]))

@@ -11,14 +11,15 @@ from typing import Any
 
 from paddle import nn
 
-from .. import _checks, _recipes
-from .._export import saving
+from .. import _checks
+from .._compat import saving
+from .._compat.imperative import aimed, layer_types
+from .._config import recipes as _recipes
+from .._config.settings import LayerSpec, Settings
 from .._export.api import ExportResult
 from .._export.formats import OnnxUnavailableError
-from .._imperative import aimed, layer_types
 from .._planning.planner import Request
-from .._quantize import Model, run, target_named
-from .._settings import LayerSpec, Settings
+from .._planning.quantize import Model, run, target_named
 from ..preprocess import PACT
 from ._config import completed, inputs_of_shapes
 
@@ -32,7 +33,7 @@ class QAT:
         weight_preprocess, act_preprocess, weight_quantize, act_quantize: Plug-ins, as for
             ``paddle_qat.quantize``. They override the config.
 
-    Example:
+    Examples:
         >>> quanter = QAT({"activation_preprocess_type": "PACT"})
         >>> model = quanter.quantize(paddle.vision.models.LeNet())
     """

@@ -9,8 +9,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 from paddle.nn.layer.transformer import _convert_attention_mask
 
-from .._compiling import entry_point
-from ._base import Wrapper, has_own_forward
+from .._paddle.compiling import entry_point
+from .._paddle.layers import has_own_forward
+from ._base import Wrapper
 
 OPERANDS = ("query", "key", "probability", "value")
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from paddle import nn
 
-from .._compiling import traceable
-from .._snapshot import set_class
+from .._paddle.compiling import traceable
+from .._paddle.snapshot import set_class
 
 _ABSENT = object()
 _GENERATED: dict[tuple[type, type], type] = {}
@@ -89,9 +89,3 @@ def _class_for(wrapper: type[Wrapper], float_class: type) -> type[Wrapper]:
             members[name] = _shadowable(name, original)
     generated = type(f"Quantized{float_class.__name__}", (wrapper, float_class), members)
     return _GENERATED.setdefault((wrapper, float_class), generated)
-
-
-def has_own_forward(layer: nn.Layer, stock: type) -> bool:
-    """Whether the layer may compute something else than ``stock`` does."""
-    cls: Any = getattr(type(layer), "_float_class", type(layer))
-    return cls.forward is not stock.forward  # type: ignore[attr-defined]

@@ -11,62 +11,16 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
-from paddle.nn import functional
 
-from .._compiling import entry_point, is_tracing
 from .._kernels import plain
-from .._kernels.precision import exact
-from .._recompute import as_in_first_run
-from .._structure import first_argument, made_by
-from .._threads import PerThread, lock_of
-from ._base import Wrapper, has_own_forward
-from ._passes import StepCounter, add_hook
-
-STOCK_BATCH_NORMS = (nn.SyncBatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.BatchNorm)
-
-
-def is_batch_norm(layer: nn.Layer) -> bool:
-    return isinstance(layer, STOCK_BATCH_NORMS)
-
-
-def is_stock_batch_norm(layer: nn.Layer) -> bool:
-    stock = next((cls for cls in STOCK_BATCH_NORMS if isinstance(layer, cls)), None)
-    return stock is not None and not has_own_forward(layer, stock)
-
-
-def is_channel_last(norm: nn.Layer) -> bool:
-    layout = norm._data_layout if isinstance(norm, nn.BatchNorm) else norm._data_format
-    return len(layout) > 2 and layout.endswith("C")
-
-
-def ignores_statistics(norm: nn.Layer) -> bool:
-    """Whether it normalises by the batch in evaluation too."""
-    if isinstance(norm, nn.BatchNorm):
-        return bool(norm._trainable_statistics)
-    return norm._use_global_stats is False
-
-
-def activation_of(norm: nn.Layer, y: Tensor) -> Tensor:
-    """Only the old ``nn.BatchNorm`` can have an activation inside."""
-    name = getattr(norm, "_act", None)
-    return y if name is None else getattr(functional, name)(y)
-
-
-def _held_settings(norm: nn.Layer) -> dict[str, Any]:
-    if isinstance(norm, nn.SyncBatchNorm):  # It has no other switch.
-        return {"training": False}
-    return {"_use_global_stats": True, "_trainable_statistics": False}
-
-
-def _hold(norm: nn.Layer, args: Any, kwargs: Any = None) -> None:
-    vars(norm).update(_held_settings(norm))
-
-
-def freeze_statistics(norm: nn.Layer) -> None:
-    """Use and keep the moving statistics from now on, whatever ``model.train()`` says."""
-    _hold(norm, ())
-    if isinstance(norm, nn.SyncBatchNorm):
-        add_hook(norm, _hold, pre=True, first=True)
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.layers import activation_of, held_settings, is_channel_last
+from .._paddle.precision import exact
+from .._paddle.recompute import as_in_first_run
+from .._paddle.structure import first_argument, made_by
+from .._paddle.threads import PerThread, lock_of
+from .._runtime.passes import StepCounter
+from ._base import Wrapper
 
 
 class Handover(NamedTuple):
@@ -143,7 +97,7 @@ class QuantizedBatchNorm(Wrapper):
         _, float_x, bias_change = (self._fold and self._fold.take(x)) or (x, None, None)
         frozen = self._is_frozen()
         if frozen is True:
-            shadows = _held_settings(self) if self.training else {}
+            shadows = held_settings(self) if self.training else {}
             if bias_change is not None:
                 change = bias_change.astype(self._mean.dtype)
                 shadows["bias"] = change if self.bias is None else self.bias + change

@@ -5,14 +5,20 @@ from __future__ import annotations
 from paddle import Tensor, nn
 from paddle.utils import flatten
 
+from .._paddle.structure import Path
 from .._plugin import Role
-from .._structure import Path
 from ..quantizers import Quantizer
 from ._weighted import WeightedWrapper
 
 
 class QuantizedLinear(WeightedWrapper, nn.Linear):
-    """``nn.Linear`` on a quantized input and weight."""
+    """``nn.Linear`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedLinear(paddle.nn.Linear(4, 2), weight_bits=4)
+        >>> layer(paddle.rand([1, 4])).shape[1]
+        2
+    """
 
     _stock = _float_class = nn.Linear
     _weight_axis = 1
@@ -70,36 +76,72 @@ class TransposeWrapper(ConvolutionWrapper):
 
 
 class QuantizedConv1D(ConvolutionWrapper, nn.Conv1D):
-    """``nn.Conv1D`` on a quantized input and weight."""
+    """``nn.Conv1D`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv1D(paddle.nn.Conv1D(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv1D
 
 
 class QuantizedConv1DTranspose(TransposeWrapper, nn.Conv1DTranspose):
-    """``nn.Conv1DTranspose`` on a quantized input and weight."""
+    """``nn.Conv1DTranspose`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv1DTranspose(paddle.nn.Conv1DTranspose(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv1DTranspose
 
 
 class QuantizedConv2D(ConvolutionWrapper, nn.Conv2D):
-    """``nn.Conv2D`` on a quantized input and weight."""
+    """``nn.Conv2D`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv2D(paddle.nn.Conv2D(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv2D
 
 
 class QuantizedConv2DTranspose(TransposeWrapper, nn.Conv2DTranspose):
-    """``nn.Conv2DTranspose`` on a quantized input and weight."""
+    """``nn.Conv2DTranspose`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv2DTranspose(paddle.nn.Conv2DTranspose(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv2DTranspose
 
 
 class QuantizedConv3D(ConvolutionWrapper, nn.Conv3D):
-    """``nn.Conv3D`` on a quantized input and weight."""
+    """``nn.Conv3D`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv3D(paddle.nn.Conv3D(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4, 4, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv3D
 
 
 class QuantizedConv3DTranspose(TransposeWrapper, nn.Conv3DTranspose):
-    """``nn.Conv3DTranspose`` on a quantized input and weight."""
+    """``nn.Conv3DTranspose`` on a quantized input and weight.
+
+    Examples:
+        >>> layer = QuantizedConv3DTranspose(paddle.nn.Conv3DTranspose(2, 3, 1), weight_bits=4)
+        >>> layer(paddle.rand([1, 2, 4, 4, 4])).shape[1]
+        3
+    """
 
     _stock = _float_class = nn.Conv3DTranspose

@@ -7,11 +7,11 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .._compiling import entry_point
-from .._padding import masking
-from .._structure import Path
-from .._threads import lock_of
-from ._site import Site
+from .._paddle.compiling import entry_point
+from .._paddle.structure import Path
+from .._paddle.threads import lock_of
+from .._runtime.padding import masking
+from .._runtime.site import Site
 from ._weighted import WeightedWrapper
 
 QUERY: Path = ("query",)
@@ -22,7 +22,13 @@ def attend_in_float(table: nn.Embedding, query: Tensor, mask: Tensor | None = No
 
 
 class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
-    """``nn.Embedding`` on a quantized table, with a row for a channel. ``weight`` stays float."""
+    """``nn.Embedding`` on a quantized table, with a row for a channel. ``weight`` stays float.
+
+    Examples:
+        >>> layer = QuantizedEmbedding(paddle.nn.Embedding(9, 4), weight_bits=4)
+        >>> layer(paddle.to_tensor([5, 3])).shape[1]
+        4
+    """
 
     _stock = _float_class = nn.Embedding
     _weight_axis = 0
@@ -43,7 +49,7 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
         site = self.weight_site
         if site is None or not site.enabled:
             return self.weight
-        return self._remembered(site, lambda site: site(self.weight))
+        return self._cached(site, lambda site: site(self.weight))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         # A sparse gradient cannot pass through a quantizer.

@@ -10,25 +10,46 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor, nn
 
-from .._ops import OPS
+from .._config.ops import OPS
 
 
 class QuantizedAdd(nn.Layer):
-    """``x + y``."""
+    """``x + y``.
+
+    Examples:
+        >>> layer = paddle_qat.quantize(QuantizedAdd())
+        >>> x = paddle.ones([1, 1])
+        >>> layer(x, x).round().tolist()
+        [[2.0]]
+    """
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
 
 class QuantizedMultiply(nn.Layer):
-    """``x * y``."""
+    """``x * y``.
+
+    Examples:
+        >>> layer = paddle_qat.quantize(QuantizedMultiply())
+        >>> x = paddle.ones([1, 1])
+        >>> layer(x, x).round().tolist()
+        [[1.0]]
+    """
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y
 
 
 class QuantizedConcat(nn.Layer):
-    """``paddle.concat(x, axis)``, with the axis given here or in the call."""
+    """``paddle.concat(x, axis)``, with the axis given here or in the call.
+
+    Examples:
+        >>> layer = paddle_qat.quantize(QuantizedConcat(axis=1))
+        >>> x = paddle.ones([1, 1])
+        >>> layer([x, x]).round().tolist()
+        [[1.0, 1.0]]
+    """
 
     def __init__(self, axis: int = 0) -> None:
         super().__init__()
@@ -39,7 +60,14 @@ class QuantizedConcat(nn.Layer):
 
 
 class QuantizedMatmul(nn.Layer):
-    """``paddle.matmul`` of two activations."""
+    """``paddle.matmul`` of two activations.
+
+    Examples:
+        >>> layer = paddle_qat.quantize(QuantizedMatmul())
+        >>> x = paddle.ones([1, 1])
+        >>> layer(x, x).round().tolist()
+        [[1.0]]
+    """
 
     def forward(
         self, x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False

@@ -13,12 +13,19 @@ from paddle import nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from .._checks import first_few
-from .._compiling import entry_point, is_tracing, traceable
-from .._interception import OpCall, compute, handled_by, intercepting, is_intercepting, locate
-from .._structure import made_by
+from .._paddle.compiling import entry_point, is_tracing, traceable
+from .._paddle.interception import (
+    OpCall,
+    compute,
+    handled_by,
+    intercepting,
+    is_intercepting,
+    locate,
+)
+from .._paddle.structure import made_by
+from .._runtime.ports import Ports
+from .._runtime.steps import ByPlace, ByScript, Event, Override, Program, Step
 from ._base import Wrapper
-from ._ports import Ports
-from ._steps import ByPlace, ByScript, Event, Override, Program, Step
 
 
 class Host(Wrapper):

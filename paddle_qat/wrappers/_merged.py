@@ -15,14 +15,14 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 from paddle.pir.core import _convert_into_value
 
-from .._compiling import entry_point, is_tracing
-from .._interception import OpCall
 from .._kernels import plain
-from .._kernels.precision import exact
-from .._structure import as_array, first_argument
-from .._threads import PerThread, lock_of
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.hooks import add_hook
+from .._paddle.interception import OpCall
+from .._paddle.precision import exact
+from .._paddle.structure import as_array, first_argument
+from .._paddle.threads import PerThread, lock_of
 from ._base import Wrapper
-from ._passes import add_hook
 from ._twins import Twin
 
 

@@ -6,8 +6,8 @@ import dataclasses
 
 from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
 
+from .._paddle.structure import Path
 from .._plugin import Role, Shards, SiteInfo
-from .._structure import Path
 from ._weighted import WeightedWrapper
 
 
@@ -35,12 +35,22 @@ class ParallelWrapper(WeightedWrapper):
 
 
 class QuantizedColumnParallelLinear(ParallelWrapper, ColumnParallelLinear):
-    """``ColumnParallelLinear`` with the ranges that the whole weight would have."""
+    """``ColumnParallelLinear`` with the ranges that the whole weight would have.
+
+    Examples:
+        >>> from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear
+        >>> layer = QuantizedColumnParallelLinear(ColumnParallelLinear(8, 8))  # doctest: +SKIP
+    """
 
     _stock = _float_class = ColumnParallelLinear
 
 
 class QuantizedRowParallelLinear(ParallelWrapper, RowParallelLinear):
-    """``RowParallelLinear`` with the ranges that the whole weight and input would have."""
+    """``RowParallelLinear`` with the ranges that the whole weight and input would have.
+
+    Examples:
+        >>> from paddle.distributed.fleet.meta_parallel import RowParallelLinear
+        >>> layer = QuantizedRowParallelLinear(RowParallelLinear(8, 8))  # doctest: +SKIP
+    """
 
     _stock = _float_class = RowParallelLinear

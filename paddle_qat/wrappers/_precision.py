@@ -9,13 +9,14 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model, shown
-from .._compiling import entry_point
 from .._kernels import plain
-from .._structure import first_argument
+from .._paddle.compiling import entry_point
+from .._paddle.layers import has_own_forward
+from .._paddle.structure import first_argument
+from .._runtime.passes import Switch
 from ..quantizers import FloatGrid
 from ._attention import QuantizedMultiHeadAttention, is_stock_attention
-from ._base import Wrapper, has_own_forward
-from ._passes import Switch
+from ._base import Wrapper
 
 
 class Precision(Switch):
@@ -85,6 +86,10 @@ def reduce_precision(
         grid: An unscaled float format.
         sum_grid: The format of running sums, which are then made term by term. By default they
             are made in float32.
+
+    Examples:
+        >>> model = paddle.nn.Sequential(paddle.nn.LayerNorm(4), paddle.nn.Softmax())
+        >>> model = reduce_precision(model, FloatGrid.e5m2())
     """
     check_model(model)
     for name, given in (("grid", grid), ("sum_grid", grid if sum_grid is None else sum_grid)):

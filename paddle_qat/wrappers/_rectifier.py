@@ -6,10 +6,10 @@ from typing import Any
 
 from paddle import nn
 
-from .._compiling import entry_point
 from .._kernels.spec import RELU, RELU6
+from .._paddle.compiling import entry_point
+from .._runtime.ports import Ports
 from ._base import Wrapper
-from ._ports import Ports
 
 _CLIPS = {nn.ReLU: RELU, nn.ReLU6: RELU6}
 

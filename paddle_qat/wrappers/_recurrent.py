@@ -6,9 +6,9 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from .._paddle.structure import Path
 from .._plugin import Role
-from .._structure import Path
-from ._site import Site
+from .._runtime.site import Site
 from ._weighted import WeightedWrapper
 
 

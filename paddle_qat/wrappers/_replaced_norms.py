@@ -10,14 +10,9 @@ from collections.abc import Callable
 
 from paddle import nn
 
-from ._batch_norm import (
-    QuantizedBatchNorm,
-    ignores_statistics,
-    is_batch_norm,
-    is_channel_last,
-    is_stock_batch_norm,
-)
-from ._site import Site
+from .._paddle.layers import ignores_statistics, is_batch_norm, is_channel_last, is_stock_batch_norm
+from .._runtime.site import Site
+from ._batch_norm import QuantizedBatchNorm
 
 
 class _Watch:

@@ -10,8 +10,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from .._compiling import is_tracing
-from .._interception import OpCall
+from .._paddle.compiling import is_tracing
+from .._paddle.interception import OpCall
 
 
 class Twin:

@@ -11,24 +11,26 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_keywords
-from .._compiling import entry_point
-from .._kernels import Array, Backend, backend_for, fused_kernel_for, plain, release
-from .._kernels.precision import exact
+from .._config.recipes import paddle_recipe
+from .._config.settings import SETTING_NAMES, LayerSpec, Settings
+from .._kernels import Array, Backend, backend_for, fused_kernel_for, plain
+from .._paddle import release
+from .._paddle.compiling import entry_point
+from .._paddle.layers import has_own_forward
+from .._paddle.precision import exact
+from .._paddle.recompute import is_recomputing
+from .._paddle.structure import Path, first_argument, made_by
+from .._paddle.threads import lock_of
 from .._plugin import Plugin, Role, SiteInfo
-from .._recipes import paddle_recipe
-from .._recompute import is_recomputing
-from .._settings import SETTING_NAMES, LayerSpec, Settings
-from .._structure import Path, first_argument, made_by
-from .._threads import lock_of
+from .._runtime.affine import Affines, round_bias
+from .._runtime.optimizer_watch import OptimizerWatch
+from .._runtime.ports import Ports
+from .._runtime.site import Site, SiteBuilder, folded, site_key
 from ..quantizers import IntGrid, Quantizer
 from ..quantizers._formats import BoundedGrid
-from ._affine import Affines, round_bias
-from ._base import Wrapper, has_own_forward
+from ._base import Wrapper
 from ._batch_norm import Fold, Handover
 from ._merged import MergedConv2D
-from ._optimizer_watch import OptimizerWatch
-from ._ports import Ports
-from ._site import Site, SiteBuilder, folded, site_key
 
 _SETTING_TYPES = (numbers.Number, str, tuple, type(None), IntGrid, BoundedGrid)
 
@@ -235,11 +237,14 @@ class WeightedWrapper(Wrapper):
         affines = self._ports.current.affines
         is_plain = (affines is None or not affines.changes_training) and not self._corrects_bias()
         if self.training and is_plain and (fold is None or fold.commutes):
-            weight = None if self._is_aqt_mode() else site.in_one_pass(self.weight)
+            weight = None if self._is_aqt_mode() else site.try_fused(self.weight)
             if weight is not None:
                 return self._compute_and_release(weight, args, kwargs)
-        weights, weight, change = self._remembered(site, self._operands)
-        inputs, additions = (args, kwargs), [change] if fold is None and change is not None else []
+        weights, weight, bias_rounding = self._cached(site, self._operands)
+        inputs, additions = (
+            (args, kwargs),
+            [bias_rounding] if fold is None and bias_rounding is not None else [],
+        )
         if affines is not None and affines.moves_zero_point:
             # The padding is a level of the input's grid, which misses zero by this much.
             x, residue = first_argument(args, kwargs), self._shift_in_bias()
@@ -256,8 +261,8 @@ class WeightedWrapper(Wrapper):
             return y
         if not fold.commutes and fold.norm._takes_float_statistics():
             float_y = self._float_forward({"weight": weights.prepared}, args, kwargs)
-        if float_y is not None or change is not None:
-            fold.handover = Handover(y, float_y, change)
+        if float_y is not None or bias_rounding is not None:
+            fold.handover = Handover(y, float_y, bias_rounding)
         return y
 
     def _corrects_bias(self) -> bool:
@@ -269,7 +274,7 @@ class WeightedWrapper(Wrapper):
         return self.input_mean_site.response(weights.prepared - weights.unfolded)
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
-        self._ports.current.remembered = None
+        self._ports.current.cached = None
         y = self._float_forward({"weight": weight}, args, kwargs)
         if release.is_allowed(weight) and self._is_one_op() and not is_recomputing():
             release.until_backward(weight, y)
@@ -283,15 +288,15 @@ class WeightedWrapper(Wrapper):
     def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
         """The weights, the one to compute with, and what rounding adds to the folded bias."""
         weights = self._weights(site)
-        bias, after, change = None, self._affines.after, None
+        bias, after, bias_rounding = None, self._affines.after, None
         if not self.training and self._rounds_bias:
             bias = self._folded_bias(weights)
         step = None if bias is None else self._bias_step(weights)
         if after is not None:
             after.bias = None if step is None else (bias, step, self._output_axis())
         elif step is not None:
-            change = plain.detached(round_bias(bias, step) - bias)
-        return weights, weights.unfolded, change
+            bias_rounding = plain.detached(round_bias(bias, step) - bias)
+        return weights, weights.unfolded, bias_rounding
 
     @property
     def _affines(self) -> Affines:
@@ -300,21 +305,21 @@ class WeightedWrapper(Wrapper):
     def _output_axis(self) -> int:
         return self._channels(self, "output", ())[0]
 
-    def _remembered(self, site: Site, work_out: Callable[[Site], Any]) -> Any:
-        """In inference on the fused kernel, ``work_out(site)`` is kept until its inputs change."""
+    def _cached(self, site: Site, compute: Callable[[Site], Any]) -> Any:
+        """In inference on the fused kernel, ``compute(site)`` is kept until its inputs change."""
         call = self._ports.current
         fingerprint = None if self.training or paddle.is_grad_enabled() else self._fingerprint(site)
         if fingerprint is None:
-            call.remembered = None
-            return work_out(site)
-        if call.remembered is None or call.remembered[0] != fingerprint:
-            call.remembered = fingerprint, work_out(site)
-        return call.remembered[1]
+            call.cached = None
+            return compute(site)
+        if call.cached is None or call.cached[0] != fingerprint:
+            call.cached = fingerprint, compute(site)
+        return call.cached[1]
 
     def _fingerprint(self, site: Site) -> list[Any] | None:
         weight, source = self.weight, self._ports.current.source
         ops = fused_kernel_for(weight)
-        if ops is None or site.training or not site.is_ours_alone():
+        if ops is None or site.training or not site.has_only_builtin_plugins():
             return None
         if self._ports.current.affines is not None or self._corrects_bias():
             return None

@@ -9,7 +9,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from paddle_qat._export.capture import capture
-from paddle_qat._export.to_onnx import convert
+from paddle_qat._export.onnx import convert
 
 
 class Apply(nn.Layer):

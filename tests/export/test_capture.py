@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from paddle_qat._export.capture import MARKER_ATTRIBUTE, CaptureError, Marker, capture, live_ops
-from paddle_qat._export.paddle_format import run_paddle, save_paddle
+from paddle_qat._export.paddle.json_format import run_paddle, save_paddle
 
 SPEC = [InputSpec([None, 4])]
 PADDLE_CLASSES = (paddle.Tensor, paddle.pir.Value, paddle.autograd.PyLayer)
@@ -202,5 +202,5 @@ def test_bad_input(model, spec, error, message):
 
 
 def test_the_paddle_format_does_not_import_onnx():
-    code = "import sys, paddle_qat._export.paddle_format; sys.exit('onnx' in sys.modules)"
+    code = "import sys, paddle_qat._export.paddle.json_format; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

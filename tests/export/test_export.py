@@ -31,8 +31,9 @@ from vision_families import FAMILIES
 
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
-from paddle_qat._export import check, integers, onnx_format
-from paddle_qat._export.paddle_format import run_paddle
+from paddle_qat._export import check, integers
+from paddle_qat._export.onnx import format as onnx_format
+from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import IntGrid, MinMax, MovingAverage, Quantizer
 

@@ -13,7 +13,7 @@ from paddle.vision import ops
 
 import paddle_qat
 from paddle_qat._export import check as export_check
-from paddle_qat._export.to_onnx.converter import UnsupportedOpsError
+from paddle_qat._export.onnx.converter import UnsupportedOpsError
 
 
 def as_boxes(x):

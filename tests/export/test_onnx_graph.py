@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from paddle_qat._export.capture import Marker, capture
-from paddle_qat._export.to_onnx import UnsupportedOpsError, convert
+from paddle_qat._export.onnx import UnsupportedOpsError, convert
 
 IMAGE = [None, 4, 6, 6]
 

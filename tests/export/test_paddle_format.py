@@ -8,7 +8,7 @@ from paddle.static import InputSpec
 from vision_families import FAMILIES
 
 from paddle_qat._export.capture import Marker, capture
-from paddle_qat._export.paddle_format import run_paddle, save_paddle
+from paddle_qat._export.paddle.json_format import run_paddle, save_paddle
 
 
 def assert_round_trip(model, prefix, *shapes):

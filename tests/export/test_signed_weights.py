@@ -14,7 +14,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_qat
-from paddle_qat._export.to_onnx import saturation
+from paddle_qat._export.onnx import saturation
 
 SPEC = [InputSpec([None, 16, 8, 8])]
 ON_AVX2 = """

@@ -14,9 +14,9 @@ from paddle import nn
 
 import paddle_qat
 from paddle_qat import _kernels
-from paddle_qat._export.paddle_format import run_paddle
+from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat._export.runners import isolated
-from paddle_qat._kernels import autograd
+from paddle_qat._paddle import autograd
 from paddle_qat.slim import QAT
 
 

@@ -17,8 +17,8 @@ from target_models import SPEC, Gated, session_of
 
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
+from paddle_qat._export.onnx.tensorrt_rules import broken_rules
 from paddle_qat._export.runners import isolated
-from paddle_qat._export.to_onnx.tensorrt_rules import broken_rules
 from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
 from paddle_qat.slim import QAT
 

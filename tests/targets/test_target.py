@@ -12,7 +12,7 @@ from target_models import Gated, aimed
 
 import paddle_qat
 from paddle_qat import Rule
-from paddle_qat._targets import TARGETS
+from paddle_qat._config.targets import TARGETS
 from paddle_qat.quantizers import IntGrid, MinMax, Quantizer
 
 PER_TOKEN = Quantizer(IntGrid(8), MinMax(), per_token=True)

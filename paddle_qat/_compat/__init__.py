@@ -1,0 +1,1 @@
+"""The built-in's ways, foreign checkpoints, and what earlier releases saved."""

@@ -1,0 +1,1 @@
+"""Settings, rules, recipes, ops and targets, as data."""

@@ -1,0 +1,1 @@
+"""Paddle's two forms: ``.json``, and ``.pdmodel``, which alone it runs on integers."""

@@ -1,0 +1,183 @@
+"""Write and run Paddle inference models."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle.autograd.backward_utils import ValueDict
+from paddle.base import core
+
+from ..capture import MARKER_ATTRIBUTE, Captured, Names, live_ops
+from ..emitters import PlainEmitter
+from ..formats import PADDLE_SUFFIXES, Format, Probes
+from ..lowering import Probe
+from ..runners.isolated import RunnerError, run_apart
+
+
+class PaddleFormat(Format):
+    """A ``.json`` program of plain ops."""
+
+    stale_suffixes = PADDLE_SUFFIXES
+
+    def __init__(self) -> None:
+        self.emitter = PlainEmitter()
+        self._onednn = self._has_predictor = True
+
+    def run_more_plainly(self, fault: str = "computes this model wrongly") -> bool:
+        """Under oneDNN the predictor mixes up NHWC layers, and overwrites some values too early."""
+        had_onednn, self._onednn = self._onednn, False
+        if had_onednn:
+            self.caution = (
+                f"paddle.inference {fault} under oneDNN, its default on the CPU. "
+                "Run it with config.disable_onednn(), or with paddle.jit.load."
+            )
+        return had_onednn
+
+    def _run(self, prefix: Path, feeds: list[ndarray]) -> list[ndarray]:
+        while self._has_predictor:
+            try:
+                return run_paddle(prefix, feeds, self._onednn)
+            except RunnerError as error:
+                if not self.run_more_plainly("cannot run this model"):
+                    self._has_predictor = False
+                    self.caution = (
+                        f"paddle.inference cannot run this model on the CPU ({error}). "
+                        "Run it with paddle.jit.load, or export it to .onnx."
+                    )
+        return run_loaded(prefix, feeds)
+
+    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
+        self._captured, self._prefix = captured, path
+        ops = live_ops(captured.program, captured.outputs)
+        if any(op.attrs().get("data_format") == "NHWC" for op in ops):
+            self.run_more_plainly()
+        return save_paddle(captured, path)
+
+    @property
+    def parameters(self) -> dict[str, ndarray]:
+        ops = live_ops(self._captured.program, self._captured.outputs)
+        return {name: self._captured.parameters[name] for name in _parameter_names(ops)}
+
+    def write_with(self, parameters: dict[str, ndarray]) -> None:
+        """Write again, with those of a program that shares the file of parameters."""
+        own = self.parameters
+        unused = {name: values for name, values in parameters.items() if name not in own}
+        save_paddle(self._captured, self._prefix, unused)
+
+    def run(self, feeds: list[ndarray]) -> list[ndarray]:
+        return self._run(self._prefix, feeds)
+
+    def run_probed(
+        self, feeds: list[ndarray], probes: Probes
+    ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
+        captured, prefix = self._captured, self._prefix.parent / "probed" / "model"
+        live = {op.id() for op in live_ops(captured.program, captured.outputs)}
+        values = {key: y for key, (_, y) in probes.items() if y.get_defining_op().id() in live}
+        save_paddle(
+            dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
+        )
+        results, count = self._run(prefix, feeds), len(captured.outputs)
+        return results[:count], dict(zip(values, results[count:]))
+
+
+def _parameter_names(ops: list[Any]) -> list[str]:
+    return [op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"]
+
+
+def save_paddle(
+    captured: Captured, prefix: str | os.PathLike[str], unused: dict[str, ndarray] | None = None
+) -> list[Path]:
+    """Write the program and its parameters, each in its own dtype, and return the files."""
+    program_path, parameters_path = _paths(prefix)
+    program = _inference_program(captured)
+    values = captured.parameters | (unused or {})
+    with paddle.base.framework._dygraph_guard(None):
+        for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
+            with paddle.static.program_guard(program, paddle.static.Program()):
+                zeros = paddle.nn.initializer.Constant(0)
+                paddle.pir.core.create_parameter(array.dtype, array.shape, name, initializer=zeros)
+    names = _parameter_names(program.global_block().ops)
+    program_path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        core.serialize_pir_program(program, str(program_path))
+    except TypeError:  # Paddle 3.0 has no default for the format's version.
+        core.serialize_pir_program(program, str(program_path), pir_version=1)
+    if not names:
+        # paddle.jit.load fails on a parameter file that the program has no use for.
+        parameters_path.unlink(missing_ok=True)
+        return [program_path]
+    save_parameters({name: values[name] for name in names}, parameters_path)
+    return [program_path, parameters_path]
+
+
+def save_parameters(parameters: dict[str, ndarray], path: Path) -> None:
+    names = sorted(parameters)  # As the loaders expect them.
+    tensors = [_dense_tensor(parameters[name]) for name in names]
+    overwrite, as_float16, to_memory = True, False, False
+    core.save_combine_func(tensors, names, str(path), overwrite, as_float16, to_memory)
+
+
+def run_paddle(
+    prefix: str | os.PathLike[str], feeds: list[np.ndarray], onednn: bool = True
+) -> list[np.ndarray]:
+    """Run a saved model with ``paddle.inference`` on the CPU."""
+    files = [os.path.abspath(path) for path in _paths(prefix)]
+    return run_apart("paddle", files, [np.asarray(feed) for feed in feeds], onednn)
+
+
+def run_loaded(prefix: str | os.PathLike[str], feeds: list[np.ndarray]) -> list[np.ndarray]:
+    """Run a saved model with ``paddle.jit.load``."""
+    outputs = paddle.jit.load(os.fspath(prefix))(*map(paddle.to_tensor, feeds))
+    return [y.numpy() for y in paddle.utils.flatten(outputs)]
+
+
+def _paths(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
+    return Path(f"{os.fspath(prefix)}.json"), Path(f"{os.fspath(prefix)}.pdiparams")
+
+
+def _inference_program(captured: Captured) -> paddle.static.Program:
+    # Paddle's save_inference_model would go through the global scope, refuse unused inputs and
+    # drop in-place writes.
+    copies = paddle.pir.IrMapping()
+    program = captured.program.clone(copies)
+    outputs = [_unmarked(copies.look_up(value)) for value in captured.outputs]
+    inputs = [copies.look_up(value) for value in captured.inputs]
+    block = program.global_block()
+    for op in block.ops:
+        if op.has_attr(MARKER_ATTRIBUTE):
+            op.result(0).replace_all_uses_with(op.operand_source(0))
+    live = {op.id() for op in live_ops(program, inputs + outputs)}
+    for op in reversed(block.ops):
+        if op.id() not in live:
+            block.remove_op(op)
+    taken = Names([*captured.input_names, *captured.parameters])
+    with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
+        named = ValueDict()
+        for value in inputs:
+            named[value] = value
+        for index, output in enumerate(outputs):
+            # The predictor knows a value by one name, so an input or a repeated output is copied.
+            # It would merge equal copies, hence the chain, and under oneDNN it mishandles assign.
+            value = paddle.tile(named[output], [1] * output.ndim) if output in named else output
+            named[output] = value
+            name = taken.claim(f"output_{index}")
+            paddle._pir_ops.fetch(value, name, index).persistable = True
+    return program
+
+
+def _unmarked(value: paddle.pir.Value) -> paddle.pir.Value:
+    while value.get_defining_op().has_attr(MARKER_ATTRIBUTE):
+        value = value.get_defining_op().operand_source(0)
+    return value
+
+
+def _dense_tensor(array: np.ndarray) -> core.DenseTensor:
+    tensor = core.DenseTensor()
+    tensor.set(array, paddle.CPUPlace())
+    return tensor

@@ -1,0 +1,100 @@
+"""Keeping Paddle Inference's own passes from changing what was trained.
+
+The faults that are steered round here are those of Paddle 3.3.1. Each has a test.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ..emitters import AffineParams
+from .pairs import CONVOLUTIONS, PASS_RANGES, Pairs, is_unsigned, keeps_grid
+from .program import Op, Program, Variable
+
+_MAY_ROUND = (
+    *("concat", "elementwise_add", "elementwise_mul", "elementwise_sub", "matmul_v2", "pool2d"),
+)
+
+
+def fence(program: Program, x: Variable) -> Op:
+    """A copy, across which no range is handed on."""
+    y = program.like(x)
+    y.maker = Op("sum", {"X": [x]}, {"Out": [y]})
+    return y.maker
+
+
+def steer(pairs: Pairs) -> None:
+    _Steering(pairs).run()
+
+
+def _is_convolved(x: Variable) -> bool:
+    """Whether a convolution makes it, with what the runtime folds into one."""
+    while (op := x.made_by("batch_norm", "elementwise_add")) is not None:
+        if any(constant.data is None for constant in op.reads[1:]):
+            return False
+        x = op.operands[0]
+    return x.made_by(*CONVOLUTIONS) is not None
+
+
+class _Steering:
+    def __init__(self, pairs: Pairs) -> None:
+        self._pairs, self._program = pairs, pairs.program
+        self._ops = self._program.live_ops(self._program.outputs)
+        self._readers: dict[Variable, list[Op]] = defaultdict(list)
+        for op in self._ops:
+            for x in op.reads:
+                self._readers[x].append(op)
+        self._before: dict[Op, list[Op]] = defaultdict(list)
+        self._on_integers: set[Op] = set()
+
+    def run(self) -> None:
+        for op in self._ops:
+            if op in self._pairs.grids:
+                self._confine_range(op, self._pairs.grids[op])
+        for op in self._ops:
+            if op.type == "elementwise_add" and self._would_fuse_wrongly(op):
+                op.type, op.inputs, op.attributes = "sum", {"X": op.reads}, {}
+            is_exact = op in self._on_integers or (keeps_grid(op) and op.result.grid)
+            if op.type in _MAY_ROUND and not is_exact:
+                op.attributes["skip_quant"] = 1
+        self._program.ops = [each for op in self._ops for each in (*self._before[op], op)]
+
+    def _confine_range(self, op: Op, grid: AffineParams) -> None:
+        """Ranges are handed on in both directions, so that of an average would clip its terms."""
+        for index, x in enumerate(op.operands):
+            if (maker := x.maker) is None or x.grid == grid:
+                continue
+            passes = maker.type in PASS_RANGES
+            is_exact = maker.type == "concat" or (keeps_grid(maker) and maker.type != "split")
+            is_shared = len(self._readers[x]) > 1 and op.type != "quantize_linear"
+            if x.grid or is_shared or (passes and not is_exact):
+                self._before[op].append(fence(self._program, x))
+                op.operands[index] = self._before[op][-1].result
+            elif passes:
+                self._confine_range(maker, grid)
+                if len(set(map(is_unsigned, maker.operands))) == 1:  # A mixed concat raises.
+                    self._on_integers.add(maker)
+
+    def _has_range(self, x: Variable) -> bool:
+        return x.grid is not None or any(
+            op.type == "quantize_linear"
+            or (op.type in PASS_RANGES and op in self._on_integers and self._has_range(op.result))
+            for op in self._readers[x]
+        )
+
+    def _would_fuse_wrongly(self, add: Op) -> bool:
+        """A convolution that takes in a sum writes its result in the other operand's type.
+
+        Where their signs differ, that clips it. Where either has no range, it falls back to float.
+        """
+        operands, y = add.reads, add.result
+        if any(x.data is not None or x.shape != y.shape for x in operands):
+            return False
+        fusable = [x for x in operands if _is_convolved(x) and len(self._readers[x]) == 1]
+        if not fusable:
+            return False
+        other = operands[operands[0] is fusable[0]]
+        if [op.type for op in self._readers[y]] in (["relu"], ["relu6"]):
+            y = self._readers[y][0].result
+        has_ranges = self._has_range(y) and self._has_range(other)
+        return not has_ranges or is_unsigned(y) != is_unsigned(other)

@@ -1,1 +1,0 @@
-"""From a captured program to the ``.pdmodel`` form, which alone Paddle runs on integers."""

@@ -1,0 +1,69 @@
+"""A loss that keeps a quantized model close to its float self."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from .._checks import check_choice, check_model, check_number
+from .._paddle.structure import is_float_tensor
+from .._runtime.modes import disabled
+
+
+class Distillation:
+    """The distance of a model's output from what it gave in float when this object was made.
+
+    It keeps a copy of the model as the teacher, so make it before training changes the weights,
+    and before ``calibrate(adapt_weights=True)``. It may be made before or after ``quantize``.
+
+    Args:
+        loss: ``"kl"`` for logits: the KL divergence along ``axis`` at ``temperature``, times the
+            temperature squared. ``"mse"`` for any other output. Several outputs are summed.
+
+    Examples:
+        >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
+        >>> distill = Distillation(model)
+        >>> logits = paddle_qat.quantize(model)(images)
+        >>> distill(logits, images).backward()
+    """
+
+    def __init__(
+        self, model: nn.Layer, *, loss: str = "kl", temperature: float = 2.0, axis: int = -1
+    ) -> None:
+        check_model(model)
+        self._loss = check_choice("loss", loss, ("kl", "mse"))
+        self._temperature = check_number("temperature", temperature, "above 0", 1e-6)
+        self._axis = axis
+        self._teacher = copy.deepcopy(model)
+        for layer in self._teacher.sublayers(include_self=True):
+            layer.training = False  # ``eval()`` would also flip a process-wide flag.
+
+    def __call__(self, output: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss of ``output``, which the model gave for the arguments that follow it."""
+        with paddle.no_grad(), disabled(self._teacher):
+            target = self._teacher(*args, **kwargs)
+        outputs, targets = (
+            [y for y in paddle.utils.flatten(each) if is_float_tensor(y)]
+            for each in (output, target)
+        )
+        shapes = [[list(y.shape) for y in each] for each in (outputs, targets)]
+        if not outputs or shapes[0] != shapes[1]:
+            raise ValueError(
+                f"The output has shapes {shapes[0]}, but the float model in eval mode gives "
+                f"{shapes[1]}. Call distill(output, *inputs) with the same outputs."
+            )
+        return sum(map(self._distance, outputs, targets))
+
+    def _distance(self, output: Tensor, target: Tensor) -> Tensor:
+        output, target = output.astype("float32"), target.astype("float32")
+        if self._loss == "mse":
+            return functional.mse_loss(output, target)
+        student, teacher = (
+            functional.log_softmax(logits / self._temperature, self._axis)
+            for logits in (output, target)
+        )
+        return (teacher.exp() * (teacher - student)).sum(self._axis).mean() * self._temperature**2

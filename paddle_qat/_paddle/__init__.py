@@ -1,0 +1,1 @@
+"""All that knows Paddle's insides."""

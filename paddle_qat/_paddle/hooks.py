@@ -1,0 +1,31 @@
+"""Forward hooks that survive pickling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from paddle import nn
+
+
+def add_hook(
+    layer: nn.Layer, hook: Callable[..., Any], *, pre: bool, first: bool, always: bool = False
+) -> None:
+    """Register under a string: Paddle's ids restart in each process, and collide after pickling.
+
+    A pre-hook gets the keyword arguments too.
+    """
+    hooks = layer._forward_pre_hooks if pre else layer._forward_post_hooks
+    key = f"paddle_qat.{len(hooks)}"
+    while key in hooks:
+        key += "'"
+    hooks[key] = hook
+    hooks.move_to_end(key, last=not first)
+    if pre:
+        layer._forward_pre_hooks_with_kwargs_flag[key] = True
+    elif always and hasattr(layer, "_forward_post_hooks_always_called"):  # Not in Paddle 3.0.
+        layer._forward_post_hooks_always_called[key] = True
+
+
+def has_hooks(layer: nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

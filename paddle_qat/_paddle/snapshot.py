@@ -1,0 +1,117 @@
+"""Undo what a call did to a model: the basis of "a failure leaves the model as it was"."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from .state import ExactState
+
+
+def set_class(layer: nn.Layer, cls: type) -> None:
+    # Plain assignment would reach the read-only ``__class__`` of a wrapped subclass.
+    object.__dict__["__class__"].__set__(layer, cls)
+
+
+class Snapshot:
+    """The classes, attributes, hooks and modes of some layers, and some tensors' data."""
+
+    def __init__(self, layers: Iterable[nn.Layer], tensors: Iterable[paddle.Tensor] = ()) -> None:
+        self._layers = [(layer, type(layer), dict(vars(layer))) for layer in layers]
+        # Containers are refilled in place, because hook handles refer to them.
+        self._containers: list[tuple[Any, Any]] = [
+            (value, tuple(value.items() if isinstance(value, dict) else value))
+            for _, _, attributes in self._layers
+            for value in attributes.values()
+            if isinstance(value, (dict, list, set))
+        ]
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def restore(self) -> None:
+        for layer, cls, attributes in self._layers:
+            set_class(layer, cls)
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        for container, content in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for tensor, data in self._tensors:
+            # An untouched tensor keeps its version, so a pending backward pass stays valid.
+            if tensor.numpy().tobytes() != data.numpy().tobytes():
+                with paddle.no_grad():
+                    paddle.assign(data, tensor)
+
+
+def statistics(layers: Iterable[nn.Layer]) -> list[paddle.Tensor]:
+    """The tensors that a forward pass may update: buffers, and untrained or ranges' parameters."""
+    return [
+        tensor
+        for layer in layers
+        for tensor in (*layer._buffers.values(), *layer._parameters.values())
+        if tensor is not None and tensor._is_initialized()
+        if tensor.stop_gradient or isinstance(layer, ExactState)
+    ]
+
+
+@contextmanager
+def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) -> Iterator[None]:
+    layers = model.sublayers(include_self=True)
+    snapshot = Snapshot(layers, [*statistics(layers), *tensors])
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+@contextmanager
+def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None]:
+    """Lend out ``model`` in eval mode, then put back its layers, statistics and random state.
+
+    The layers in ``keeping`` get back only their mode.
+    """
+    kept = set(keeping)
+    layers = [layer for layer in model.sublayers(include_self=True) if layer not in kept]
+    snapshot = Snapshot(layers, statistics(layers))
+    try:
+        with evaluating(model):
+            yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def evaluating(model: nn.Layer) -> Iterator[None]:
+    """Eval mode, after which each layer has its own mode again, and the random state is back."""
+    modes = {layer: layer.training for layer in model.sublayers(include_self=True)}
+    states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
+    # ``Layer.eval`` also flips a process-wide flag that some functional ops read.
+    tracer = paddle.base.framework._dygraph_tracer()
+    tracer_was_training = tracer._train_mode
+    try:
+        model.eval()
+        yield
+    finally:
+        for layer, training in modes.items():
+            vars(layer)["training"] = training
+        tracer._train_mode = tracer_was_training
+        paddle.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run functions that are decorated with ``to_static`` as they are written."""
+    was_enabled = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(False)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(was_enabled)

@@ -1,0 +1,1 @@
+"""What sites do in a pass."""

@@ -1,0 +1,85 @@
+"""Switches on a quantized model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paddle import nn
+
+from .._checks import check_model
+from .._config.targets import Target
+from .._paddle.layers import freeze_statistics, is_batch_norm
+from .._plugin import Plugin
+from .site import Site
+
+
+def target_of(model: nn.Layer) -> Target | None:
+    return next((site.target for site in sites_of(model) if site.target), None)
+
+
+def sites_of(model: nn.Layer) -> list[Site]:
+    return [layer for layer in model.sublayers() if isinstance(layer, Site)]
+
+
+def notice_edits(model: nn.Layer) -> None:
+    """Catch up with layers that the user has replaced, as each pass does."""
+    for layer in model.sublayers(include_self=True):
+        for forward_pass in vars(layer).get("_forward_passes", ()):
+            forward_pass.notice_edits()
+
+
+def require_quantized(model: nn.Layer, action: str) -> None:
+    check_model(model)
+    notice_edits(model)
+    if not any(isinstance(layer, (Site, Plugin)) for layer in model.sublayers(include_self=True)):
+        raise ValueError(
+            f"There is nothing to {action}: this {type(model).__name__} has no quantizers. "
+            "Call paddle_qat.quantize(model) first."
+        )
+
+
+def freeze(model: nn.Layer) -> nn.Layer:
+    """Stop the ranges and the BatchNorm statistics from changing, and return the model.
+
+    Weights go on training. Like train and eval mode, this is not saved in a checkpoint. A custom
+    plug-in is frozen if it has a ``freeze()`` method, and otherwise runs in eval mode from now on.
+
+    Examples:
+        >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
+        >>> model = paddle_qat.calibrate(paddle_qat.quantize(model, images), [images])
+        >>> logits = freeze(model).train()(images * 100)  # No range moves.
+    """
+    require_quantized(model, "freeze")
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, (Plugin, Site)):
+            layer.freeze()
+        elif is_batch_norm(layer):
+            freeze_statistics(layer)
+    return model
+
+
+@contextmanager
+def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
+    """A context in which the model computes in float, and no range or step count changes.
+
+    Examples:
+        >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
+        >>> model = paddle_qat.calibrate(paddle_qat.quantize(model, images), [images])
+        >>> with disabled(model):
+        ...     float_logits = model(images)
+    """
+    check_model(model)
+    switches: list[Any] = sites_of(model)
+    for layer in model.sublayers(include_self=True):
+        switches += vars(layer).get("_forward_passes", ())
+        switches += [layer._precision] if "_precision" in vars(layer) else []
+    before = [switch.enabled for switch in switches]
+    for switch in switches:
+        vars(switch)["enabled"] = False
+    try:
+        yield model
+    finally:
+        for switch, enabled in zip(switches, before):
+            vars(switch)["enabled"] = enabled

@@ -1,0 +1,350 @@
+"""A site: the preprocess and the quantizer of one tensor."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .._checks import add_context
+from .._config.recipes import QuantizerFactory
+from .._config.settings import LayerSpec, Settings
+from .._config.targets import Target
+from .._kernels import Clip, backend_for, fused_kernel_for, plain
+from .._paddle import places
+from .._paddle.compiling import entry_point, is_tracing, traceable
+from .._paddle.hooks import add_hook, has_hooks
+from .._paddle.precision import without_auto_cast
+from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
+from .._paddle.state import is_loading
+from .._paddle.structure import Path
+from .._plugin import Plugin, SiteInfo
+from ..preprocess import PACT
+from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
+from ..quantizers._quantizer import Notice
+from .passes import ForwardPass, Switch
+from .records import describe, describe_target
+
+_OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary)}
+
+
+def site_key(role: str, path: Path) -> str:
+    """The name under which a layer holds a site, and so its key in a checkpoint."""
+    if role == "weight":
+        return f"{path[0]}_site"
+    parts = () if path == (0,) else path
+    return "_".join([f"{role}_site", *map(str, parts)]).replace(".", "_")
+
+
+def folded(weight: Tensor, factor: Tensor | None) -> Tensor:
+    """In the factor's dtype, which is float32 even where the weight is in half precision."""
+    return weight if factor is None else weight.astype(factor.dtype) * factor
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(x.detach().astype("float32").isfinite().all())
+
+
+def _evaluate(plugin: nn.Layer, args: Any, kwargs: Any = None) -> None:
+    for layer in plugin.sublayers(include_self=True):
+        vars(layer)["training"] = False
+
+
+@contextmanager
+def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
+    """A custom plug-in knows nothing of recompute, so it runs again on copies of its old state."""
+    if not (plugin.training and is_in_recompute()):
+        yield
+        return
+    slots = [
+        (holder, key, tensor)
+        for layer in plugin.sublayers(include_self=True)
+        for holder in (layer._buffers, layer._parameters)
+        for key, tensor in holder.items()
+        if tensor is not None and tensor.stop_gradient and tensor._is_initialized()
+    ]
+    earlier = as_in_first_run(plugin, [tensor.clone() for _, _, tensor in slots])
+    slots = slots if is_recomputing() and len(slots) == len(earlier) else []
+    for (holder, key, _), tensor in zip(slots, earlier):
+        holder[key] = tensor.clone()
+    try:
+        yield
+    finally:
+        for holder, key, tensor in slots:
+            holder[key] = tensor
+
+
+class Site(nn.Layer, Switch):
+    target: Target | None = None
+    _written: dict[str, list[int]] | None = None
+    _held: tuple[Tensor, ...] | None = None
+    """While the weight is frozen, the plug-ins' parameters that were stopped with it."""
+
+    __getstate__ = Switch.__getstate__
+
+    def __init__(self, info: SiteInfo, preprocess: nn.Layer | None, quantizer: nn.Layer) -> None:
+        super().__init__()
+        self.info = info
+        self.preprocess = preprocess
+        self.quantizer = quantizer
+        self.key = ""
+        """Tells the site from the others of its ``forward_pass``."""
+        self.forward_pass: ForwardPass | None = None
+        self.delay = 0
+        self.is_shared = False
+        """Whether several layers apply it to one tensor."""
+        self.is_optional = False
+        """Whether the model may well never use it."""
+        self.notes: dict[str, Any] = {}
+        """What the plan said of it, for reports."""
+        self._tried: dict[str, bool] = {}
+        self.blamed: dict[str, bool] = {}
+        """The plug-in classes that were warned of, at any site of the model."""
+        self.register_buffer("format", paddle.zeros([len(self.describe())], "float32"))
+        self._state_dict_hooks["paddle_qat"] = self._refresh_format
+
+    def describe(self) -> list[int]:
+        return describe(self.quantizer, self.info.bits)
+
+    def aim_at(self, target: Target) -> None:
+        self.target = target
+        self.register_buffer("runtime", paddle.zeros_like(self._buffers["format"][:2]))
+
+    def _refresh_format(self, state: Any) -> None:
+        """``set_state_dict`` may have put another model's records here."""
+        if is_tracing():
+            return
+        records = {"format": self.describe(), "runtime": describe_target(self.target)}
+        if records == self._written and not places.is_on_cpu(self._buffers["format"]):
+            return  # Writing would wait for the device.
+        for key, numbers in records.items():
+            if (record := self._buffers.get(key)) is not None:
+                record.set_value(paddle.to_tensor(numbers).astype(record.dtype))
+        self.__dict__["_written"] = records
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if is_loading(args, kwargs):
+            self.__dict__["_written"] = None
+        return super()._state_dict_impl(*args, **kwargs)
+
+    def freeze(self) -> None:
+        self.__dict__["_held"] = None if self._held is None else ()
+        for plugin in self.children():
+            if hasattr(plugin, "freeze"):
+                plugin.freeze()
+            else:
+                add_hook(plugin, _evaluate, pre=True, first=True)
+
+    def _follow_if_weight(self, x: Tensor) -> None:
+        if self.info.role == "weight" and paddle.is_grad_enabled() and not is_tracing():
+            self.follow(x)
+
+    def follow(self, weight: Tensor) -> None:
+        """What quantizes a frozen weight is frozen too, for as long as the weight is."""
+        rate = getattr(weight, "optimize_attr", {}).get("learning_rate", 1)
+        is_frozen = weight.stop_gradient or (isinstance(rate, (int, float)) and rate == 0)
+        if is_frozen == (self._held is not None):
+            return
+        own = tuple(p for p in self.parameters() if not p.stop_gradient)
+        for parameter in own if is_frozen else self._held or ():
+            parameter.stop_gradient = is_frozen
+        self.__dict__["_held"] = own if is_frozen else None
+
+    @entry_point
+    def forward(self, x: Tensor) -> Tensor:
+        return self._forward(x)
+
+    def call(self, x: Tensor) -> Tensor:
+        """``self(x)`` from within an entry point, without what Paddle spends on a call."""
+        return self(x) if has_hooks(self) else self._forward(x)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        y = self.try_fused(x)
+        if y is not None:
+            return y
+        return self.prepare_and_quantize(x)[1] if self.enabled else x
+
+    def has_only_builtin_plugins(self) -> bool:
+        """Whether only the package's own code takes part, so that it may take short cuts."""
+        for slot, plugin in self._sub_layers.items():
+            is_replaced = "transform" in plugin.__dict__ or "forward" in plugin.__dict__
+            if type(plugin) not in _OWN_PLUGINS.get(slot, ()) or is_replaced or has_hooks(plugin):
+                return False
+        return "prepare_and_quantize" not in self.__dict__
+
+    def try_fused(self, x: Tensor) -> Tensor | None:
+        """``forward``, if the fused kernel can do all of it at once. If not, nothing changes."""
+        return self._fused(x, None) if self._suits_fused_kernel(x) else None
+
+    def try_fused_after_relu(self, rectifier: Clip, x: Tensor) -> Tensor | None:
+        """``forward`` of ``x`` after a ReLU or ReLU6, if the fused kernel can do that part."""
+        if not self._suits_fused_kernel(x) or (fused := fused_kernel_for(x)) is None:
+            return None
+        y = self._fused(x, rectifier)
+        if y is not None:
+            return y
+        # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
+        return self.prepare_and_quantize(fused.apply_clip(x, rectifier))[1]
+
+    def _suits_fused_kernel(self, x: Tensor) -> bool:
+        if not self.enabled or backend_for(x) is plain or not self.has_only_builtin_plugins():
+            return False
+        return x.dtype == paddle.float32 and 0 not in x.shape
+
+    def _fused(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
+        forward_pass, plugins = self.forward_pass, self._sub_layers
+        self._follow_if_weight(x)
+        # Outside a pass of the whole model, asking whether a delay is over counts as a call.
+        if (
+            forward_pass
+            and forward_pass.counter
+            and not (forward_pass.is_open and self._is_active())
+        ):
+            return None
+        if "preprocess" not in plugins:
+            return plugins["quantizer"].try_fused(x, rectifier)
+        clip = plugins["preprocess"].as_clip(x, rectifier)
+        return None if clip is None else plugins["quantizer"].try_fused(x, clip)
+
+    def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
+        """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""
+        self._follow_if_weight(x)
+        active = self._is_active()
+        prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
+        if active is False:
+            self._observe(folded(prepared, factor))
+            return x, folded(x, factor)
+        y = self._run("quantizer", self.quantizer, folded(prepared, factor))
+        if active is True:
+            return prepared, y
+        return paddle.where(active, prepared, x), paddle.where(active, y, folded(x, factor))
+
+    def _is_active(self) -> bool | Tensor:
+        if self.training and self.forward_pass is not None:
+            self.forward_pass.note_training_call(self.key)
+        return self.is_past_delay()
+
+    def is_past_delay(self) -> bool | Tensor:
+        counter = self.forward_pass and self.forward_pass.counter
+        if not (counter and self.training and self.delay):
+            return True
+        has_reached = counter.has_reached(self.delay)
+        return has_reached if is_tracing() else as_in_first_run(self, has_reached)
+
+    def _observe(self, x: Tensor) -> None:
+        if isinstance(self.quantizer, Quantizer):
+            without_auto_cast(self.quantizer.observe, x)
+        else:
+            self._run("quantizer", self.quantizer, x.detach())
+
+    def _run(self, slot: str, plugin: nn.Layer, x: Tensor) -> Tensor:
+        if isinstance(plugin, Plugin):
+            return plugin(x)
+        if is_tracing():
+            return traceable(plugin)(x)
+        with _repeating_first_run(plugin):
+            y = plugin(x)
+        if not isinstance(y, Tensor):
+            raise TypeError(
+                f"{self._describe(slot)} returned {type(y).__name__}. It must return one tensor."
+            )
+        if y.shape != x.shape:
+            raise ValueError(
+                f"{self._describe(slot)} turned shape {list(x.shape)} into {list(y.shape)}. "
+                "A plug-in must return the shape that it is given."
+            )
+        if slot not in self._tried and _is_finite(x):
+            self._tried[slot] = True
+            kind = type(plugin).__qualname__
+            if kind not in self.blamed and not _is_finite(y):
+                self.blamed[kind] = True
+                warnings.warn(
+                    f"{self._describe(slot)} turned finite input into NaN or infinity on its "
+                    "first call. Look for a division by zero, such as a range whose upper and "
+                    "lower ends start equal.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return y
+
+    def _describe(self, slot: str) -> str:
+        return f"The {slot} {type(getattr(self, slot)).__name__} on {self.info}"
+
+
+class SiteAlias(nn.Layer):
+    """A second key in ``state_dict`` for a site that is stored elsewhere."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.__dict__["site"] = site
+
+    def _state_dict_impl(self, destination: Any, *args: Any, **kwargs: Any) -> Any:
+        # Paddle loads without hooks, and would warn of the alias where a checkpoint lacks it.
+        if is_loading((destination, *args), kwargs):
+            return destination
+        return self.site._state_dict_impl(destination, *args, **kwargs)
+
+
+class SiteBuilder:
+    """Builds the sites of one model, each with its own plug-in instances."""
+
+    def __init__(self, weight: QuantizerFactory, activation: QuantizerFactory) -> None:
+        self._weight, self._activation = weight, activation
+        self._notice = Notice()
+        self._blamed: dict[str, bool] = {}
+        self._used: dict[int, nn.Layer] = {}
+
+    def build(
+        self, info: SiteInfo, settings: Settings, like: Tensor | None, training: bool
+    ) -> Site:
+        """A site with its state on the device of ``like``, and its plug-ins in that dtype."""
+        prefix = "weight" if info.role == "weight" else "act"
+        preprocess = self._instance(settings, f"{prefix}_preprocess_layer", info)
+        quantizer = self._instance(settings, f"{prefix}_quantize_layer", info)
+        if quantizer is None and info.bounds is not None:
+            quantizer = Quantizer(IntGrid(info.bits, symmetric=False), Fixed(*info.bounds))
+        elif quantizer is None:
+            quantizer = (self._weight if info.role == "weight" else self._activation)(info)
+        info = dataclasses.replace(info, preprocessed=preprocess is not None)
+        site = Site(info, preprocess, quantizer)
+        site.blamed = self._blamed
+        for plugin in site.sublayers():
+            if hasattr(plugin, "bind_site"):
+                plugin.bind_site(info)
+            if isinstance(plugin, (Quantizer, DSQ)):
+                plugin.notice = self._notice
+        for layer in site.sublayers(include_self=True):
+            layer.training = training
+        if like is not None:
+            move_like(site, like)
+        return site
+
+    def _instance(self, settings: Settings, name: str, info: SiteInfo) -> nn.Layer | None:
+        spec: LayerSpec = getattr(settings, name)
+        if spec is None:
+            return None
+        try:
+            layer = copy.deepcopy(spec) if isinstance(spec, nn.Layer) else spec()
+        except Exception as error:
+            add_context(error, f"This came from building {name} for {info}.")
+            raise
+        if not isinstance(layer, nn.Layer):
+            raise TypeError(f"{name} must return a paddle.nn.Layer, but returned {layer!r}.")
+        if id(layer) in self._used:
+            layer = copy.deepcopy(layer)
+        self._used[id(layer)] = layer
+        return layer
+
+
+def move_like(layer: nn.Layer, like: Tensor) -> None:
+    tensors = [*layer.parameters(), *layer.buffers()]
+    if any(not tensor.place._equals(like.place) for tensor in tensors):
+        layer.to(device=like.place)
+    if like.dtype != paddle.float32:
+        layer._to_impl(dtype=like.dtype, floating_only=True)
