@@ -2,7 +2,7 @@
 
 ResNet-18 learns from the even-numbered photographs and is scored on the others. The recogniser
 learns from 64 drawn lines, has its budget measured on 100 more, and is scored on 500 others.
-The peers need ``pip install openvino nncf``.
+Minutes are of processor time. The peers need ``pip install openvino nncf``.
 """
 
 from __future__ import annotations
@@ -55,25 +55,28 @@ def compare(name: str, task: Task, wanted: list[str], folder: Path) -> None:
     in_float = task.answers(onnx_predictor(source))
 
     def show(label: str, path: Path, start: float) -> None:
-        minutes, size = (time.time() - start) / 60, path.stat().st_size / source.stat().st_size
+        minutes, size = (
+            (time.process_time() - start) / 60,
+            path.stat().st_size / source.stat().st_size,
+        )
         predict = onnx_predictor(path) if path.suffix == ".onnx" else openvino_predictor(path)
         answers = in_float if path == source else task.answers(predict)
         size = f"{size:.2f}" if path.suffix == ".onnx" else ""
         right, same = task.score(answers), np.mean(answers == in_float)
         print(f"{name:12}{label:30}{right:6.1%}{same:10.1%}{size:>6}{minutes:9.1f}", flush=True)
 
-    show("float", source, time.time())
+    show("float", source, time.process_time())
     if any("peers" in each or not each for each in wanted):
         for seven_bits in (False, True):
-            start, path = time.time(), folder / "peer.onnx"
+            start, path = time.process_time(), folder / "peer.onnx"
             quantize_with_runtime(source, path, task.batches, seven_bits)
             show("ONNX Runtime's" + ", 7-bit weights" * seven_bits, path, start)
-        start = time.time()
+        start = time.process_time()
         show("NNCF, in OpenVINO", nncf_file(source, folder / "nncf.xml", task.batches), start)
     for label, (settings, finetunes) in ROWS[name].items():
         if not any(each in label for each in wanted):
             continue
-        start, model = time.time(), copy.deepcopy(task.model)
+        start, model = time.process_time(), copy.deepcopy(task.model)
         paddle_qat.quantize(model, sample, target="onnxruntime", **settings)
         if finetunes:
             print(

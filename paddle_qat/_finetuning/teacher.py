@@ -106,11 +106,12 @@ def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
     if y.ndim in (2, 3) and y.shape[-1] > 1:
         are_probabilities = plain.min() >= 0 and (plain.sum(-1) - 1).abs().max() < 1e-3
         floor = paddle.full_like(y, -1e4)
-        student, teacher = (
-            (each + 1e-9).clip(min=1e-9).log()
+        student, teacher = (  # On the CPU, log_softmax takes several times as long as these two.
+            each
             if are_probabilities
-            else functional.log_softmax(paddle.where(is_usable, each, floor) / 2)
+            else functional.softmax(paddle.where(is_usable, each, floor) / 2)
             for each in (y, plain)
         )
-        found[f"{name}, as classes"] = (teacher.exp() * (teacher - student)).sum(-1).mean().abs()
+        logs = [(each.clip(min=0) + _TINY).log() for each in (teacher, student)]
+        found[f"{name}, as classes"] = (teacher * (logs[0] - logs[1])).sum(-1).mean().abs()
     return found

@@ -76,7 +76,7 @@ def _between(steps: Tensor, first: Limit, last: Limit, x: Tensor) -> Tensor:
 def quantize_to_average(x: Tensor, state: Sequence[Tensor], momentum: float, bits: int) -> Tensor:
     """By Paddle's own fused op, which first takes ``x`` into that average of largest magnitudes.
 
-    ``state`` is room for the op's scale, the average's sum and its weight. They are used up.
+    ``state`` is room for the op's scale, the average's sum and its weight.
     """
     # Its other way of rounding, to even, has one level too many below zero.
     is_test, ties_away = False, 1
@@ -134,6 +134,8 @@ def _learning(
     y: Tensor, x: Tensor, stretch: Tensor, gradients: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> Tensor:
     sources = autograd.requiring_grad(x, stretch)
+    if not sources:  # The first run of a recomputed block.
+        return y
     input_learns = sources[0] is x
 
     def backward(gradient: Tensor) -> list[Tensor]:

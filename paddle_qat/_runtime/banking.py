@@ -11,7 +11,7 @@ from .._kernels import backend_for, plain
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.hooks import add_hook
 from .._paddle.precision import without_auto_cast
-from .._paddle.recompute import is_in_recompute
+from .._paddle.recompute import is_recomputing
 from .._paddle.threads import PerThread
 from ..quantizers import Quantizer
 from ..quantizers._bank import Bank, kind_of
@@ -34,7 +34,7 @@ class Banking:
         if is_tracing() or backend_for(self._sites[0]._buffers["format"]) is not plain:
             return
         self._close(keeps_updates=False)  # Paddle 3.0 calls no hook after a pass that raised.
-        if not is_in_recompute():
+        if not is_recomputing():
             without_auto_cast(self._open)
 
     @entry_point

@@ -103,6 +103,7 @@ class Site(nn.Layer, Switch):
         """Whether the model may well never use it."""
         self.notes: dict[str, Any] = {}
         """What the plan said of it, for reports."""
+        self._written = None
         self._tried: dict[str, bool] = {}
         self.blamed: dict[str, bool] = {}
         """The plug-in classes that were warned of, at any site of the model."""

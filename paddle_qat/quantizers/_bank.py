@@ -16,6 +16,7 @@ from paddle import Tensor
 from .._kernels import Array, Backend, plain, prefitted
 from .._kernels.prefitted import Fitted
 from .._kernels.spec import SMALLEST_SCALE
+from .._paddle.recompute import as_in_first_run, is_recomputing
 from ._grids import IntGrid
 from ._learned import Learned
 from ._ranges import MovingAverage
@@ -33,6 +34,10 @@ _open = _Open()
 def quantize_from_bank(quantizer: Any, x: Tensor) -> Tensor | None:
     """``None`` if the quantizer must do it all itself."""
     entry = _open.banks.get(id(quantizer))
+    if entry is not None and (is_recomputing() or not entry[0].admit(entry[1], x)):
+        entry = None
+    # A block is recomputed after the close, and must round as it did. The key is any of its own.
+    entry = as_in_first_run(quantizer._sub_layers, entry)
     return None if entry is None else entry[0].quantize(entry[1], x)
 
 
@@ -53,7 +58,7 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
         return None
     updates = quantizer.training and not quantizer.frozen
     common = grid, quantizer._rounding.margin, window and (window.low, window.high), updates
-    if type(source) is Learned and source.has_started() and not source.is_on_trial:
+    if type(source) is Learned and source.has_started():
         learns = paddle.is_grad_enabled() and not source._parameters["stretch"].stop_gradient
         # A weight's unit is summed in fewer bits here, and evaluation must round as export does.
         if source.of_weight and not (learns and quantizer.training and grid.symmetric):
@@ -87,7 +92,17 @@ class Bank:
     def _fit(self, state: Tensor) -> None:
         raise NotImplementedError
 
-    def quantize(self, index: int, x: Tensor) -> Tensor | None:
+    def admit(self, index: int, x: Tensor) -> bool:
+        """Take note of a batch, or send the quantizer off to work alone for the rest of the pass."""
+        is_admitted = self._admits(index, x)
+        if not is_admitted:
+            del _open.banks[id(self._quantizers[index])]
+        return is_admitted
+
+    def _admits(self, index: int, x: Tensor) -> bool:
+        raise NotImplementedError
+
+    def quantize(self, index: int, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def close(self, keeps_updates: bool) -> None:
@@ -121,16 +136,18 @@ class _AverageBank(Bank):
         self._seen: dict[int, tuple[Tensor, ...]] = {}
         self._fitted = self._lattices(*self._ranges[0]._stored_ends(plain, state))
 
-    def quantize(self, index: int, x: Tensor) -> Tensor | None:
+    def _admits(self, index: int, x: Tensor) -> bool:
         if index in self._seen:  # Its next batch must come after this one.
             self._update({index: self._seen.pop(index)})
-            del _open.banks[id(self._quantizers[index])]
-            return None
-        return self._observe_and_quantize(index, x)
-
-    def _observe_and_quantize(self, index: int, x: Tensor) -> Tensor:
+            return False
         if self._updates:
-            self._seen[index] = prefitted.raw_extremes(x)
+            self._seen[index] = self._observe(x)
+        return True
+
+    def _observe(self, x: Tensor) -> tuple[Tensor, ...]:
+        return prefitted.raw_extremes(x)
+
+    def quantize(self, index: int, x: Tensor) -> Tensor:
         return prefitted.quantize(x, self._fitted[index], self._margin)
 
     def close(self, keeps_updates: bool) -> None:
@@ -160,8 +177,10 @@ class _PaddleBank(_AverageBank):
         self._seen = {}
         self._sums = state[:3].flatten().split(3 * len(self._ranges))
 
-    def _observe_and_quantize(self, index: int, x: Tensor) -> Tensor:
-        self._seen[index] = (prefitted.largest_magnitude(x),)
+    def _observe(self, x: Tensor) -> tuple[Tensor, ...]:
+        return (prefitted.largest_magnitude(x),)
+
+    def quantize(self, index: int, x: Tensor) -> Tensor:
         state, momentum = self._sums[index :: len(self._ranges)], self._ranges[0].momentum
         return prefitted.quantize_to_average(x, state, momentum, self._grid.bits)
 
@@ -182,16 +201,21 @@ class _LearnedBank(Bank):
             low * growth[0], high * growth[-1], source.GAIN if self._learns else None
         )
 
-    def quantize(self, index: int, x: Tensor) -> Tensor | None:
+    def _admits(self, index: int, x: Tensor) -> bool:
+        source = self._ranges[index]
+        if self._learns and self._stretches[index].stop_gradient:  # Its weight has been frozen.
+            return False
+        is_judged = self._updates and source.is_on_trial
+        return not (is_judged and source.is_refuted_by(x.detach().numpy()))
+
+    def quantize(self, index: int, x: Tensor) -> Tensor:
         source, fitted, stretch = self._ranges[index], self._fitted[index], self._stretches[index]
         masks = self._margin is not None
-        if not (self._learns and paddle.is_grad_enabled()):
-            return None if source.of_weight else prefitted.quantize(x, fitted, self._margin)
+        if not self._learns:
+            return prefitted.quantize(x, fitted, self._margin)
         if not self._grid.symmetric:
             return prefitted.quantize_learned(x, fitted, stretch, masks)
         if source.of_weight:
-            if stretch.stop_gradient:  # Its weight has been frozen since the pass began.
-                return None
             axis = None if source.axis is None else source.axis % x.ndim
             means = prefitted.summed_magnitudes(x, axis).scale(source.channels / int(x.size))
             fitted = fitted._replace(scale=fitted.scale * means)

@@ -16,7 +16,7 @@ from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain
 from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import release
 from .._paddle.compiling import is_tracing
-from .._paddle.recompute import as_in_first_run, is_in_recompute
+from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin, Shards, SiteInfo
 from ._bank import quantize_from_bank
 from ._compiled import COMPILED
@@ -234,7 +234,7 @@ class Quantizer(Plugin):
 
     def transform(self, x: Tensor) -> Tensor:
         y = self.try_fused(x)
-        if y is None and not is_tracing() and not is_in_recompute():
+        if y is None and not is_tracing():
             if self.per_channel:
                 self._check_channels(x)
             y = quantize_from_bank(self, x)

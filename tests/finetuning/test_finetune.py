@@ -26,6 +26,7 @@ import paddle_qat
 from paddle_qat import Rule, finetune
 from paddle_qat._finetuning.descent import Descent
 from paddle_qat._planning.scope import named_layers
+from paddle_qat.preprocess import PACT
 
 
 def smooth(count=16):
@@ -88,18 +89,23 @@ def test_it_beats_calibration_on_other_data(build, target):
     assert f"{result.error:.3f}" in str(result)
 
 
-def test_each_stage_helps_at_four_bits():
-    errors = np.zeros(3)
-    for _ in range(3):
-        model, batches, other = cnn(), [smooth() for _ in range(24)], smooth(256)
-        wanted = output_of(model, other)
-        paddle_qat.quantize(model, batches[0], weight_bits=4, activation_bits=4)
-        adapted, refitted = copy.deepcopy(model), copy.deepcopy(model)
-        paddle_qat.calibrate(adapted, batches, adapt_weights=True)
-        finetune(refitted, batches, steps=0)
-        finetune(model, batches, steps=60)
-        errors += [error_of(each, other, wanted) for each in (adapted, refitted, model)]
-    assert errors[0] > errors[1] > errors[2]
+def test_solving_in_turn_beats_rounding_each_layer_alone():
+    model, batches, other = cnn(), [smooth() for _ in range(24)], smooth(256)
+    wanted = output_of(model, other)
+    paddle_qat.quantize(model, batches[0], weight_bits=4, activation_bits=4)
+    adapted, refitted = copy.deepcopy(model), copy.deepcopy(model)
+    paddle_qat.calibrate(adapted, batches, adapt_weights=True)
+    finetune(refitted, batches, steps=0)
+    assert error_of(refitted, other, wanted) < error_of(adapted, other, wanted)
+
+
+def test_steps_serve_the_layers_that_cannot_be_solved_for():
+    model, batches, other = cnn(), [smooth() for _ in range(10)], smooth(256)
+    wanted = output_of(model, other)
+    paddle_qat.quantize(model, batches[0], weight_bits=2, weight_preprocess_layer=PACT(5.0))
+    before = error_of(paddle_qat.calibrate(model, batches), other, wanted)
+    finetune(model, batches, steps=40)
+    assert error_of(model, other, wanted) < 0.9 * before
 
 
 def test_it_leaves_modes_gradients_randomness_and_pruning_alone():

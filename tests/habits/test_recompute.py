@@ -55,6 +55,7 @@ OPTIONS = {
     "shared ranges": {"weight_bits": 4},
     "learned": {"example_inputs": True, "activation_bits": 4},
     "folded weights": {"example_inputs": True, "recipe": "tensorflow"},
+    "paddle": {"recipe": "paddle"},
     "custom": {"act_quantize_layer": Running},
     "delay": {"quant_delay": 2},
 }

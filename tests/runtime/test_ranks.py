@@ -36,7 +36,10 @@ def launch(kind, folder):
     command = [sys.executable, "-m", "paddle.distributed.launch", "--master", f"127.0.0.1:{port}"]
     command += ["--host", "127.0.0.1", "--nnodes", "1", "--nproc_per_node", "2"]
     command += ["--log_dir", folder / "logs", Path(two_ranks.__file__), kind, folder]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     two_ranks.main(kind, folder)

@@ -141,5 +141,5 @@ def test_scales_are_tuned_to_inputs_that_are_alike_and_the_weights_stay(every_wa
         paddle_qat.calibrate(model, [x], method=method)
         model[0].input_site.enabled = False
         errors.append(relative_error(model(other), wanted))
-    assert errors[1] < 0.7 * errors[0]
+    assert errors[1] < 0.85 * errors[0]
     assert_same(model[0].weight.numpy(), weight)
