@@ -91,7 +91,7 @@ def training_step(model: nn.Layer, x: paddle.Tensor, is_plain: bool = False) -> 
     return step
 
 
-def measure(name: str, threads: int) -> None:
+def measure(name: str, threads: int, share: float) -> None:
     build, shape, rounds = MODELS[name]
     paddle.seed(0)
     x = paddle.randn(shape)
@@ -99,7 +99,7 @@ def measure(name: str, threads: int) -> None:
         way: training_step(prepare(build()), x, "plain" in way) for way, prepare in ways(x).items()
     }
     steps |= torch_steps(name, shape, threads)
-    seconds = interleaved(steps, rounds, warm_up=2)
+    seconds = interleaved(steps, max(round(rounds * share), 1), warm_up=2)
     print(f"{name}, {threads} thread(s): float step {np.median(seconds['float']) * 1e3:.0f} ms")
     for way in steps:
         if not way.endswith("float"):
@@ -111,16 +111,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--share", type=float, default=1.0, help="of the usual rounds")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         for name in options.models:
-            measure(name, options.threads[0])
+            measure(name, options.threads[0], options.share)
         return
     print(processor(), flush=True)
     for threads in map(str, options.threads):
         names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "FLAGS_paddle_num_threads")
-        command = [sys.executable, __file__, "--child", "--threads", threads, "--models"]
+        command = [sys.executable, __file__, "--child", "--threads", threads]
+        command += ["--share", str(options.share), "--models"]
         environment = os.environ | dict.fromkeys(names, threads)
         subprocess.run([*command, *options.models], env=environment, check=True)
 

@@ -93,7 +93,7 @@ class Bank:
         raise NotImplementedError
 
     def admit(self, index: int, x: Tensor) -> bool:
-        """Take note of a batch, or send the quantizer off to work alone for the rest of the pass."""
+        """Take note of a batch, or leave the quantizer to itself for the rest of the pass."""
         is_admitted = self._admits(index, x)
         if not is_admitted:
             del _open.banks[id(self._quantizers[index])]
