@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy import float32, ndarray
 
+from .average import average_in
 from .jit import HALF, ONE, ZERO, compiled, inlined, words
-from .spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
+from .spec import SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
 
 
 @inlined
@@ -70,6 +71,15 @@ def min_max(ends: ndarray, coefficient: float, grid: Any) -> ndarray:
     return lattice
 
 
+_updated = inlined(
+    average_in(
+        inlined(lambda condition, chosen, other: chosen if condition else other),
+        inlined(lambda first, second: max(first, second)),
+        inlined(lambda _, number: float32(number)),
+    )
+)
+
+
 @compiled
 def moving_average(
     address: int,
@@ -90,27 +100,10 @@ def moving_average(
                     min(low, high * float32(grid[1] / grid[2])),
                     max(high, low * float32(grid[2] / grid[1])),
                 )
-            before, kept, span = (
-                (state[0, c], state[1, c], state[2, c]),
-                float32(momentum),
-                high - low,
+            sums = _updated(
+                state[0, c], state[1, c], state[2, c], low, high, momentum, start, one_batch
             )
-            stored = (before[1] - before[0]) / max(before[2], float32(SMALLEST_SHARE))
-            limit = stored * float32(LARGEST_JUMP)
-            is_jump, least = span > limit and before[2] > ZERO, ZERO
-            if start is not None:
-                least = float32(start)
-            if before[2] <= float32(one_batch):
-                if is_jump or stored > (span + least) * float32(ODD_FIRST_BATCH):
-                    kept = ZERO
-            elif momentum and is_jump:
-                shrink = limit / max(span, float32(SMALLEST_SCALE))
-                low, high = low * shrink, high * shrink
-            if start is not None and state[2, c] == ZERO:
-                before = -float32(start), float32(start), ONE
-            if span > ZERO:
-                for row, term in enumerate((low, high, ONE)):
-                    state[row, c] = before[row] * kept + term
+            state[0, c], state[1, c], state[2, c] = sums
             state[3, c] += ONE
         weight = max(state[2, c], float32(SMALLEST_SHARE))
         _fit(lattice, c, state[0, c] / weight, state[1, c] / weight, grid)

@@ -13,7 +13,8 @@ from paddle import Tensor
 
 from .._checks import check_number
 from .._kernels import Array, Backend, Learning, backend_for, host, plain
-from .._kernels.spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SCALE, SMALLEST_SHARE
+from .._kernels.average import average_in
+from .._kernels.spec import LARGEST_JUMP, SMALLEST_SHARE
 from .._paddle.compiling import is_tracing
 from .._paddle.state import ExactState
 from .._plugin import is_set
@@ -334,30 +335,13 @@ class MovingAverage(StoredRange):
 
     def updated(self, ops: Backend, state: Array, summary: Sequence[Array]) -> Array:
         """The columns may be those of many ranges that have the same settings."""
-        low, high, batches = summary
-        # A batch of zeros says nothing about the range, and many would shrink it to nothing.
-        informative, zero, one = high > low, ops.full_like(low, 0.0), ops.full_like(low, 1.0)
-        weight, kept = ops.where(informative, one, zero), ops.where(informative, self.momentum, one)
-        if self.momentum:
-            span, stored = (
-                high - low,
-                (state[1] - state[0]) / ops.at_least(state[2], SMALLEST_SHARE),
-            )
-            limit = stored * LARGEST_JUMP
-            is_jump = (span > limit) & (state[2] > zero)
-            # Of two batches that are far apart either may be the odd one. The third will tell.
-            is_second = informative & (state[2] <= ops.full_like(low, self.weight_of_one_batch))
-            is_drop = stored > (span + (self.start or 0.0)) * ODD_FIRST_BATCH
-            kept = ops.where(is_second & (is_jump | is_drop), zero, kept)
-            shrink = ops.where(
-                is_jump & ~is_second, limit / ops.at_least(span, SMALLEST_SCALE), one
-            )
-            low, high = low * shrink, high * shrink
-        if self.start is not None:
-            first = ops.where(state[2] > zero, zero, weight)
-            state = state + ops.stack([first * -self.start, first * self.start, first, zero])
-        decayed = state * ops.stack([kept, kept, kept, one])
-        return decayed + ops.stack([low, high, weight, batches])
+        (low, high, batches), settings = (
+            summary,
+            (self.momentum, self.start, self.weight_of_one_batch),
+        )
+        update = average_in(ops.where, ops.maximum, ops.full_like)
+        rows = update(state[0], state[1], state[2], low, high, *settings)
+        return ops.stack([*rows, state[3] + batches])
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         low, high = self._stored_ends(ops)

@@ -1,0 +1,49 @@
+"""The moving average's update, written once for tensors, for arrays and for compiled scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SHARE, Array
+
+_Function = Callable[..., Any]
+
+
+def average_in(where: _Function, maximum: _Function, like: _Function) -> _Function:
+    """The update in that arithmetic. ``like(x, number)`` gives the number the type of ``x``."""
+
+    def updated(
+        lows: Array,
+        highs: Array,
+        weight: Array,
+        low: Array,
+        high: Array,
+        momentum: float,
+        start: float | None,
+        one_batch: float,
+    ) -> tuple[Array, Array, Array]:
+        """The sums of the ends and of the weights, after a batch from ``low`` to ``high``."""
+        # A batch of zeros says nothing about the range, and many would shrink it to nothing.
+        informative, zero, one = high > low, like(low, 0.0), like(low, 1.0)
+        share, kept = where(informative, one, zero), where(informative, like(low, momentum), one)
+        is_known, span = weight > zero, high - low
+        if momentum:
+            stored = (highs - lows) / maximum(weight, like(low, SMALLEST_SHARE))
+            limit = stored * like(low, LARGEST_JUMP)
+            is_jump = (span > limit) & is_known
+            # Of two batches that are far apart either may be the odd one. The third will tell.
+            is_second = informative & (weight <= like(low, one_batch))
+            wide = span if start is None else span + like(low, start)
+            is_drop = stored > wide * like(low, ODD_FIRST_BATCH)
+            kept = where(is_second & (is_jump | is_drop), zero, kept)
+            shrinks = is_jump & ~is_second
+            shrink = where(shrinks, limit, one) / where(shrinks, span, one)
+            low, high = low * shrink, high * shrink
+        if start is not None:
+            first = where(is_known, zero, share)
+            bound = first * like(low, start)
+            lows, highs, weight = lows - bound, highs + bound, weight + first
+        return lows * kept + low, highs * kept + high, weight * kept + share
+
+    return updated
