@@ -24,7 +24,7 @@ from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
-from .capture import capture, live_ops
+from .capture import capture, live_ops, with_inner_ops
 from .check import ExportMismatchError, check, check_deployed, difference
 from .choices import probing_choices
 from .format_choice import choose_format
@@ -62,7 +62,9 @@ class ExportResult:
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
         ratio = f", {self.size / self.float_size:.3f} of float" if self.float_size else ""
-        count = 1 if self.files[0].suffix.lower() == ".onnx" else len(self.files)
+        first = self.files[0]
+        is_onnx = first.suffix.lower() == ".onnx"
+        count = sum(not is_onnx or file.name.startswith(first.name) for file in self.files)
         others = "".join(f"; and {file}" for file in self.files[count:])
         lines = [
             f"wrote {', '.join(map(str, self.files[:count]))}: {self.size:,} bytes{ratio}{others}",
@@ -225,7 +227,7 @@ def _write(
             captured = capture(model, arguments)
     files = target.write(captured, path, checks[0])
 
-    ops = live_ops(captured.program, captured.outputs)
+    ops = with_inner_ops(live_ops(captured.program, captured.outputs))
     chooses = any("nms" in op.name() or op.name() == "pd_op.topk" for op in ops)
 
     def compare(feeds: list[ndarray]) -> tuple[float, float]:

@@ -118,7 +118,10 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
         input_names=[spec.name for spec in specs],
         outputs=outputs,
         parameters=parameters,
-        layers={op.id(): log.layer_of(op) for op in traced.main_program.global_block().ops},
+        layers={
+            op.id(): log.layer_of(op)
+            for op in with_inner_ops(traced.main_program.global_block().ops)
+        },
     )
 
 
@@ -355,8 +358,10 @@ class _LayerLog:
         return logged_call
 
     def _note_switch(self) -> None:
-        last_op = paddle.static.default_main_program().global_block().back()
-        self._first_ids.append(last_op.id() + 1)
+        block = paddle.pir.get_current_insertion_point().block()
+        # In a branch that is still empty, only a new op tells which id comes next.
+        last_op = paddle.full([], 0).get_defining_op() if block.empty() else block.back()
+        self._first_ids.append(_last_id(last_op) + 1)
         self._names.append(self._running[-1])
 
 
@@ -380,6 +385,15 @@ def _inner_ops(op: Operation) -> list[Operation]:
     return [inner for block in op.blocks() for inner in block.ops]
 
 
+def with_inner_ops(ops: Iterable[Operation]) -> list[Operation]:
+    return [each for op in ops for each in (op, *with_inner_ops(_inner_ops(op)))]
+
+
+def _last_id(op: Operation) -> int:
+    """The ops inside one are made after it."""
+    return max(each.id() for each in with_inner_ops([op]))
+
+
 def _written_values(op: Operation) -> list[Value]:
     target = overwritten_value(op)
     values = [] if target is None else [target]
@@ -388,7 +402,10 @@ def _written_values(op: Operation) -> list[Value]:
 
 def live_ops(program: paddle.static.Program, outputs: Iterable[Value]) -> list[Operation]:
     """The ops that ``outputs`` depend on, in program order."""
-    ops = program.global_block().ops
+    return needed_ops(program.global_block().ops, outputs)
+
+
+def needed_ops(ops: Sequence[Operation], outputs: Iterable[Value]) -> list[Operation]:
     # The result of an in-place op is another name for the memory that it wrote.
     memory = ValueDict()
 

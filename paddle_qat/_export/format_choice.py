@@ -56,7 +56,7 @@ def onnx_format(
             f"The model was quantized for target={target.name!r}, which cannot run ONNX files. "
             "Leave .onnx off the path, or quantize with target='onnxruntime'."
         )
-    _require("ONNX export", "onnx", "onnx", "onnxruntime")
+    _require("ONNX export", "onnx", "onnx", "onnx_ir", "onnxruntime")
     from .onnx.format import OnnxFormat
     from .onnx.other_runtimes import OpenVinoFormat, TensorRTFormat
 

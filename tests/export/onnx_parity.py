@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import paddle
 import pytest
@@ -28,7 +29,7 @@ def cases(table):
 
 def to_onnx(function, *shapes):
     model = function if isinstance(function, nn.Layer) else Apply(function)
-    return convert(capture(model, [InputSpec(shape) for shape in shapes]))
+    return onnx_ir.to_proto(convert(capture(model, [InputSpec(shape) for shape in shapes])))
 
 
 def op_types(model):

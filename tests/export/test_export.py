@@ -32,6 +32,7 @@ from vision_families import FAMILIES
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
 from paddle_qat._export import check, integers
+from paddle_qat._export.onnx import files as onnx_files
 from paddle_qat._export.onnx import format as onnx_format
 from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat.preprocess import PACT
@@ -219,6 +220,16 @@ def test_an_old_runtime_gets_unpacked_weights_and_a_warning(onnx_path, monkeypat
     with pytest.warns(UserWarning, match="upgrade onnxruntime"):
         assert_ships(calibrated(small_cnn(), images(), weight_bits=4), onnx_path, images())
     assert weight_types(onnx_path) == {"INT8"}
+
+
+def test_weights_that_protobuf_cannot_hold_go_beside_the_file(onnx_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "_MOST_BYTES_INSIDE", 2000)
+    model = calibrated(nn.Sequential(conv(4, 64), nn.ReLU(), conv(64, 64)), images())
+    result = assert_ships(model, onnx_path, images())
+    assert [file.name for file in result.files] == ["model.onnx", "model.onnx.data"]
+    assert sorted(onnx_path.parent.iterdir()) == result.files
+    assert onnx_path.stat().st_size < 64 * 64 * 9 < result.size
+    assert result.integer_layers == ["0"]
 
 
 def test_linears_run_on_integers_without_example_inputs(onnx_path):

@@ -13,7 +13,6 @@ from paddle.vision import ops
 
 import paddle_qat
 from paddle_qat._export import check as export_check
-from paddle_qat._export.onnx.converter import UnsupportedOpsError
 
 
 def as_boxes(x):
@@ -129,21 +128,46 @@ def test_if_and_while():
     check(Whole(), IMAGE, tolerance=1e-4)
 
 
-def test_control_flow_behind_quantized_layers_and_an_output_of_none(tmp_path):
+@pytest.mark.parametrize("target", [None, "onnxruntime"])
+@pytest.mark.parametrize("skipped", [[], ["inner"]])
+def test_quantized_layers_around_and_inside_control_flow(target, skipped, tmp_path):
     spec, x = [InputSpec([None, 4, 8, 8])], images()
-    model = paddle_qat.quantize(Branching(), x, rules=[paddle_qat.Rule("inner", skip=True)])
-    paddle_qat.export(
+    rules = [paddle_qat.Rule(name, skip=True) for name in skipped]
+    model = paddle_qat.quantize(Branching(), x, rules=rules, target=target)
+    result = paddle_qat.export(
         paddle_qat.calibrate(model, [x]), tmp_path / "m.onnx", spec, signed_weights=False
     )
+    assert {*result.integer_layers, *result.float_layers} == {"first", "inner"}
+    assert not result.float_sites
+    if target:
+        assert result.float_layers == skipped
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     for batch in (x, x[:1]):
         (shipped,) = session.run(None, {"x": batch.numpy()})
         assert np.mean(np.abs(shipped - model.eval()(batch)[0].numpy()) < 1e-4) > 0.95
 
-    model = paddle_qat.calibrate(paddle_qat.quantize(Branching(), x), [x])
-    with pytest.raises(UnsupportedOpsError, match=r"quantized layer inside it.*Rule"):
-        paddle_qat.export(model, tmp_path / "refused.onnx", spec)
-    assert not (tmp_path / "refused.onnx").exists()
+
+class Refining(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.step = conv()
+
+    def forward(self, x, turns):
+        turn = paddle.zeros([], "int64")
+        while turn < turns:
+            x, turn = self.step(x).tanh(), turn + 1
+        return x
+
+
+def test_a_quantized_layer_inside_a_loop(tmp_path):
+    x, turns = images(), paddle.to_tensor(3)
+    model = paddle_qat.calibrate(paddle_qat.quantize(Refining()), [(x, turns)]).eval()
+    paddle_qat.export(model, tmp_path / "m.onnx", [x, turns], signed_weights=False)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    for count in (1, 2):
+        (shipped,) = session.run(None, {"x": x.numpy(), "turns": np.array(count)})
+        expected = model(x, paddle.to_tensor(count)).numpy()
+        assert np.mean(np.abs(shipped - expected) < 1e-4) > 0.95
 
 
 class Detector(nn.Layer):

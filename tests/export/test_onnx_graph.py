@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -62,14 +63,14 @@ def test_marked_weight_and_bias_go_straight_into_the_product(case):
     layer, shape, expected = case
     keys = mark_parameters(randomize(layer))
     model = to_onnx(nn.Sequential(("body", layer)), [None, *shape])
-    onnx.checker.check_model(model, full_check=True)
     assert [op for op in op_types(model) if op != "Marker"] == expected
     producers = {node.output[0]: node for node in model.graph.node}
     (product,) = (node for node in model.graph.node if len(node.input) == 3)
     assert [key_of(producers[name]) for name in product.input[1:]] == keys
-    assert {node.doc_string for node in model.graph.node} == {"body"}
+    assert {node.name.partition("/")[0] for node in model.graph.node} == {"body"}
+    onnx.checker.check_model(without_markers(model), full_check=True)
     x = paddle.randn([2, *shape])
-    assert_same(run_onnx(without_markers(model), [x.numpy()]), layer(x))
+    assert_same(run_onnx(model, [x.numpy()]), layer(x))
 
 
 @cases(
@@ -133,7 +134,7 @@ def test_inputs_and_outputs_are_typed_and_distinct():
         return y, y, ids, weight
 
     specs = [InputSpec([None, 3], name="x"), InputSpec([2, None], "int32"), InputSpec([1])]
-    model = convert(capture(Apply(function), specs))
+    model = onnx_ir.to_proto(convert(capture(Apply(function), specs)))
     onnx.checker.check_model(model, full_check=True)
     assert [onnx.helper.printable_value_info(x) for x in model.graph.input] == [
         "%x[FLOAT, x_dim0x3]",

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir
 import paddle
 import pytest
 from helpers import Net, batch_norm, conv, images, no_warnings, relative_error, report, train
@@ -193,7 +194,7 @@ def test_the_rules_refuse_a_file_for_onnx_runtime(tmp_path):
     x = images(4)
     model = ready(nn.Sequential(conv(), conv()), "onnxruntime", x, activation_bits=4)
     paddle_qat.export(model, tmp_path / "m.onnx", [x])
-    assert {rule for _, rule in broken_rules(onnx.load(tmp_path / "m.onnx"))} == {
+    assert {rule for _, rule in broken_rules(onnx_ir.load(tmp_path / "m.onnx"))} == {
         "its integers must be int8",
         "only DequantizeLinear may read quantized integers",
     }

@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 
-import onnx
-from onnx import NodeProto
+import onnx_ir as ir
 
-from .editing import layer_of
+from .editing import layer_of, operand
 from .qdq import keeps_grid
 
 
-def count_conversions(graph: onnx.GraphProto) -> dict[str, int]:
+def count_conversions(graph: ir.Graph) -> dict[str, int]:
     """For each float op, the conversions beside it. The most come first."""
-    makers = {name: node for node in graph.node for name in node.output}
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            readers[name].append(node)
-    constants = {tensor.name for tensor in graph.initializer}
+    constants: set[ir.Value] = set()
     causes: Counter[str] = Counter()
-    for node in graph.node:
-        if constants.issuperset(filter(None, node.input)):
-            constants.update(node.output)
+    for node in graph.all_nodes():
+        if all(x is None or x.is_initializer() or x in constants for x in node.inputs):
+            constants.update(node.outputs)
         elif node.op_type == "QuantizeLinear":
-            cause = makers.get(node.input[0])
+            cause = operand(node).producer()
             while cause is not None and keeps_grid(cause):
-                cause = makers.get(cause.input[0])
+                cause = operand(cause).producer()
             causes[_named(cause) if cause else "the input"] += 1
         elif node.op_type == "DequantizeLinear":
-            cause = next(iter(readers[node.output[0]]), None)
+            cause = _first_reader(node)
             while cause is not None and keeps_grid(cause):
-                cause = next(iter(readers[cause.output[0]]), None)
+                cause = _first_reader(cause)
             causes[_named(cause) if cause else "the output"] += 1
     return dict(causes.most_common())
 
 
-def _named(node: NodeProto) -> str:
+def _first_reader(node: ir.Node) -> ir.Node | None:
+    return next(iter(node.outputs[0].consumers()), None)
+
+
+def _named(node: ir.Node) -> str:
     layer = layer_of(node)
     op = "a change of grid" if node.op_type.endswith("uantizeLinear") else node.op_type
     return f"{op} in {layer}" if layer else op

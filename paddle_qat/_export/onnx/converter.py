@@ -7,34 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from paddle.autograd.backward_utils import ValueDict, ValueSet
 from paddle.pir import Block, Operation, Value
 
 from ..capture import (
-    MARKER_ATTRIBUTE,
     Captured,
     Names,
     live_ops,
+    needed_ops,
     operands,
     overwritten_value,
 )
 from ..formats import OnnxUnavailableError, list_ops
 from . import ops  # noqa: F401
-from .graph import (
-    CAPTURE,
-    MARKER_DOMAIN,
-    MARKER_OP,
-    Graph,
-    Node,
-    Subgraph,
-    Tensor,
-)
+from .graph import IR_VERSION, MARKER_DOMAIN, MARKER_OP, Graph, Tensor
 from .registry import CONVERTERS, Unsupported, require
-
-OPSET = 21
-IR_VERSION = 10
 
 _DTYPES = (
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
@@ -58,7 +47,7 @@ class UnsupportedOpsError(OnnxUnavailableError, ValueError):
         return list_ops(*self.args)
 
 
-def convert(captured: Captured) -> onnx.ModelProto:
+def convert(captured: Captured) -> ir.Model:
     """The captured model in ONNX, with one ``Marker`` node for each call of a marker."""
     walk = _Walk(captured)
     problems: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -100,7 +89,7 @@ class _Walk:
 
     def convert(self, op: Operation) -> None:
         graph = self.graph
-        graph.layer, graph.op = self.captured.layers.get(op.id(), graph.layer), _short_name(op)
+        graph.layer, graph.op = self.captured.layer_of(op), _short_name(op)
         used = (index + 1 for index, value in enumerate(op.results()) if self._count_readers(value))
         graph.used_results = max(used, default=0)
         results = self._results(op)
@@ -123,13 +112,12 @@ class _Walk:
     def _results(self, op: Operation) -> Any:
         name, graph = self.graph.op, self.graph
         if name == "data":
-            tensor = Tensor(op.str_attr("name"), _dtype(op.result(0)))
-            self.inputs[tensor.name] = tensor
-            return tensor
+            key = op.str_attr("name")
+            self.inputs[key] = Tensor(ir.val(key), _dtype(op.result(0)))
+            return self.inputs[key]
         if name == "builtin.parameter":
             key = op.str_attr("parameter_name")
-            data = self.captured.parameters[key]
-            return Tensor(graph.names.claim(key), _dtype(op.result(0)), data.shape, data)
+            return graph.stored(key, self.captured.parameters[key].view(_dtype(op.result(0))))
         if name in ("if", "while"):
             return tuple(self._control_flow(op))
         require(name in CONVERTERS, "no converter")
@@ -138,49 +126,47 @@ class _Walk:
         return CONVERTERS[name](graph, [self.read(x) for x in op.operands_source()], op.attrs())
 
     def _control_flow(self, op: Operation) -> list[Tensor]:
-        graph = self.graph
+        graph, layer = self.graph, self.graph.layer
         condition, *start = (self.read(value) for value in op.operands_source())
         condition = graph.scalar(condition, bool)
         if graph.op == "if":
             chosen, other = (self._subgraph(block, []) for block in op.blocks())
+            graph.layer = layer
             branches = {"then_branch": chosen, "else_branch": other}
             results = graph.emit_many(op.num_results(), "If", condition, **branches)
         else:
-            turn = [Tensor(graph.names.claim("turn"), np.dtype(dtype)) for dtype in ("int64", bool)]
+            turn = [Tensor(ir.val(None), np.dtype(dtype)) for dtype in ("int64", bool)]
             body = self._subgraph(next(iter(op.blocks())), turn)
+            graph.layer = layer
             results = graph.emit_many(op.num_results(), "Loop", None, condition, *start, body=body)
         for result, value in zip(results, op.results()):
             result.dtype = _dtype(value)
         return results
 
-    def _subgraph(self, block: Block, leading_inputs: list[Tensor]) -> Subgraph:
+    def _subgraph(self, block: Block, leading_inputs: list[Tensor]) -> ir.Graph:
         graph, (*body, last) = self.graph, block.ops
         inputs = [_placeholder(value.type()) for value in block.args()]
         require(all(isinstance(x, Tensor) for x in inputs), "a list of tensors grows in the loop")
         for tensor, value in zip(inputs, block.args()):
-            tensor.name, self._memories[value] = graph.names.claim("state"), _Memory(tensor)
-        outer, graph.nodes, own = graph.nodes, [], ValueSet(block.args())
-        try:
-            require(
-                not any(op.has_attr(MARKER_ATTRIBUTE) for op in body),
-                "a quantized layer inside it; use paddle.where, or a Rule that skips the layer",
-            )
-            for op in body:
+            self._memories[value] = _Memory(tensor)
+        own = ValueSet(block.args())
+        with graph.subgraph() as subgraph:
+            for x in (*leading_inputs, *inputs):
+                x.value.name = graph.names.claim("state")
+                subgraph.inputs.append(x.typed([None] * x.rank))  # Its size may change.
+            for op in needed_ops(body, operands(last)):
                 target = overwritten_value(op)
-                require(
-                    target is None or target in own, "an in-place op inside it; use paddle.where"
-                )
+                is_own = target is None or target in own
+                is_alias = _short_name(op) == "share_data_"
+                require(is_own or is_alias, "an in-place op inside it; use paddle.where")
                 self.convert(op)
-                for value in op.results():
+                for value in op.results() if is_own else ():
                     own.add(value)
             results = [self.read(value) for value in last.operands_source()]
             if leading_inputs:
                 results[0] = graph.scalar(results[0], bool)
-            outputs = [graph.emit("Identity", result) for result in results]
-            nodes = _needed_nodes(graph.nodes, outputs)
-        finally:
-            graph.nodes = outer
-        return Subgraph(graph.names.claim("block"), [*leading_inputs, *inputs], nodes, outputs)
+            subgraph.outputs.extend(graph.emit("Identity", y).typed(None) for y in results)
+        return subgraph
 
     def _typed(self, result: Any, value: Value) -> Any:
         # The tensors of a list get their types when builtin.split takes them out.
@@ -214,87 +200,29 @@ def _placeholder(value_type: Any) -> Any:
     if (vector := value_type.as_vec_type()) is not None:
         return [_placeholder(item) for item in vector.as_list()]
     name = value_type.dtype.name.lower()
-    return Tensor("", np.dtype(name if name in _DTYPES else "float32"), _shape(value_type))
+    return Tensor(
+        ir.val(None), np.dtype(name if name in _DTYPES else "float32"), _shape(value_type)
+    )
 
 
-def _assemble(graph: Graph, inputs: list[Tensor], results: list[Tensor]) -> onnx.ModelProto:
-    graph.layer = ""
-    outputs: list[Tensor] = []
+def _assemble(graph: Graph, inputs: list[Tensor], results: list[Tensor]) -> ir.Model:
+    root, graph.layer = graph.root, ""
+    root.inputs.extend(map(_with_named_sizes, inputs))
     for index, result in enumerate(results):
         output = result
-        if result.node is None or result in outputs:
+        if result.op_type is None or result.value.is_graph_output():
             output = graph.emit("Identity", result)
             output.shape = result.shape
-        output.name = graph.names.claim(f"output_{index}")
-        outputs.append(output)
-    nodes = _needed_nodes(graph.nodes, outputs)
-    constants = {x.name: x.data for node in nodes for x in node.reads if x.data is not None}
-    markers = [node for node in nodes if node.op_type == MARKER_OP]
-    body = helper.make_graph(
-        [_node_proto(node, {}) for node in nodes],
-        "model",
-        [_value_info(x) for x in inputs],
-        [_value_info(x) for x in outputs],
-        [numpy_helper.from_array(data, name) for name, data in constants.items()],
-        # Shape inference cannot see through a marker by itself.
-        value_info=[_value_info(x) for node in markers for x in node.outputs if x not in outputs],
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
-    if markers:
-        opsets.append(helper.make_opsetid(MARKER_DOMAIN, 1))
-    return helper.make_model(
-        body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="paddle_qat"
-    )
+        output.value.name = graph.names.claim(f"output_{index}")
+        root.outputs.append(_with_named_sizes(output))
+    model = ir.Model(root, ir_version=IR_VERSION, producer_name="paddle_qat")
+    RemoveUnusedNodesPass()(model)
+    if any(node.op_type == MARKER_OP for node in root.all_nodes()):
+        root.opset_imports[MARKER_DOMAIN] = 1
+    return model
 
 
-def _needed_nodes(nodes: list[Node], outputs: list[Tensor]) -> list[Node]:
-    needed = {output.node for output in outputs}
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(x.node for x in node.reads)
-    return [node for node in nodes if node in needed]
-
-
-def _node_proto(node: Node, inner_names: dict[Tensor, str]) -> onnx.NodeProto:
-    attributes = {
-        key: _graph_proto(value, inner_names) if isinstance(value, Subgraph) else value
-        for key, value in node.attributes.items()
-    }
-    return helper.make_node(
-        node.op_type,
-        ["" if x is None else inner_names.get(x, x.name) for x in node.inputs],
-        [x.name for x in node.outputs],
-        name=node.name,
-        doc_string=node.layer,
-        domain=MARKER_DOMAIN if node.op_type == MARKER_OP else None,
-        **attributes,
-    )
-
-
-def _graph_proto(block: Subgraph, outer_names: dict[Tensor, str]) -> onnx.GraphProto:
-    names = {x: f"{block.name}/{index}" for index, x in enumerate(block.captured)}
-    nodes = [
-        helper.make_node("Identity", [outer_names.get(x, x.name)], [name], doc_string=CAPTURE)
-        for x, name in names.items()
-    ]
-    nodes += [_node_proto(node, names) for node in block.nodes]
-    # A loop's state may change its size from turn to turn.
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(
-                x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape(x)
-            )
-            for x in tensors
-        ]
-        for tensors, shape in (
-            (block.inputs, lambda x: [None] * x.rank),
-            (block.outputs, lambda x: None),
-        )
-    )
-    return helper.make_graph(nodes, block.name, inputs, outputs)
-
-
-def _value_info(x: Tensor) -> onnx.ValueInfoProto:
+def _with_named_sizes(x: Tensor) -> ir.Value:
     # A shared name would promise that two sizes are equal, which nothing here has checked.
-    shape = [f"{x.name}_dim{axis}" if size is None else size for axis, size in enumerate(x.shape)]
-    return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+    name = x.value.name
+    return x.typed([f"{name}_dim{i}" if size is None else size for i, size in enumerate(x.shape)])

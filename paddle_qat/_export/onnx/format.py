@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from numpy import ndarray
-from onnx import TensorProto, helper
 
 from ..._checks import first_few
 from ..._config.targets import ONNX_RUNTIME, Target
@@ -18,44 +17,26 @@ from ..capture import Captured
 from ..emitters import MarkedEmitter, WeightMark
 from ..formats import Format, Kernels, Probes
 from ..lowering import Probe
-from . import convert
+from . import convert, files
 from .conversions import count_conversions
-from .converter import IR_VERSION, OPSET
 from .editing import with_outputs
+from .graph import IR_VERSION, OPSET
 from .opsets import lower_opset
 from .qdq import insert_qdq
 from .saturation import make_unsigned, saturating_weights, with_exact_sums
 from .weights import Storage
 
 
-def _session(
-    model: str | bytes, optimized: Path | None = None, fuses: bool = True
-) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    if not fuses:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if optimized is not None:
-        options.optimized_model_filepath = str(optimized)
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
 @functools.cache
 def _can_unpack() -> bool:
-    packed = helper.make_tensor("packed", TensorProto.INT4, [2], [1, 2])
-    cast = helper.make_node("Cast", ["packed"], ["y"], to=TensorProto.INT8)
-    y = helper.make_tensor_value_info("y", TensorProto.INT8, [2])
-    graph, opset = (
-        helper.make_graph([cast], "probe", [], [y], [packed]),
-        helper.make_opsetid("", OPSET),
+    packed = ir.val("packed", const_value=ir.Tensor(np.ones(2, np.int8), ir.DataType.INT4))
+    y = ir.val("y", ir.DataType.INT8, [2])
+    cast = ir.node("Cast", [packed], {"to": int(ir.DataType.INT8)}, outputs=[y])
+    graph = ir.Graph(
+        [], [y], nodes=[cast], initializers=[packed], opset_imports={"": OPSET}, name="probe"
     )
     try:
-        _session(
-            helper.make_model(
-                graph, opset_imports=[opset], ir_version=IR_VERSION
-            ).SerializeToString()
-        )
+        files.run(ir.Model(graph, ir_version=IR_VERSION), {})
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
         return False
     return True
@@ -89,9 +70,10 @@ class OnnxFormat(Format):
         self._path, self._input_names = path, captured.input_names
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
-        path.write_bytes(with_outputs(self._graph.model).SerializeToString())
+        self._shipped = with_outputs(self._graph.model, self._graph.outputs)
+        written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
-        return [path]
+        return written
 
     def _mind_saturation(self, sum_bits: int, feeds: list[ndarray]) -> None:
         graph = self._graph
@@ -108,38 +90,33 @@ class OnnxFormat(Format):
                 "right there too."
             )
 
-    def _run(self, model: onnx.ModelProto, names: Any, feeds: list[ndarray]) -> list[ndarray]:
+    def _run(self, model: ir.Model, feeds: list[ndarray]) -> dict[str, ndarray]:
         """With exact sums, so that all processors give one verdict."""
         is_own = self._target is ONNX_RUNTIME
         if is_own and self._target.pair_sum_bits:
             model = with_exact_sums(model, self._target.pair_sum_bits)
-        session = _session(model.SerializeToString(), fuses=is_own)
-        return list(session.run(names, dict(zip(self._input_names, feeds))))
+        return files.run(model, dict(zip(self._input_names, feeds)), self._path.parent, is_own)
 
     def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
-        return self._run(with_outputs(self._graph.model, names), names, feeds)
+        found = self._run(with_outputs(self._graph.model, names), feeds)
+        return [found[name] for name in names]
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return self._run(onnx.load(self._path, format="protobuf"), None, feeds)
+        return list(self._run(ir.load(self._path, "protobuf"), feeds).values())
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes
     ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
-        graph, tensors = self._graph.model.graph, self._graph.tensors
-        made = {name for node in graph.node for name in node.output}
-        wanted = {
-            key: tensors[mark] for key, (mark, _) in probes.items() if tensors.get(mark) in made
-        }
-        outputs = [output.name for output in graph.output]
+        outputs, tensors = self._graph.outputs, self._graph.tensors
+        wanted = {key: tensors[mark] for key, (mark, _) in probes.items() if mark in tensors}
         results = self._read([*outputs, *wanted.values()], feeds)
         return results[: len(outputs)], dict(zip(wanted, results[len(outputs) :]))
 
     def kernels(self) -> Kernels:
         """Read from the graph that the runtime makes of the file."""
-        optimized, weights = self._path.with_name("optimized"), self._graph.weights
-        optimized.mkdir(exist_ok=True)
-        _session(str(self._path), optimized / "model.onnx")
-        graph = onnx.load(optimized / "model.onnx").graph
-        kernels = [node for node in graph.node if node.op_type in self._target.integer_kernels]
-        layers = {weights[name] for node in kernels for name in node.input if name in weights}
-        return Kernels(layers, count_conversions(graph))
+        graph, weights = files.optimized_graph(self._path), self._graph.weights
+        kernels = (n for n in graph.all_nodes() if n.op_type in self._target.integer_kernels)
+        read = (value.name for node in kernels for value in node.inputs if value is not None)
+        return Kernels(
+            {weights[name] for name in read if name in weights}, count_conversions(graph)
+        )

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Union
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import DTypeLike
-from onnx import helper
 
 from ..capture import Names
 from .registry import Unsupported
 
+OPSET = 21
+IR_VERSION = 10
 MARKER_DOMAIN = "paddle_qat"
 MARKER_OP = "Marker"
-CAPTURE = "capture"
-"""Labels the Identity nodes through which a subgraph reads all that it takes from outside."""
 
 _RESULT_DTYPES = {
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), "bool"),
@@ -29,14 +30,14 @@ _FOLDED_SIZE = 8
 
 @dataclass(eq=False)
 class Tensor:
-    """An edge of the graph. Operands have a ``shape``, with None for a dynamic dimension."""
+    """A value, and what converters know of it. In ``shape``, None is a dynamic dimension."""
 
-    name: str
+    value: ir.Value
     dtype: np.dtype
     shape: tuple[int | None, ...] = ()
-    # The data of a constant or a parameter, or else the node that computes this tensor.
+    # The data of a constant or a parameter, or else what this tensor is computed from.
     data: np.ndarray | None = None
-    node: Node | None = None
+    operands: Sequence[Any] = ()
     # How many Paddle ops read it.
     readers: int = 0
     # Known for a vector of sizes: its entries. Known for an entry: whose size it is, on which axis.
@@ -52,42 +53,16 @@ class Tensor:
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
-    def made_by(self, op_type: str) -> Node | None:
-        return self.node if self.node is not None and self.node.op_type == op_type else None
-
-
-@dataclass(eq=False)
-class Node:
-    name: str
-    op_type: str
-    layer: str
-    inputs: list[Tensor | None]
-    attributes: dict[str, Any]
-    outputs: list[Tensor] = field(default_factory=list)
-
     @property
-    def reads(self) -> list[Tensor]:
-        """Its inputs, and what its branches or body take from outside."""
-        blocks = (value for value in self.attributes.values() if isinstance(value, Subgraph))
-        return [*filter(None, self.inputs), *(x for block in blocks for x in block.captured)]
+    def op_type(self) -> str | None:
+        node = self.value.producer()
+        return None if node is None else node.op_type
 
-    def input(self, index: int) -> Tensor:
-        tensor = self.inputs[index]
-        assert tensor is not None
-        return tensor
-
-
-@dataclass
-class Subgraph:
-    name: str
-    inputs: list[Tensor]
-    nodes: list[Node]
-    outputs: list[Tensor]
-
-    @property
-    def captured(self) -> list[Tensor]:
-        own = {*self.inputs, *(y for node in self.nodes for y in node.outputs)}
-        return list(dict.fromkeys(x for node in self.nodes for x in node.reads if x not in own))
+    def typed(self, shape: Sequence[Any] | None) -> ir.Value:
+        """The value with its type declared, as inputs and outputs need it."""
+        self.value.dtype = ir.DataType.from_numpy(self.dtype)
+        self.value.shape = None if shape is None else ir.Shape(shape)
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -113,7 +88,9 @@ class Graph:
     """Collects nodes. ``layer``, ``op`` and ``result_*`` describe the op being converted."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.root = self._block = ir.Graph(
+            [], [], nodes=[], opset_imports={"": OPSET}, name="model"
+        )
         self.names = Names()
         self.layer = ""
         self.op = ""
@@ -122,6 +99,15 @@ class Graph:
         self.used_results = 0
         """How many of the op's leading results it takes to cover all that are read."""
         self._small_constants: dict[tuple[Any, ...], Tensor] = {}
+
+    @contextmanager
+    def subgraph(self) -> Iterator[ir.Graph]:
+        """Nodes go into a branch or a loop's body meanwhile."""
+        outer, self._block = self._block, ir.Graph([], [], nodes=[], name=self.names.claim("block"))
+        try:
+            yield self._block
+        finally:
+            self._block = outer
 
     def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Tensor:
         """Add a node. A number takes the dtype of the tensors beside it; a list is int64."""
@@ -132,13 +118,17 @@ class Graph:
         dtype = next((x.dtype for x in typed if isinstance(x, Tensor)), np.dtype("int64"))
         tensors = [self._as_input(x, dtype) for x in inputs]
         name = self.names.claim(f"{self.layer}/{op_type}")
-        node = Node(name, op_type, self.layer, tensors, attributes)
-        dtype = np.dtype(_RESULT_DTYPES.get(op_type, dtype))
-        node.outputs = [
-            Tensor(self.names.claim(f"{name}:{index}"), dtype, node=node) for index in range(count)
-        ]
-        self.nodes.append(node)
-        return node.outputs
+        node = ir.node(
+            op_type,
+            [None if x is None else x.value for x in tensors],
+            attributes,
+            domain=MARKER_DOMAIN if op_type == MARKER_OP else "",
+            outputs=[ir.val(self.names.claim(f"{name}:{index}")) for index in range(count)],
+            graph=self._block,
+            name=name,
+        )
+        node.meta["dtype"] = dtype = np.dtype(_RESULT_DTYPES.get(op_type, dtype))
+        return [Tensor(value, dtype, operands=tensors) for value in node.outputs]
 
     def _as_input(self, item: Any, dtype: np.dtype) -> Tensor | None:
         if item is None or isinstance(item, Tensor):
@@ -153,10 +143,15 @@ class Graph:
         key = (array.dtype, array.shape, array.tobytes())
         if key in self._small_constants:
             return self._small_constants[key]
-        tensor = Tensor(self.names.claim("constant"), array.dtype, array.shape, array)
+        tensor = self.stored("constant", array)
         if array.size <= _FOLDED_SIZE:
             self._small_constants[key] = tensor
         return tensor
+
+    def stored(self, name: str, array: np.ndarray) -> Tensor:
+        value = ir.Value(name=self.names.claim(name), const_value=ir.tensor(array))
+        self.root.register_initializer(value)
+        return Tensor(value, array.dtype, array.shape, array)
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)
@@ -164,7 +159,7 @@ class Graph:
             return x
         if x.data is not None and x.data.size <= _FOLDED_SIZE:
             return self.constant(x.data, dtype)
-        result = self.emit("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+        result = self.emit("Cast", x, to=int(ir.DataType.from_numpy(dtype)))
         result.dtype, result.shape = dtype, x.shape
         if dtype in (np.int32, np.int64):
             result.entries, result.size_of = x.entries, x.size_of

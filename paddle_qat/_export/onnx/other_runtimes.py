@@ -38,7 +38,7 @@ class OpenVinoFormat(OnnxFormat):
 class TensorRTFormat(OnnxFormat):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         files = super().write(captured, path, feeds)
-        check_tensorrt_rules(self._graph.model)
+        check_tensorrt_rules(self._shipped)
         self.remark = (
             "The file keeps TensorRT's rules, and was run in ONNX Runtime, not in TensorRT. "
             f"Build it with: trtexec --onnx={path.name} --stronglyTyped"

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy import ndarray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from .editing import array_of, attributes_of, made_by, operand
 
 _POSITIONS = 512
 _WEIGHTS_TRIED = 1 << 19
@@ -28,13 +29,14 @@ class _Product(NamedTuple):
     weight: str
     rows: ndarray
     """``[groups, outputs, taps, channels]``: the last two in the order of the kernel's sum."""
-    input: str
+    input: str | None
+    """None inside a branch or a loop, where it cannot be looked at."""
     channel_axis: int
     zero_point: int
 
 
 def saturating_weights(
-    model: onnx.ModelProto,
+    model: ir.Model,
     sum_bits: int,
     run: Callable[[list[str]], list[ndarray]],
     pairs_channels: bool = False,
@@ -44,9 +46,13 @@ def saturating_weights(
     Those inputs may be noise that leaves deep layers quiet, so made-up ones are tried as well.
     """
     products, random = _risky_products(model, sum_bits), np.random.default_rng(0)
-    inputs = run([product.input for product in products]) if products else []
-    found = []
-    for product, x in zip(products, inputs):
+    names = [product.input for product in products if product.input]
+    inputs, found = dict(zip(names, run(names) if names else ())), []
+    for product in products:
+        if product.input is None:
+            found.append(product.weight)
+            continue
+        x = inputs[product.input]
         x = np.moveaxis(x, product.channel_axis, -1).reshape(-1, x.shape[product.channel_axis])
         seen = x[random.permutation(len(x))[:_POSITIONS]]
         made_up = _made_up(product.zero_point, x.shape[1], random)
@@ -59,13 +65,13 @@ def saturating_weights(
     return list(dict.fromkeys(found))
 
 
-def with_exact_sums(model: onnx.ModelProto, sum_bits: int) -> onnx.ModelProto:
+def with_exact_sums(model: ir.Model, sum_bits: int) -> ir.Model:
     """The model as VNNI computes it, on any processor. It is changed in place."""
     make_unsigned(model, [product.weight for product in _risky_products(model, sum_bits)])
     return model
 
 
-def _risky_products(model: onnx.ModelProto, sum_bits: int) -> list[_Product]:
+def _risky_products(model: ir.Model, sum_bits: int) -> list[_Product]:
     largest = (2 ** (sum_bits - 1) - 1) // 255
     return [p for p in _products(model) if np.abs(np.add(*_pairs(p.rows))).max(initial=0) > largest]
 
@@ -75,38 +81,34 @@ def _pairs(rows: ndarray) -> tuple[ndarray, ndarray]:
     return weights[:, 0 : weights.shape[1] - 1 : 2], weights[:, 1::2]
 
 
-def make_unsigned(model: onnx.ModelProto, names: list[str]) -> None:
-    weights = set(names)
-    readers = (node for node in model.graph.node if node.input and node.input[0] in weights)
-    dequantizers = [node for node in readers if node.op_type == "DequantizeLinear"]
-    changed = {*weights, *(node.input[2] for node in dequantizers)}
-    for tensor in model.graph.initializer:
-        if tensor.name in changed:
-            moved = numpy_helper.to_array(tensor).astype(np.int16) + 128
-            tensor.CopyFrom(numpy_helper.from_array(moved.astype(np.uint8), tensor.name))
+def make_unsigned(model: ir.Model, names: list[str]) -> None:
+    for name in dict.fromkeys(names):
+        weight = model.graph.initializers[name]
+        readers = (node for node in weight.consumers() if node.op_type == "DequantizeLinear")
+        for value in (weight, *(operand(node, 2) for node in readers)):
+            moved = np.asarray(value.const_value).astype(np.int16) + 128
+            value.const_value, value.type = ir.tensor(moved.astype(np.uint8)), None
 
 
-def _products(model: onnx.ModelProto) -> Iterator[_Product]:
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    sources = {n.output[0]: n for n in model.graph.node if n.op_type == "DequantizeLinear"}
-    for node in model.graph.node:
+def _products(model: ir.Model) -> Iterator[_Product]:
+    for node in model.graph.all_nodes():
         if node.op_type not in ("Conv", "Gemm", "MatMul"):
             continue
-        x, weight = (sources.get(name) for name in node.input[:2])
-        stored = weight and constants.get(weight.input[0])
-        if x is None or stored is None or stored.data_type != TensorProto.INT8:
+        x, weight = (made_by(value, "DequantizeLinear") for value in node.inputs[:2])
+        levels = array_of(operand(weight)) if weight else None
+        if x is None or weight is None or levels is None or levels.dtype != np.int8:
             continue
-        zero_point = numpy_helper.to_array(constants[x.input[2]])
-        rows = _rows(node, numpy_helper.to_array(stored))
+        zero_point, rows = np.asarray(operand(x, 2).const_value), _rows(node, levels)
         # A depthwise kernel widens each product first.
         is_depthwise = len(rows) > 1 and rows.shape[1] == rows.shape[3] == 1
         if zero_point.dtype == np.uint8 and not is_depthwise:
+            source = operand(x).name if x.graph is model.graph else None
             axis = 1 if node.op_type == "Conv" else -1
-            yield _Product(stored.name, rows, x.input[0], axis, int(zero_point))
+            yield _Product(str(operand(weight).name), rows, source, axis, int(zero_point))
 
 
-def _rows(node: NodeProto, weight: ndarray) -> ndarray:
-    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+def _rows(node: ir.Node, weight: ndarray) -> ndarray:
+    attributes = attributes_of(node)
     if node.op_type != "Conv":
         return (weight if attributes.get("transB") else weight.T)[None, :, None, :]
     groups = attributes.get("group", 1)

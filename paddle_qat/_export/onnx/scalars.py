@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import NodeProto, helper
+import onnx_ir as ir
 
-from .editing import Editor
+from .editing import Editor, array_of, attributes_of, is_private, made_by, operand
 
 _RELABEL_SLACK = 0.01
 """In steps. Float32 scales are this far from their exact ratio at most."""
 
 
-def scalar_affine(editor: Editor, node: NodeProto) -> tuple[str, float, float] | None:
+def scalar_affine(node: ir.Node) -> tuple[ir.Value, float, float] | None:
     """The tensor ``x`` and the two numbers, if the node computes ``gain * x + shift``."""
     if node.op_type not in ("Add", "Div", "Mul", "Sub"):
         return None
-    values = [editor.value(name) for name in node.input]
+    values = [array_of(value) for value in node.inputs]
     index = int(values[0] is not None)
     constant = values[1 - index]
     if constant is None or constant.shape != () or constant.dtype != np.float32:
@@ -29,31 +29,29 @@ def scalar_affine(editor: Editor, node: NodeProto) -> tuple[str, float, float] |
         "Mul": (number, 0.0),
         "Sub": (-1.0, number) if index else (1.0, -number),
     }[node.op_type]
-    return node.input[index], gain, shift
+    return operand(node, index), gain, shift
 
 
-def expand_hard_sigmoid(editor: Editor, node: NodeProto) -> None:
+def expand_hard_sigmoid(editor: Editor, node: ir.Node) -> None:
     """As a scale, a shift and a clip, it becomes one saturating integer addition."""
-    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    attributes = attributes_of(node)
     slope, offset, zero, one = (
-        editor.constant(f"{node.doc_string}.gate", np.array(number, np.float32))
+        editor.constant(node, "gate", np.array(number, np.float32))
         for number in (attributes["alpha"], attributes["beta"], 0, 1)
     )
-    scaled = editor.add("Mul", [node.input[0], slope], node).output[0]
-    shifted = editor.add("Add", [scaled, offset], node).output[0]
-    editor.replace(node, editor.add("Clip", [shifted, zero, one], node))
+    scaled = editor.add("Mul", [operand(node), slope], node)
+    editor.change(node, "Clip", [editor.add("Add", [scaled, offset], node), zero, one])
 
 
-def keep_on_integers(editor: Editor, quantize: NodeProto) -> None:
+def keep_on_integers(editor: Editor, quantize: ir.Node) -> None:
     """Rewrite the scalar arithmetic, if any, between a DequantizeLinear and this node."""
-    name, gain, shift = quantize.input[0], 1.0, 0.0
-    while (node := editor.producers.get(name)) and editor.is_private(name):
-        if (affine := scalar_affine(editor, node)) is None:
-            break
-        name, gain, shift = affine[0], gain * affine[1], gain * affine[2] + shift
-    if node is None or node.op_type != "DequantizeLinear" or name == quantize.input[0]:
+    x, gain, shift = operand(quantize), 1.0, 0.0
+    while (node := x.producer()) and is_private(x) and (affine := scalar_affine(node)):
+        x, gain, shift = affine[0], gain * affine[1], gain * affine[2] + shift
+    source = made_by(x, "DequantizeLinear")
+    if source is None or x is operand(quantize):
         return
-    parameters = [editor.value(each) for each in (*node.input[1:], *quantize.input[1:])]
+    parameters = [array_of(each) for each in (*source.inputs[1:], *quantize.inputs[1:])]
     values = [value for value in parameters if value is not None and value.shape == ()]
     if [value.dtype for value in values] != [np.float32, np.uint8] * 2:
         return
@@ -61,20 +59,19 @@ def keep_on_integers(editor: Editor, quantize: NodeProto) -> None:
     ends = np.array([0, 255])
     new_ends = (gain * scale * (ends - zero_point) + shift) / new_scale + new_zero_point
     if np.abs(new_ends - ends).max() < _RELABEL_SLACK:  # The integers stay as they are.
-        editor.redirect(quantize.output[0], node.input[0], editor.readers(quantize.output[0]))
+        quantize.outputs[0].replace_all_uses_with(operand(source))
         return
 
-    def dequantized(integers: str, step: float, zero: int) -> str:
-        names = [
-            editor.constant(f"{quantize.doc_string}.scale", np.array(step, np.float32)),
-            editor.constant(f"{quantize.doc_string}.zero_point", np.array(zero, np.uint8)),
+    def dequantized(integers: ir.Value, step: float, zero: int) -> ir.Value:
+        grid = [
+            editor.constant(quantize, "scale", np.array(step, np.float32)),
+            editor.constant(quantize, "zero_point", np.array(zero, np.uint8)),
         ]
-        return str(editor.add("DequantizeLinear", [integers, *names], quantize).output[0])
+        return editor.add("DequantizeLinear", [integers, *grid], quantize)
 
-    level = editor.constant(f"{quantize.doc_string}.shift", np.array(1 + np.sign(shift), np.uint8))
+    level = editor.constant(quantize, "shift", np.array(1 + np.sign(shift), np.uint8))
     operands = [
-        dequantized(node.input[0], gain * scale, zero_point),
+        dequantized(operand(source), gain * scale, zero_point),
         dequantized(level, abs(shift) or new_scale, 1),
     ]
-    total = editor.add("Add", operands, quantize).output[0]
-    editor.set_inputs(quantize, [total, *quantize.input[1:]])
+    quantize.replace_input_with(0, editor.add("Add", operands, quantize))

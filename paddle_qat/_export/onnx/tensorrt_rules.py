@@ -9,18 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-import onnx
-from onnx import NodeProto, helper, numpy_helper
+import onnx_ir as ir
 
 from .converter import UnsupportedOpsError
-from .editing import all_nodes, layer_of
+from .editing import array_of, layer_of, made_by, operand
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _NOT_PARSED = ("Col2Im", "Compress")
 _BYTES_OR_LESS = ("int4", "int8", "uint4", "uint8")
 
 
-def check_tensorrt_rules(model: onnx.ModelProto) -> None:
+def check_tensorrt_rules(model: ir.Model) -> None:
     problems: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node, rule in broken_rules(model):
         problems[node.op_type, rule].append(layer_of(node))
@@ -32,33 +31,38 @@ def check_tensorrt_rules(model: onnx.ModelProto) -> None:
         )
 
 
-def broken_rules(model: onnx.ModelProto) -> Iterator[tuple[NodeProto, str]]:
-    constants = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
-    nodes = list(all_nodes(model.graph))
-    makers = {name: node for node in nodes for name in node.output}
-    integers = {name for name, array in constants.items() if array.dtype.name in _BYTES_OR_LESS}
-    integers |= {node.output[0] for node in nodes if node.op_type == "QuantizeLinear"}
-    for node in nodes:
+def broken_rules(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    for node in model.graph.all_nodes():
         if node.op_type in _PAIR:
-            yield from ((node, rule) for rule in _pair_faults(node, constants))
-        elif not integers.isdisjoint(node.input):
+            yield from ((node, rule) for rule in _pair_faults(node))
+        elif any(map(_is_quantized, node.inputs)):
             yield node, "only DequantizeLinear may read quantized integers"
         if node.op_type in _NOT_PARSED:
             yield node, "its parser lacks this op"
-        if node.op_type == "MaxPool" and len(node.output) > 1:
+        if node.op_type == "MaxPool" and len(node.outputs) > 1:
             yield node, "it gives no indices"
-        weight = makers.get(node.input[1]) if len(node.input) > 1 else None
-        if weight is not None and weight.op_type == "DequantizeLinear":
-            axis, scale = _output_axis(node), constants.get(weight.input[1], np.zeros(()))
-            if axis is not None and scale.size > 1 and _attribute(weight, "axis", 1) != axis:
+        axis = _output_axis(node)
+        if axis is not None and (weight := made_by(node.inputs[1], "DequantizeLinear")):
+            scale = array_of(weight.inputs[1])
+            if (
+                scale is not None
+                and scale.size > 1
+                and weight.attributes.get_int("axis", 1) != axis
+            ):
                 yield node, "a weight's scales must run over the output channels"
 
 
-def _pair_faults(node: NodeProto, constants: dict[str, np.ndarray]) -> Iterator[str]:
-    scale, zero_point = (constants.get(name) for name in [*node.input[1:], ""][:2])
+def _is_quantized(value: ir.Value | None) -> bool:
+    stored = array_of(value)
+    is_small = stored is not None and stored.dtype.name in _BYTES_OR_LESS
+    return is_small or made_by(value, "QuantizeLinear") is not None
+
+
+def _pair_faults(node: ir.Node) -> Iterator[str]:
+    scale, zero_point = map(array_of, [*node.inputs[1:], None][:2])
     if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
         yield "its scale must be a positive constant"
-    elif scale.size > 1 and node.input[0] not in constants:
+    elif scale.size > 1 and not operand(node).is_initializer():
         yield "an activation has one scale"
     if zero_point is None or zero_point.dtype != np.int8:
         yield "its integers must be int8"
@@ -66,10 +70,6 @@ def _pair_faults(node: NodeProto, constants: dict[str, np.ndarray]) -> Iterator[
         yield "its zero point must be 0"
 
 
-def _output_axis(node: NodeProto) -> int | None:
-    axes = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - _attribute(node, "transB", 0), "MatMul": 1}
-    return axes.get(node.op_type)
-
-
-def _attribute(node: NodeProto, name: str, default: int) -> int:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+def _output_axis(node: ir.Node) -> int | None:
+    transposed = node.attributes.get_int("transB", 0)
+    return {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - transposed, "MatMul": 1}.get(node.op_type)

@@ -45,8 +45,8 @@ class _Convolution:
         g, x, weight = self.g, self.x, self.weight
         per_axis["kernel_shape"] = self.kernel
         unit = None if crop_to else self._unit_axis(pads, per_axis)
-        if unit is not None and x.node and weight.node:
-            x, weight = x.node.input(0), weight.node.input(0)
+        if unit is not None and x.operands and weight.operands:
+            x, weight = x.operands[0], weight.operands[0]
             per_axis = {name: [values[1 - unit]] for name, values in per_axis.items()}
             pads = pads and [pads[1 - unit]]
         x = g.to_channels_first(x, self.data_format)
@@ -79,8 +79,8 @@ class _Convolution:
 
 
 def _added_axis(x: Tensor) -> int | None:
-    node = x.made_by("Unsqueeze")
-    axes = node.input(1).data if node and node.input(0).rank == x.rank - 1 else None
+    is_lifted = x.op_type == "Unsqueeze" and x.operands[0].rank == x.rank - 1
+    axes = x.operands[1].data if is_lifted else None
     return None if axes is None else axes.item() % x.rank
 
 

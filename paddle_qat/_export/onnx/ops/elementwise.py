@@ -65,8 +65,8 @@ def _as_bias(addend: Tensor, product: Tensor, axis: int) -> Tensor | None:
     wanted = tuple(channels if index == axis else 1 for index in range(product.rank))
     if channels is None or (1,) * (product.rank - addend.rank) + addend.shape != wanted:
         return None
-    if reshape := addend.made_by("Reshape"):
-        addend = reshape.input(0)
+    if addend.op_type == "Reshape":
+        addend = addend.operands[0]
     return addend if addend.shape == (channels,) and addend.dtype == product.dtype else None
 
 

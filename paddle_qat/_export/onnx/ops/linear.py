@@ -28,12 +28,9 @@ def matmul(
 
 
 def _are_quantized(x: Tensor, weight: Tensor) -> bool:
-    while x.node is not None and x.node.op_type in onnx_types(*KEEPS_GRID):
-        x = x.node.input(0)
-    is_on_grid = (
-        x.node is not None and x.node.op_type == MARKER_OP and x.node.input(0).made_by(MARKER_OP)
-    )
-    return bool(is_on_grid and weight.made_by(MARKER_OP))
+    while x.op_type in onnx_types(*KEEPS_GRID):
+        x = x.operands[0]
+    return x.op_type == weight.op_type == MARKER_OP and x.operands[0].op_type == MARKER_OP
 
 
 def _by_rows(g: Graph, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -85,8 +85,8 @@ def squeeze(g: Graph, x: Tensor, axis: Ints) -> Tensor:
     axes = sorted(axes + [entry for entry in listed if x.shape[entry] is None])
     require(listed or None not in x.shape, "dynamic sizes and no axis; name the axes to squeeze")
     require(x.rank - len(axes) == g.result_rank, "an axis of dynamic size")
-    if (node := x.made_by("Unsqueeze")) and g.entries(node.input(1)) == axes:
-        return node.input(0)
+    if x.op_type == "Unsqueeze" and g.entries(x.operands[1]) == axes:
+        return x.operands[0]
     return g.emit("Squeeze", x, axes) if axes else x
 
 
@@ -183,10 +183,9 @@ def pad3d(
     first = 1 if channels_last(data_format) else 2
     pads = dict(enumerate([(front, back), (top, bottom), (left, right)], start=first))
     # Paddle lifts 1-D and 2-D inputs to 3-D; padding them as they were lets runtimes fuse the Pad.
-    node = x.made_by("Unsqueeze")
-    added = g.known_ints(node.input(1), "the axes") if node else []
-    if node and all(pads.get(axis) == (0, 0) for axis in added):
-        x = node.input(0)
+    added = g.known_ints(x.operands[1], "the axes") if x.op_type == "Unsqueeze" else []
+    if added and all(pads.get(axis) == (0, 0) for axis in added):
+        x = x.operands[0]
     else:
         added = []
     kept = [pads.get(axis, (0, 0)) for axis in range(5) if axis not in added]

@@ -1,0 +1,66 @@
+"""ONNX files on disk and in ONNX Runtime, whatever their size."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+from numpy import ndarray
+from onnxruntime import GraphOptimizationLevel
+
+# Protobuf holds 2 GiB, of which the nodes need some.
+_MOST_BYTES_INSIDE = 2_000_000_000
+_LEAST_BYTES_APART = 1024
+
+
+def save(model: ir.Model, path: Path) -> list[Path]:
+    """The file and, if the weights do not fit it, a second one with those."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _MOST_BYTES_INSIDE:
+        ir.save(model, path, "protobuf")
+        return [path]
+    data = path.with_name(f"{path.name}.data")
+    ir.save(model, path, "protobuf", data.name, _LEAST_BYTES_APART)
+    return [path, data]
+
+
+def run(
+    model: ir.Model, feeds: dict[str, ndarray], folder: Path | None = None, fuses: bool = True
+) -> dict[str, ndarray]:
+    """The outputs by name. ``folder`` is where there is room for a copy."""
+    options = _options(None if fuses else GraphOptimizationLevel.ORT_DISABLE_ALL)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        return _outputs(save(model, Path(scratch, "model.onnx"))[0], options, feeds)
+
+
+def optimized_graph(path: Path) -> ir.Graph:
+    """What the runtime makes of the file. Its large constants cannot be read."""
+    options = _options(GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", "data"
+    )
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        options.optimized_model_filepath = str(Path(scratch, "model.onnx"))
+        _session(path, options)
+        return ir.load(options.optimized_model_filepath).graph
+
+
+def _options(level: GraphOptimizationLevel | None) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if level is not None:
+        options.graph_optimization_level = level
+    return options
+
+
+def _session(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def _outputs(
+    path: Path, options: onnxruntime.SessionOptions, feeds: dict[str, ndarray]
+) -> dict[str, ndarray]:
+    session = _session(path, options)
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
