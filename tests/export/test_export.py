@@ -416,7 +416,7 @@ def test_a_failure_between_two_files_leaves_the_earlier_export_whole(tmp_path, m
 
 def test_a_missing_extra_names_its_install_command(onnx_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ImportError, match="pip install onnx onnxruntime"):
+    with pytest.raises(ImportError, match="pip install onnx onnx_ir onnxruntime"):
         paddle_qat.export(mlp(), onnx_path, [InputSpec([1, 6])])
 
 
