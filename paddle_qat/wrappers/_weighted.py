@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -26,23 +25,17 @@ from .._runtime.affine import Affines, round_bias
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.ports import Ports
 from .._runtime.site import Site, SiteBuilder, folded, site_key
-from ..quantizers import IntGrid, Quantizer
-from ..quantizers._formats import BoundedGrid
+from ..quantizers import Quantizer
 from ._base import Wrapper
 from ._batch_norm import Fold, Handover
+from ._fingerprint import Fingerprint
 from ._merged import MergedConv2D
-
-_SETTING_TYPES = (numbers.Number, str, tuple, type(None), IntGrid, BoundedGrid)
 
 
 def _is_integer(quantizer: nn.Layer) -> bool:
     return (
         isinstance(quantizer, Quantizer) and quantizer.is_affine and not quantizer.grid.half_steps
     )
-
-
-def _settings_of(layer: nn.Layer) -> list[Any]:
-    return [item for item in vars(layer).items() if isinstance(item[1], _SETTING_TYPES)]
 
 
 class Weights(NamedTuple):
@@ -66,6 +59,20 @@ class Weights(NamedTuple):
         divided = self.quantized / plain.where(is_zero, 1.0, self.factor)
         whole = divided + folded(self.prepared, is_zero.astype(self.factor.dtype))
         return whole.astype(self.prepared.dtype)
+
+
+class Operands(NamedTuple):
+    """All that a call works out before it reads its input."""
+
+    weights: Weights
+    shadows: dict[str, Tensor]
+    """The weight to compute with and, if it is not the layer's own, the bias."""
+    input_shift: Tensor | None
+    """The padding is a level of the input's grid, which misses zero by this much."""
+    bias_rounding: Tensor | None
+    """What rounding adds to the folded bias."""
+    chain_bias: tuple[Tensor, Tensor, int] | None
+    """For the chain behind the layer, which rounds the bias itself."""
 
 
 class WeightedWrapper(Wrapper):
@@ -240,23 +247,14 @@ class WeightedWrapper(Wrapper):
             weight = None if self._is_aqt_mode() else site.try_fused(self.weight)
             if weight is not None:
                 return self._compute_and_release(weight, args, kwargs)
-        weights, weight, bias_rounding = self._cached(site, self._operands)
-        inputs, additions = (
-            (args, kwargs),
-            [bias_rounding] if fold is None and bias_rounding is not None else [],
-        )
-        if affines is not None and affines.moves_zero_point:
-            # The padding is a level of the input's grid, which misses zero by this much.
-            x, residue = first_argument(args, kwargs), self._shift_in_bias()
-            inputs = (x - residue.astype(x.dtype),), {}
-            additions.append(self._response(weight, residue))
-        if self._corrects_bias():
-            additions.append(self._bias_correction(weights))
-        operands = {"weight": weight}
-        for addition in additions:
-            bias, addition = operands.get("bias", self.bias), addition.astype(weight.dtype)
-            operands["bias"] = addition if bias is None else bias + addition
-        y, float_y = self._float_forward(operands, *inputs), None
+        weights, shadows, shift, bias_rounding, chain_bias = self._cached(site, self._operands)
+        inputs = args, kwargs
+        if shift is not None:
+            x = first_argument(args, kwargs)
+            inputs = (x - shift.astype(x.dtype),), {}
+        if affines is not None and affines.after is not None:
+            affines.after.bias = chain_bias
+        y, float_y = self._float_forward(shadows, *inputs), None
         if fold is None:
             return y
         if not fold.commutes and fold.norm._takes_float_statistics():
@@ -285,18 +283,27 @@ class WeightedWrapper(Wrapper):
         return self._is_stock() and self._stock in (nn.Linear, nn.Conv2D, nn.Conv2DTranspose)
 
     @exact
-    def _operands(self, site: Site) -> tuple[Weights, Tensor, Tensor | None]:
-        """The weights, the one to compute with, and what rounding adds to the folded bias."""
-        weights = self._weights(site)
-        bias, after, bias_rounding = None, self._affines.after, None
-        if not self.training and self._rounds_bias:
-            bias = self._folded_bias(weights)
+    def _operands(self, site: Site) -> Operands:
+        weights, affines = self._weights(site), self._affines
+        weight, additions = weights.unfolded, []
+        shift = bias_rounding = chain_bias = None
+        bias = self._folded_bias(weights) if self._rounds_bias and not self.training else None
         step = None if bias is None else self._bias_step(weights)
-        if after is not None:
-            after.bias = None if step is None else (bias, step, self._output_axis())
+        if step is not None and affines.after is not None:
+            chain_bias = bias, step, self._output_axis()
         elif step is not None:
             bias_rounding = plain.detached(round_bias(bias, step) - bias)
-        return weights, weights.unfolded, bias_rounding
+            additions += [bias_rounding] if self._fold is None else []
+        if affines.moves_zero_point:
+            shift = self._shift_in_bias()
+            additions.append(self._response(weight, shift))
+        if self._corrects_bias():
+            additions.append(self._bias_correction(weights))
+        shadows = {"weight": weight}
+        for addition in additions:
+            bias, addition = shadows.get("bias", self.bias), addition.astype(weight.dtype)
+            shadows["bias"] = addition if bias is None else bias + addition
+        return Operands(weights, shadows, shift, bias_rounding, chain_bias)
 
     @property
     def _affines(self) -> Affines:
@@ -312,33 +319,28 @@ class WeightedWrapper(Wrapper):
         if fingerprint is None:
             call.cached = None
             return compute(site)
-        if call.cached is None or call.cached[0] != fingerprint:
+        if call.cached is None or not fingerprint.matches(call.cached[0]):
             call.cached = fingerprint, compute(site)
         return call.cached[1]
 
-    def _fingerprint(self, site: Site) -> list[Any] | None:
-        weight, source = self.weight, self._ports.current.source
-        ops = fused_kernel_for(weight)
-        if ops is None or site.training or not site.has_only_builtin_plugins():
+    def _fingerprint(self, site: Site) -> Fingerprint | None:
+        weight, call, fold = self.weight, self._ports.current, self._fold
+        kernel = fused_kernel_for(weight)
+        if kernel is None or site.training or not site.has_only_builtin_plugins():
             return None
-        if self._ports.current.affines is not None or self._corrects_bias():
-            return None
-        holders = [site.quantizer, *site.quantizer._sub_layers.values(), site.preprocess]
-        if source is not None and (self._rounds_bias or self._is_aqt_mode()):
-            holders += [source.quantizer, *source.quantizer._sub_layers.values()]
-        holders += [] if self._fold is None else [self._fold.norm]
-        tensors = [weight, getattr(self, "bias", None)]
-        for holder in filter(None, holders):
-            if vars(holder).get("collector") or (holder.training and isinstance(holder, Plugin)):
-                return None
-            tensors += [*holder._parameters.values(), *holder._buffers.values()]
-        settings = [_settings_of(holder) for holder in holders if holder]
-        return [
-            self._fold,
-            *holders,
-            *settings,
-            *(ops.fingerprint(x) for x in tensors if x is not None),
-        ]
+        found, source, affines = Fingerprint(kernel), call.source, call.affines
+        found.add_values(weight, getattr(self, "bias", None), fold)
+        for plugin in site._sub_layers.values():
+            found.add_plugin(plugin)
+        if source is not None and (self._rounds_bias or affines or self._is_aqt_mode()):
+            found.add_values(source.enabled)
+            found.add_plugin(source._sub_layers["quantizer"])
+        for layer in (fold and fold.norm, self._sub_layers.get("input_mean_site")):
+            if layer is not None:
+                found.add_layer(layer)
+        for term in affines.before.terms if affines and affines.before else ():
+            found.add_values(term.constant, term.bias)
+        return found if found.is_steady else None
 
     def _weights(self, site: Site) -> Weights:
         factor = self._weight_factor()

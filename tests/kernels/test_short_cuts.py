@@ -22,6 +22,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 from paddle import nn
+from target_models import Affine
 
 import paddle_qat
 from paddle_qat import _kernels
@@ -213,3 +214,32 @@ def test_inference_reuses_weights_but_never_stale_ones(change, bits):
     CHANGES[change](model, x)
     assert (model(x).numpy() != before).any()
     assert_same(model(x).numpy(), copy.deepcopy(model)(x).numpy())
+
+
+TARGET_CHANGES = {
+    "gain in front": lambda model: model[2].gain.scale_(1.5),
+    "shift in front": lambda model: model[2].shift.scale_(1.5),
+    "shift behind": lambda model: model[5].shift.scale_(1.5),
+    "variance": lambda model: model[4]._variance.scale_(2),
+    "input mean": lambda model: model[3].input_mean_site.sums.scale_(9),
+    "input range": lambda model: model[3]._ports.current.source.quantizer.range.state[:2].scale_(2),
+}
+
+
+@pytest.mark.parametrize("change", TARGET_CHANGES)
+@paddle.no_grad()
+def test_so_it_does_with_folded_affines_and_a_corrected_bias(change):
+    layers = conv(), nn.ReLU(), Affine(0.7, -0.3), conv(), batch_norm(), Affine(), conv()
+    model, x = nn.Sequential(*layers), images()
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime"), [x]).eval()
+    with paddle.enable_grad():
+        uncached = model(x).numpy()
+    model(x)
+    with counting(type(model[0]), "_operands") as weights_quantized:
+        assert_same(model(x).numpy(), uncached)
+    assert weights_quantized.call_count == 0
+    TARGET_CHANGES[change](model)
+    changed = model(x).numpy()
+    assert (changed != uncached).any()
+    with paddle.enable_grad():
+        assert_same(changed, model(x).numpy())
