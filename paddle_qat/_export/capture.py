@@ -28,7 +28,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
-from .._paddle.interception import replaced
+from .._paddle.replacing import replaced
 from .._paddle.snapshot import borrowed
 
 try:

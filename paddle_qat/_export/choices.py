@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
-from .._paddle.interception import replaced
+from .._paddle.replacing import replaced
 from .._paddle.structure import is_float_tensor
 from .capture import Marker
 

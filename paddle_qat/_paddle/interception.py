@@ -13,7 +13,7 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
@@ -24,15 +24,12 @@ from paddle import Tensor, _C_ops, nn
 
 from .._config.ops import OPS, WITH_OPERANDS
 from .compiling import entry_point, is_tracing
+from .replacing import Replacement, SharedReplacements
 from .structure import is_float_tensor, made_by, maker_of
-
-Replacement = tuple[Any, str, Any]
-"""A module or class, one of its names, and what to put there."""
 
 Place = tuple[tuple[Any, ...], ...]
 """Where in the user's source an op is called: a position for each function on the way to it."""
 
-_ABSENT = object()
 _KEYWORDS = (("x", "input"), ("y", "other", "mat2"))
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
@@ -77,47 +74,6 @@ class _State(threading.local):
 
 
 _state = _State()
-
-
-@contextmanager
-def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
-    earlier = _replace(replacements)
-    try:
-        yield
-    finally:
-        _replace(reversed(earlier))
-
-
-def _replace(replacements: Iterable[Replacement]) -> list[Replacement]:
-    earlier = []
-    for owner, name, value in replacements:
-        earlier.append((owner, name, vars(owner).get(name, _ABSENT)))
-        if value is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
-    return earlier
-
-
-class _Shared:
-    """Replacements that stay for as long as any thread needs them."""
-
-    def __init__(self, replacements: Callable[[], list[Replacement]]) -> None:
-        self._replacements, self._lock = replacements, threading.Lock()
-        self._users = 0
-        self._earlier: list[Replacement] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._earlier = _replace(self._replacements())
-            self._users += 1
-
-    def __exit__(self, *error: Any) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                _replace(reversed(self._earlier))
 
 
 def _read(spelling: _Spelling, function: Any, args: Any, kwargs: Any) -> OpCall | None:
@@ -250,6 +206,7 @@ def _aliases() -> list[tuple[ModuleType, str, str]]:
 def look_for_aliases() -> None:
     """Take in the modules that were imported since the last look."""
     _aliases.cache_clear()
+    _EAGER.is_outdated = True
 
 
 def _operators(cls: type) -> list[Replacement]:
@@ -276,11 +233,12 @@ def _eager_replacements() -> list[Replacement]:
         if name in functions:
             stand_ins[name] = _in_parts(functions[name], parts)
     replacements = [(_C_ops, name, stand_in) for name, stand_in in stand_ins.items()]
-    replacements += [
-        (module, key, stand_ins[name])
-        for module, key, name in _aliases()
-        if vars(module).get(key) is functions[name]
-    ]
+    for module, key, name in _aliases():
+        # One that someone else has replaced stays, and is listed so that its return is noticed.
+        if (alias := vars(module).get(key)) is not None:
+            replacements.append(
+                (module, key, stand_ins[name] if alias is functions[name] else alias)
+            )
     reentrant = recompute.RecomputeFunction
     return [
         *replacements,
@@ -295,8 +253,8 @@ def _eager_replacements() -> list[Replacement]:
     ]
 
 
-_EAGER = _Shared(_eager_replacements)
-_TRACED = _Shared(lambda: _operators(paddle.pir.Value))
+_EAGER = SharedReplacements(_eager_replacements)
+_TRACED = SharedReplacements(lambda: _operators(paddle.pir.Value))
 
 
 def intercepting(handler: Handler, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

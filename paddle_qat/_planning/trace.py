@@ -20,8 +20,9 @@ from paddle import Tensor, nn
 from .._checks import add_context
 from .._config.ops import BY_GRAD_NODE, OPS
 from .._paddle.hooks import add_hook
-from .._paddle.interception import Place, callers, replaced
+from .._paddle.interception import Place, callers
 from .._paddle.layers import is_batch_norm
+from .._paddle.replacing import replaced
 from .._paddle.snapshot import borrowed, eager
 from .._paddle.structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
 from .._runtime.modes import disabled
