@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,12 @@ if paddle.nn.Layer().train() is None:  # The tests chain these calls, as Paddle 
     _train, _eval = paddle.nn.Layer.train, paddle.nn.Layer.eval
     paddle.nn.Layer.train = lambda self, mode=True: (_train if mode else _eval)(self) or self
     paddle.nn.Layer.eval = lambda self: _eval(self) or self
+
+
+def pytest_collection_finish():
+    # Or each collection of garbage would walk through all that Paddle and the tests have loaded.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 import inspect
 import itertools
+import threading
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -191,6 +193,7 @@ def _tracer_repaired() -> Iterator[None]:
         (paddle.jit.dy2static, "IfElse", _deciding_on_constants(tensors)),
         # It lists the whole program at each layer, only to label ops.
         (nn.layer.layers, "name_struct", lambda _: nullcontext()),
+        (traceback, "extract_stack", _without_stacks(traceback.extract_stack)),
         (PyLayer, "apply", classmethod(_apply_inline)),
         (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
@@ -200,6 +203,18 @@ def _tracer_repaired() -> Iterator[None]:
         # Paddle's own ``zeros_like`` asks a traced tensor where it is, and is warned for it.
         warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
         yield
+
+
+def _without_stacks(extract_stack: Callable[..., Any]) -> Callable[..., Any]:
+    """Paddle labels each op with the whole Python stack, which takes half of a trace's time."""
+    tracer = threading.get_ident()
+
+    def extract(*args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or threading.get_ident() != tracer:
+            return extract_stack(*args, **kwargs)
+        return traceback.StackSummary()
+
+    return extract
 
 
 def _taking_eager_tensors(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:

@@ -198,9 +198,14 @@ def _aliases() -> list[tuple[ModuleType, str, str]]:
         for name, module in list(sys.modules.items())
         if isinstance(module, ModuleType) and module is not _C_ops
         if name != "paddle._pir_ops" and "libpaddle" not in name
-        for key, value in list(object.__getattribute__(module, "__dict__").items())
+        if not builtins.keys().isdisjoint(map(id, list(_names_of(module).values())))
+        for key, value in list(_names_of(module).items())
         if id(value) in builtins
     ]
+
+
+def _names_of(module: ModuleType) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")  # A lazy module would load itself.
 
 
 def look_for_aliases() -> None:
