@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from hypothesis import settings
+from versions import let_modes_chain
 
 from paddle_qat import _kernels
 from paddle_qat._kernels import fused, plain
@@ -17,10 +18,7 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
-if paddle.nn.Layer().train() is None:  # The tests chain these calls, as Paddle lets them after 3.0.
-    _train, _eval = paddle.nn.Layer.train, paddle.nn.Layer.eval
-    paddle.nn.Layer.train = lambda self, mode=True: (_train if mode else _eval)(self) or self
-    paddle.nn.Layer.eval = lambda self: _eval(self) or self
+let_modes_chain()
 
 
 def pytest_collection_finish():
@@ -33,6 +31,14 @@ def pytest_collection_finish():
 def seeded():
     paddle.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_complaint_from_onnx_ir(caplog):
+    """It logs, where users would see it, what it finds wrong with a graph."""
+    yield
+    records = caplog.get_records("call")
+    assert [each.getMessage() for each in records if each.name.startswith("onnx_ir")] == []
 
 
 @pytest.fixture(params=["fused", "plain"])

@@ -61,12 +61,12 @@ def onnx_format(
     from .onnx.other_runtimes import OpenVinoFormat, TensorRTFormat
 
     if target is ONNX_RUNTIME:
-        return OnnxFormat(signed_weights, target, opset or target.opset)
+        return OnnxFormat(signed_weights, target, opset)
     _check_signed(target, signed_weights)
     if target is OPENVINO:
         _require("target='openvino'", "openvino", "openvino")
     kind = OpenVinoFormat if target is OPENVINO else TensorRTFormat
-    return kind(True, target, opset or target.opset)
+    return kind(True, target, opset)
 
 
 def _check_signed(target: Target, signed_weights: bool | None) -> None:

@@ -7,6 +7,7 @@ import paddle
 import pytest
 from helpers import assert_close
 from paddle import nn
+from versions import needs_pickling
 
 import paddle_qat
 from paddle_qat import Rule
@@ -14,9 +15,7 @@ from paddle_qat.preprocess import PACT
 
 STORED = Path(__file__).parents[1] / "checkpoints" / "release_7b27521"
 
-pytestmark = pytest.mark.skipif(
-    paddle.__version__.startswith("3.0"), reason="Paddle 3.0 cannot pickle a layer"
-)
+pytestmark = needs_pickling
 
 
 @pytest.fixture

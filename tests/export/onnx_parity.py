@@ -46,7 +46,8 @@ def run_onnx(model, feeds):
 def assert_same(actual, expected, tolerance=1e-5):
     expected = [tensor.numpy() for tensor in paddle.utils.flatten(expected)]
     for ours, theirs in zip(actual, expected):
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def randomize(model):

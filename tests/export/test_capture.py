@@ -8,6 +8,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
+from versions import after_paddle_3_0
 
 from paddle_qat._export.capture import MARKER_ATTRIBUTE, CaptureError, Marker, capture, live_ops
 from paddle_qat._export.paddle.json_format import run_paddle, save_paddle
@@ -192,7 +193,13 @@ def test_a_failure_names_the_error_and_leaves_the_model_untouched():
         (Net(), None, TypeError, "must be a list"),
         (Net(), [3], ValueError, "no InputSpec"),
         (Net(), [InputSpec([1], name="x")] * 2, ValueError, "must differ"),
-        (Net(), [InputSpec([None, 5])], CaptureError, "'body.0'"),
+        pytest.param(
+            Net(),
+            [InputSpec([None, 5])],
+            CaptureError,
+            "'body.0'",
+            marks=after_paddle_3_0("traces a product of any shapes"),
+        ),
         (Net(lambda x: (x, "label")), SPEC, CaptureError, "returned str"),
     ],
 )

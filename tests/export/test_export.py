@@ -27,13 +27,14 @@ from paddle import nn
 from paddle.static import InputSpec
 from test_folding import PAIRS, pair
 from test_placement import PATTERNS, build
+from versions import needs_packing
 from vision_families import FAMILIES
 
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
 from paddle_qat._export import check, integers
+from paddle_qat._export.onnx import abilities
 from paddle_qat._export.onnx import files as onnx_files
-from paddle_qat._export.onnx import format as onnx_format
 from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import IntGrid, MinMax, MovingAverage, Quantizer
@@ -193,7 +194,7 @@ def test_a_switched_off_channel_keeps_its_bias(onnx_path, gamma):
         (8, False, "UINT8", 0.27),
         (8, True, "INT8", 0.27),
         (7, False, "INT8", 0.27),
-        (4, False, "INT4", 0.14),
+        pytest.param(4, False, "INT4", 0.14, marks=needs_packing),
     ],
 )
 def test_weight_storage(onnx_path, bits, signed, stored, size):
@@ -215,8 +216,21 @@ def test_without_signed_weights_no_sum_can_saturate(onnx_path, recipe, bits):
             assert 2 * 255 * np.abs(onnx.numpy_helper.to_array(tensor).astype(int)).max() < 2**15
 
 
+@pytest.mark.parametrize(
+    ("bits", "opset", "written"), [(8, None, 20), (8, 21, 21), (8, 17, 17), (16, None, 21)]
+)
+def test_an_old_runtime_gets_the_opset_that_it_has_kernels_for(
+    onnx_path, monkeypatch, bits, opset, written
+):
+    for ability in ("can_unpack", "has_integer_matmul"):
+        monkeypatch.setattr(abilities, ability, lambda: False)
+    model = calibrated(small_cnn(), images(), activation_bits=bits)
+    paddle_qat.export(model, onnx_path, FIXED, opset=opset)
+    assert onnx.load(onnx_path).opset_import[0].version == written
+
+
 def test_an_old_runtime_gets_unpacked_weights_and_a_warning(onnx_path, monkeypatch):
-    monkeypatch.setattr(onnx_format, "_can_unpack", lambda: False)
+    monkeypatch.setattr(abilities, "can_unpack", lambda: False)
     with pytest.warns(UserWarning, match="upgrade onnxruntime"):
         assert_ships(calibrated(small_cnn(), images(), weight_bits=4), onnx_path, images())
     assert weight_types(onnx_path) == {"INT8"}

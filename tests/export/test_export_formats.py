@@ -8,6 +8,7 @@ from helpers import Net, images
 from paddle import nn
 from paddle.static import InputSpec
 from test_export import assert_ships, calibrated, small_cnn, with_biases
+from versions import needs_packing
 
 import paddle_qat
 from paddle_qat.quantizers import (
@@ -51,7 +52,14 @@ def test_other_quantizers(path, name):
     assert ("the weight of '0'" in result.float_sites) == (name in ("DSQ", "small floats"))
 
 
-@pytest.mark.parametrize(("name", "size"), [("FP8", 0.27), ("groups", 0.39), ("Binary", 0.14)])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("FP8", 0.27),
+        pytest.param("groups", 0.39, marks=needs_packing),
+        pytest.param("Binary", 0.14, marks=needs_packing),
+    ],
+)
 def test_their_weights_are_small(tmp_path, name, size):
     model = paddle_qat.quantize(
         nn.Linear(512, 256), weight_quantize_layer=QUANTIZERS[name][0], activation_bits=None

@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
+from versions import after_paddle_3_0
 from vision_families import FAMILIES
 
 from paddle_qat._export.capture import Marker, capture
@@ -26,7 +27,8 @@ def assert_round_trip(model, prefix, *shapes):
         for outputs in (from_jit, run_paddle(prefix, [x.numpy() for x in inputs])):
             for actual, wanted in zip(outputs, expected):
                 tolerance = 1e-4 * np.abs(wanted).max()
-                np.testing.assert_allclose(actual, wanted, atol=tolerance, strict=True)
+                assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+                np.testing.assert_allclose(actual, wanted, atol=tolerance)
     return paths
 
 
@@ -59,6 +61,7 @@ class Awkward(nn.Layer):
         return self.marker(y), y, y, z, a + 1, *(a * factor for factor in range(2, 10)), a.argmax(1)
 
 
+@after_paddle_3_0("cannot load a model without parameters")
 def test_inputs_and_outputs_keep_their_order_without_parameters(tmp_path):
     assert_round_trip(Awkward(), tmp_path / "model", [4], [2], [4])
 

@@ -21,6 +21,7 @@ from helpers import (
 from paddle import nn
 from paddle.nn import functional as F
 from target_models import Gated
+from versions import needs_pickling
 
 import paddle_qat
 from paddle_qat import Rule, finetune
@@ -226,6 +227,7 @@ def test_quantizing_can_be_undone(build, target):
     assert list(named_layers(model)) == [name for name, *_ in before]
 
 
+@needs_pickling
 def test_a_lambda_among_the_rules_still_pickles_and_then_refuses_a_budget():
     model = paddle_qat.quantize(mlp(), rules=[Rule(lambda name: name == "0", weight_bits=4)])
     with pytest.raises(ValueError, match="load this one's checkpoint"):

@@ -1,7 +1,6 @@
 """What users do to a model after ``quantize``: freeze, prune, merge, copy, and share it."""
 
 import copy
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,6 +19,7 @@ from helpers import (
     train,
 )
 from paddle import nn
+from versions import PICKLED
 
 import paddle_qat
 from paddle_qat.preprocess import PACT
@@ -143,7 +143,7 @@ def test_a_float_copy_of_a_folded_weight_is_reported(tmp_path):
     assert "float copy" in result.float_sites["the weight of 'conv'"]
 
 
-@pytest.mark.parametrize("twin", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("twin", [copy.deepcopy, PICKLED])
 def test_a_copy_that_is_made_while_disabled(twin):
     x, model = paddle.randn([64, 6]), nn.Sequential(mlp(), nn.Softmax())
     paddle_qat.reduce_precision(paddle_qat.quantize(model, x, weight_bits=3), FloatGrid.e4m3())

@@ -11,6 +11,7 @@ import paddle
 import pytest
 from helpers import assert_close, conv, images, mlp, no_warnings
 from paddle import nn
+from versions import after_paddle_3_0, needs_packing
 
 import paddle_qat
 from paddle_qat import _kernels
@@ -21,6 +22,7 @@ from paddle_qat.slim import QAT
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@after_paddle_3_0("runs it without advice")
 def test_a_model_that_upsamples_is_written_with_advice_that_makes_it_run(mode, tmp_path):
     model, x = nn.Sequential(conv(), nn.Upsample(scale_factor=2, mode=mode), conv()), images()
     paddle_qat.calibrate(paddle_qat.quantize(model, x), [x]).eval()
@@ -89,7 +91,8 @@ for name in ("m.onnx", "m"):
     spec = [paddle.static.InputSpec([None, 1, 8, 8])]
     assert paddle_qat.export(model, f"{sys.argv[1]}/{name}", spec).relative_difference < 0.02
 assert not paddle.get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]
-model.eval()(x).sum().backward()
+model.eval()
+model(x).sum().backward()
 """
 
 
@@ -100,7 +103,12 @@ def test_export_under_the_switch_for_paddles_legacy_format(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"recipe": "transformer"}, {"weight_bits": 4, "activation_bits": 4}]
+    "options",
+    [
+        {},
+        {"recipe": "transformer"},
+        pytest.param({"weight_bits": 4, "activation_bits": 4}, marks=needs_packing),
+    ],
 )
 @pytest.mark.parametrize("name", ["m", "m.onnx"])
 def test_export_passes_on_no_warning_of_paddles(options, name, tmp_path):

@@ -133,7 +133,7 @@ def test_a_tiny_scale_is_still_a_range(every_way):
 
 @pytest.mark.parametrize("two_sided", [True, False])
 def test_the_clip_on_and_around_its_ends(every_way, two_sided):
-    inner = np.nextafter(np.float32(2), 0)
+    inner = np.nextafter(np.float32(2), np.float32(0))
     x, alpha = tensor([-3, -2, -inner, 0, inner, 2, np.inf, np.nan], True), tensor([2], True)
     y = every_way.clip(x, every_way.read(alpha), alpha, two_sided)
     y.backward(tensor([1, 2, 4, 8, 16, 32, 64, 128]))

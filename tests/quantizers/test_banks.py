@@ -10,6 +10,7 @@ from helpers import Net, assert_close, assert_same, batch_norm, conv, images, st
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from target_models import Gated
+from versions import after_paddle_3_0
 
 import paddle_qat
 from paddle_qat import _kernels
@@ -34,6 +35,7 @@ def on_plain_ops(request, monkeypatch):
         ("activation in evaluation", 5),
     ],
 )
+@after_paddle_3_0("needs more ops, to round ties to even")
 def test_the_ops_that_a_device_launches(as_on_a_device, case, most):
     each_site, each_pass = op_counts.count(*op_counts.CASES[case])
     assert 3 <= each_site <= most

@@ -10,10 +10,13 @@ from helpers import state_of
 from paddle import distributed, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
+from versions import let_modes_chain
 
 import paddle_qat
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import DSQ, AqtGrid, GetBounds, IntGrid, Learned, Quantizer
+
+let_modes_chain()
 
 RANK, RANKS = distributed.get_rank(), distributed.get_world_size()
 BATCHES = np.random.default_rng(0).standard_normal((4, 16, 6)).astype("float32")

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import pickle
 import threading
 
 import numpy as np
@@ -24,6 +23,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional as F
 from target_models import Gated, aimed, assert_file_is_model, between, runtime_ops
+from versions import PICKLED, after_paddle_3_0
 
 import paddle_qat
 from paddle_qat import Rule
@@ -207,7 +207,7 @@ def test_summary_names_and_costs_ops():
     assert "Functional ops (2)" in str(summary)
 
 
-@pytest.mark.parametrize("twin", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("twin", [copy.deepcopy, PICKLED])
 @pytest.mark.parametrize("build", [Gated, OwnWeights])
 def test_a_copy_computes_the_same_and_is_its_own(twin, build):
     model, x = aimed(build()), images()
@@ -247,7 +247,9 @@ class Checkpointed(nn.Layer):
         return self.last(F.hardswish(x))
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    "reentrant", [True, pytest.param(False, marks=after_paddle_3_0("crashes on its BatchNorm"))]
+)
 def test_recompute(reentrant):
     model, x = aimed(Checkpointed()).train(), images()
     other = copy.deepcopy(model)

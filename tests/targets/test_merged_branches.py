@@ -21,6 +21,7 @@ from helpers import (
 )
 from paddle import nn
 from target_models import aimed, assert_file_is_model
+from versions import IS_PADDLE_3_0
 
 import paddle_qat
 
@@ -123,7 +124,8 @@ def test_copies_and_checkpoints():
     model, x = aimed(network()), images()
     other = paddle_qat.quantize(network(), x, target="onnxruntime").eval()
     assert other.set_state_dict(model.state_dict()) == ([], [])
-    for twin in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    pickled = [] if IS_PADDLE_3_0 else [pickle.loads(pickle.dumps(model))]
+    for twin in (other, copy.deepcopy(model), *pickled):
         assert_same(twin(x), model(x))
 
 

@@ -1,7 +1,6 @@
 """A quantized model is still the user's model."""
 
 import copy
-import pickle
 
 import numpy as np
 import paddle
@@ -25,6 +24,7 @@ from helpers import (
     train,
 )
 from paddle import nn
+from versions import PICKLED, after_paddle_3_0
 
 import paddle_qat
 from paddle_qat import Rule
@@ -101,7 +101,7 @@ def test_resume_is_exact(kernel, settings, tmp_path):
     assert_state(resumed, state_of(model))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("clone", [copy.deepcopy, PICKLED])
 @pytest.mark.parametrize("settings", SETTINGS, ids=["default", "learned", "delays"])
 def test_copies_are_exact_and_independent(clone, settings):
     x = images()
@@ -202,7 +202,11 @@ def test_shared_layers_tied_weights_and_containers():
     [
         (lambda: conv(8, 4, data_format="NHWC"), lambda m, x: m(x)),
         (lambda: conv(groups=4, bias_attr=False), lambda m, x: m(x=x)),
-        (lambda: conv(padding_mode="reflect"), lambda m, x: m(input=x)),
+        pytest.param(
+            lambda: conv(padding_mode="reflect"),
+            lambda m, x: m(input=x),
+            marks=after_paddle_3_0("has no such keyword"),
+        ),
         (lambda: conv(padding_mode="circular"), lambda m, x: m(m(x) * 0 + x)),
         (lambda: nn.Conv2D(4, 4, 3, 2, "SAME", 1), lambda m, x: m.forward(x)),
         (lambda: nn.Conv2DTranspose(4, 6, 3, 2, groups=2), lambda m, x: m(x, output_size=[18, 18])),

@@ -27,6 +27,12 @@ def array_of(value: ir.Value | None) -> np.ndarray | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def constant_of(value: ir.Value) -> np.ndarray:
+    """Through ``np.asarray``, NumPy 1 would make a float of a scalar."""
+    assert value.const_value is not None
+    return value.const_value.numpy()
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 

@@ -10,9 +10,15 @@ import onnxruntime
 from numpy import ndarray
 from onnxruntime import GraphOptimizationLevel
 
+from ..formats import UnwritableError
+
 # Protobuf holds 2 GiB, of which the nodes need some.
 _MOST_BYTES_INSIDE = 2_000_000_000
 _LEAST_BYTES_APART = 1024
+
+
+class MissingKernelError(UnwritableError):
+    """The installed runtime cannot run an op of the file."""
 
 
 def save(model: ir.Model, path: Path) -> list[Path]:
@@ -56,7 +62,14 @@ def _options(level: GraphOptimizationLevel | None) -> onnxruntime.SessionOptions
 
 
 def _session(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise MissingKernelError(
+            f"onnxruntime {onnxruntime.__version__} has no kernel for an op of this model "
+            f"({str(error)[:200]}). Nothing was written. Try another opset, or run: "
+            "pip install --upgrade onnxruntime"
+        ) from error
 
 
 def _outputs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -17,38 +18,25 @@ from ..capture import Captured
 from ..emitters import MarkedEmitter, WeightMark
 from ..formats import Format, Kernels, Probes
 from ..lowering import Probe
-from . import convert, files
+from . import abilities, convert, files
 from .conversions import count_conversions
+from .converter import UnsupportedOpsError
 from .editing import with_outputs
-from .graph import IR_VERSION, OPSET
+from .graph import OPSET
 from .opsets import lower_opset
 from .qdq import insert_qdq
 from .saturation import make_unsigned, saturating_weights, with_exact_sums
 from .weights import Storage
 
 
-@functools.cache
-def _can_unpack() -> bool:
-    packed = ir.val("packed", const_value=ir.Tensor(np.ones(2, np.int8), ir.DataType.INT4))
-    y = ir.val("y", ir.DataType.INT8, [2])
-    cast = ir.node("Cast", [packed], {"to": int(ir.DataType.INT8)}, outputs=[y])
-    graph = ir.Graph(
-        [], [y], nodes=[cast], initializers=[packed], opset_imports={"": OPSET}, name="probe"
-    )
-    try:
-        files.run(ir.Model(graph, ir_version=IR_VERSION), {})
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-        return False
-    return True
-
-
 class OnnxFormat(Format):
-    def __init__(self, signed_weights: bool | None, target: Target, opset: int) -> None:
-        self._signed_weights, self._target, self._opset = signed_weights, target, opset
-        self._may_pack = opset == OPSET and target.zero_points == "any"
+    def __init__(self, signed_weights: bool | None, target: Target, opset: int | None) -> None:
+        self._signed_weights, self._target = signed_weights, target
+        self._opset, self._is_opset_chosen = opset or target.opset or OPSET, opset is not None
+        self._may_pack = self._opset == OPSET and target.zero_points == "any"
         self._storage = Storage(
             signed=signed_weights is not False,
-            packed=self._may_pack and _can_unpack(),
+            packed=self._may_pack and abilities.can_unpack(),
             moves_zero=target is ONNX_RUNTIME,
         )
         self.emitter = self._emitter = MarkedEmitter()
@@ -66,7 +54,7 @@ class OnnxFormat(Format):
                 f"onnxruntime {onnxruntime.__version__} cannot read packed 4-bit weights, so they "
                 "take a byte each. For half the size, run: pip install --upgrade onnxruntime"
             )
-        lower_opset(self._graph.model, self._opset)
+        self._lower_opset()
         self._path, self._input_names = path, captured.input_names
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
@@ -74,6 +62,14 @@ class OnnxFormat(Format):
         written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
         return written
+
+    def _lower_opset(self) -> None:
+        model = self._graph.model
+        if self._is_opset_chosen or self._target is not ONNX_RUNTIME:
+            lower_opset(model, self._opset)
+        elif not (self._storage.packed or abilities.has_integer_matmul()):
+            with contextlib.suppress(UnsupportedOpsError):  # Then it needs the newest.
+                lower_opset(model, OPSET - 1)
 
     def _mind_saturation(self, sum_bits: int, feeds: list[ndarray]) -> None:
         graph = self._graph

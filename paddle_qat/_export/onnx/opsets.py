@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx import defs, helper
 
 from .converter import UnsupportedOpsError
-from .editing import Editor, attributes_of, layer_of, operand
+from .editing import Editor, attributes_of, constant_of, layer_of, operand
 from .graph import OPSET
 
 # The opset from which on an attribute may have a value, where the schemas do not tell.
@@ -84,9 +84,7 @@ def _respell(node: ir.Node, opset: int) -> None:
         if name not in known and (name == "num_outputs" or is_default):
             node.attributes.pop(name, None)
     if "axes" in known and node.op_type.startswith("Reduce") and len(node.inputs) > 1:
-        node.attributes.add(
-            ir.AttrInt64s("axes", np.asarray(operand(node, 1).const_value).tolist())
-        )
+        node.attributes.add(ir.AttrInt64s("axes", constant_of(operand(node, 1)).tolist()))
         node.resize_inputs(1)
     if node.op_type == "GridSample" and opset < 20 and attributes.get("mode") in _GRID_SAMPLE_MODES:
         node.attributes.add(ir.AttrString("mode", _GRID_SAMPLE_MODES[attributes["mode"]]))

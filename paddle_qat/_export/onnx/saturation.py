@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy import ndarray
 
-from .editing import array_of, attributes_of, made_by, operand
+from .editing import array_of, attributes_of, constant_of, made_by, operand
 
 _POSITIONS = 512
 _WEIGHTS_TRIED = 1 << 19
@@ -86,8 +86,8 @@ def make_unsigned(model: ir.Model, names: list[str]) -> None:
         weight = model.graph.initializers[name]
         readers = (node for node in weight.consumers() if node.op_type == "DequantizeLinear")
         for value in (weight, *(operand(node, 2) for node in readers)):
-            moved = np.asarray(value.const_value).astype(np.int16) + 128
-            value.const_value, value.type = ir.tensor(moved.astype(np.uint8)), None
+            moved = constant_of(value).astype(np.int16) + 128
+            value.const_value, value.dtype = ir.tensor(moved.astype(np.uint8)), ir.DataType.UINT8
 
 
 def _products(model: ir.Model) -> Iterator[_Product]:
@@ -98,7 +98,7 @@ def _products(model: ir.Model) -> Iterator[_Product]:
         levels = array_of(operand(weight)) if weight else None
         if x is None or weight is None or levels is None or levels.dtype != np.int8:
             continue
-        zero_point, rows = np.asarray(operand(x, 2).const_value), _rows(node, levels)
+        zero_point, rows = constant_of(operand(x, 2)), _rows(node, levels)
         # A depthwise kernel widens each product first.
         is_depthwise = len(rows) > 1 and rows.shape[1] == rows.shape[3] == 1
         if zero_point.dtype == np.uint8 and not is_depthwise:
