@@ -246,6 +246,16 @@ def test_weights_that_protobuf_cannot_hold_go_beside_the_file(onnx_path, monkeyp
     assert result.integer_layers == ["0"]
 
 
+@pytest.mark.parametrize("shape", [[8, 64], [8, 5, 64]])
+@pytest.mark.parametrize("weight_bits", [4, 8])
+def test_the_runtime_keeps_all_16_bits_of_a_linears_input(onnx_path, shape, weight_bits):
+    x = paddle.randn(shape)
+    model = with_biases(nn.Sequential(nn.Linear(64, 32)))
+    calibrated(model, x, activation_bits=16, weight_bits=weight_bits)
+    paddle_qat.export(model, onnx_path, [x])
+    assert relative_error(run_file(onnx_path, x), model.eval()(x)) < 1e-4
+
+
 def test_linears_run_on_integers_without_example_inputs(onnx_path):
     x = paddle.randn([32, 6])
     model = calibrated(with_biases(mlp()), x, traced=False, weight_bits=3, activation_bits=3)

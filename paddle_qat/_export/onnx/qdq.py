@@ -261,19 +261,29 @@ class _Rewriter:
         return False
 
     def _has_integer_use(self, marker: ir.Node) -> bool:
-        """Whether a weight goes into a convolution, or a product whose other side is integer."""
+        """Whether a weight goes into a convolution, or a product whose other side is bytes.
+
+        ONNX Runtime would round a wider other side to 8 bits.
+        """
         return any(
-            op.op_type.startswith("Conv")
-            or (op.op_type in _WEIGHTED and made_by(op.inputs[0], _DEQUANTIZE) is not None)
+            op.op_type.startswith("Conv") or (op.op_type in _WEIGHTED and self._reads_bytes(op))
             for op in marker.outputs[0].consumers()
         )
+
+    def _grid_read_by(self, op: ir.Node) -> AffineParams | None:
+        source = made_by(op.inputs[0], _DEQUANTIZE)
+        return self._grids_by_scale.get(source.inputs[1]) if source else None
+
+    def _reads_bytes(self, op: ir.Node) -> bool:
+        grid = self._grid_read_by(op)
+        is_wide = grid is not None and grid.high - grid.low > 255
+        return made_by(op.inputs[0], _DEQUANTIZE) is not None and not is_wide
 
     def _place_bias(self, marker: ir.Node, mark: BiasMark) -> None:
         editor, bias, weight = self._editor, mark.bias, mark.weight
         readers = marker.outputs[0].consumers()
         op = readers[0] if len(readers) == 1 and readers[0].op_type in _WEIGHTED else None
-        source = op and made_by(op.inputs[0], _DEQUANTIZE)
-        grid = self._grids_by_scale.get(source.inputs[1]) if source else None
+        grid = self._grid_read_by(op) if op else None
         has_kernel = op is not None and op.op_type != "ConvTranspose" and weight.fits_a_byte
         if has_kernel and bias.is_rounded and bias.input_scale:
             scale = np.float32(bias.input_scale) * weight.scale
