@@ -14,6 +14,10 @@ def after_paddle_3_0(which):
     return pytest.mark.skipif(IS_PADDLE_3_0, reason=f"Paddle 3.0 {which}")
 
 
+def case_after_paddle_3_0(which, case):
+    return pytest.param(case, marks=after_paddle_3_0(which))
+
+
 needs_pickling = after_paddle_3_0("cannot pickle a layer")
 needs_packing = pytest.mark.skipif(
     not READS_PACKED_WEIGHTS, reason="ONNX Runtime 1.19 cannot read packed 4-bit weights"

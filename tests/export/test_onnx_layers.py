@@ -20,6 +20,7 @@ from onnx_parity import (
     to_onnx,
 )
 from paddle import nn
+from versions import case_after_paddle_3_0
 from vision_families import FAMILIES
 
 WEIGHT = paddle.to_tensor(np.random.default_rng(0).standard_normal((4, 2, 3, 3), "float32"))
@@ -161,7 +162,10 @@ def test_nearest_picks_the_same_pixel_at_every_ratio(size):
         "linear": (nn.Upsample([5], mode="linear", data_format="NCW"), SEQUENCE),
         "area": (nn.Upsample([3, 4], mode="area"), IMAGE),
         "size of one": (nn.Upsample([1, 5], mode="bilinear"), IMAGE),
-        "size of one, 3d": (nn.Upsample([1, 5, 1], None, "trilinear", data_format="NCDHW"), VOLUME),
+        "size of one, 3d": case_after_paddle_3_0(
+            "samples elsewhere for a size of one",
+            (nn.Upsample([1, 5, 1], None, "trilinear", data_format="NCDHW"), VOLUME),
+        ),
         "scaled to one": (nn.Upsample(None, [0.15, 0.5], "bilinear"), IMAGE),
         "inexact scale": (nn.Upsample(None, 0.7, "bilinear"), [1, 1, 10, (90, 30)]),
         "linear, scaled": (nn.Upsample(None, 1.5, "linear", False, 1, "NCW"), SEQUENCE),

@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 import pytest
 from onnx_parity import BATCH, IMAGE, IMAGE_NHWC, cases, check
 from paddle import nn
+from versions import case_after_paddle_3_0
 
 
 def whole(x, dtype="int64"):
@@ -56,7 +57,10 @@ def test_unary_function(name):
         "whole division": lambda x, y: (whole(x) // 3, whole(x) % 3, whole(x) // -3, whole(x) / 2),
         "scale": lambda x, y: (paddle.scale(x, 2.0, 3.0, False), whole(x) * 2 + 1, x + 1),
         "add_n": lambda x, y: paddle.add_n([x, x * y, x]),
-        "round ties": lambda x, y: (paddle.round(x.floor() + 0.5), paddle.round(x, 1)),
+        "round ties": case_after_paddle_3_0(
+            "rounds ties away from zero",
+            lambda x, y: (paddle.round(x.floor() + 0.5), paddle.round(x, 1)),
+        ),
         "log2 of powers": lambda x, y: paddle.log2(2.0 ** whole(x, "float32")).floor(),
         "clip": lambda x, y: (x.clip(-1, 2), x.clip(min=0.5), x.clip(max=y.max())),
         "whole clip": lambda x, y: (whole(x).clip(0), whole(x, "int32").clip(-1, 3)),
@@ -72,7 +76,9 @@ def test_unary_function(name):
         "masked_fill": lambda x, y: x.masked_fill(y > 0, -math.inf),
         "casts": lambda x, y: (x.cast("int32"), x.floor().cast("bool"), x.cast("float64")),
         "straight through": lambda x, y: x + (x.round() - x).detach() + paddle.assign(y).clone(),
-        "hardshrink at the threshold": lambda x, y: F.hardshrink(x.round(), 1.0),
+        "hardshrink at the threshold": case_after_paddle_3_0(
+            "keeps a value at the threshold", lambda x, y: F.hardshrink(x.round(), 1.0)
+        ),
         "hardsigmoid": lambda x, y: F.hardsigmoid(x, 0.2, 0.4),
     }
 )  # fmt: skip

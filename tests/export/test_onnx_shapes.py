@@ -4,6 +4,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from onnx_parity import FIXED_IMAGE, IMAGE, IMAGE_NHWC, SEQUENCE, VOLUME, cases, check
+from versions import case_after_paddle_3_0
 
 INDEX = paddle.to_tensor([3, 0, 1])
 
@@ -32,7 +33,10 @@ def size(x, axis):
         "tile": lambda x: (x.tile([2, 1]), x.tile([2, 1, 1, 1, 2]), x.tile([size(x, 0), 1, 1])),
         "sizes": lambda x: (paddle.shape(x), paddle.shape(x)[1:], x.numel(), size(x, -1) * 2),
         "slice": lambda x: (x[0], x[:, -1], x[..., 1:-2], x[:, None, :, 2], x[..., : size(x, 0)]),
-        "computed index": lambda x: (x[:, size(x, 0) - 3], x[..., -size(x, 0)]),
+        "computed index": case_after_paddle_3_0(
+            "cannot trace a computed index behind an ellipsis",
+            lambda x: (x[:, size(x, 0) - 3], x[..., -size(x, 0)]),
+        ),
         "strides": lambda x: (
             x[:, :, ::2, 1::3], x[..., ::-1], x[..., 4:1:-2], x[..., :-4:-1], x[..., 3::-1],
             x[..., 4:-1:-1], x[:, 1, ::2], paddle.strided_slice(x, [2], [-1], [-99], [-2]),

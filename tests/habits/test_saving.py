@@ -47,7 +47,7 @@ def test_a_predictor_that_crashes_leaves_the_process_and_a_checked_file(tmp_path
 def test_a_predictor_that_has_ended_for_being_idle_is_no_crash(tmp_path):
     x, model = paddle.randn([8, 6]), mlp()
     paddle_qat.export(model, tmp_path / "m", [x])
-    isolated._servers[os.getpid()].kill()
+    isolated._servers[os.getpid(), "paddle"].kill()
     with no_warnings():
         assert paddle_qat.export(model, tmp_path / "m", [x]).advice is None
 
