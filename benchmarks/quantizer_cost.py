@@ -10,6 +10,7 @@ import argparse
 import gc
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -121,14 +122,23 @@ def device_ops() -> None:
 
 
 def evaluation() -> None:
-    print("evaluation at batch 1 over float")
+    print("evaluation over float: without a target, with one")
     for name, (build, shape, rounds) in MODELS.items():
-        x = paddle.randn([1, *shape[1:]])
-        models = {"float": build(), "ours": paddle_qat.quantize(build())}
-        models["ours"](paddle.randn([2, *shape[1:]]))
-        runs = {k: paddle.no_grad()(lambda m=m, x=x: m(x)) for k, m in models.items() if m.eval()}
-        seconds = interleaved(runs, 3 * rounds)
-        print(f"  {name}: {ratio(seconds['ours'], seconds['float'])}")
+        x = paddle.randn(shape)
+        models = {
+            "float": build(),
+            "plain": paddle_qat.quantize(build()),
+            "target": paddle_qat.quantize(build(), x, target="onnxruntime"),
+        }
+        for model in models.values():
+            model(x)
+            model.eval()
+        for batch, repeats in ((x[:1], 3), (x, 1)):
+            with paddle.no_grad():
+                runs = {way: partial(model, batch) for way, model in models.items()}
+                seconds = interleaved(runs, repeats * rounds)
+            cells = (ratio(seconds[way], seconds["float"]) for way in ("plain", "target"))
+            print(f"  {name}, batch {len(batch)}: {', '.join(cells)}")
 
 
 def peak_bytes(make_step: Callable[[], Callable[[], object]], steps: int = 2) -> int:

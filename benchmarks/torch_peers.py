@@ -15,7 +15,8 @@ def torch_steps(model: str, shape: list[int], threads: int) -> dict[str, Callabl
     from torch.ao import quantization
     from torch_models import BUILDERS
 
-    build = BUILDERS[model]
+    if (build := BUILDERS.get(model)) is None:
+        return {}
     torch.set_num_threads(threads)
     prepared = quantization.QuantWrapper(build(nn.Conv2d, nn.Linear))
     prepared.qconfig = quantization.get_default_qat_qconfig()

@@ -1,7 +1,8 @@
 """The time of a training step over the float one, interleaved in one run.
 
 Each thread count runs in a process of its own, because libraries read it when they load.
-torch.ao and Brevitas join in where they are installed, each over PyTorch's own float step.
+torch.ao and Brevitas join in where they are installed, each over PyTorch's own float step, and
+PP-LCNet where PaddleClas is, as ``suite_models.py`` describes.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib.util import find_spec
 
 import numpy as np
 import paddle
@@ -44,7 +46,6 @@ def encoder() -> nn.Layer:
 
 
 def lcnet() -> nn.Layer:
-    """It needs PaddleClas, as ``suite_models.py`` does."""
     from suite_models import classifier
 
     return classifier("PPLCNet_x1_0")
@@ -58,6 +59,8 @@ MODELS = {
     "PP-LCNet": (lcnet, [16, 3, 96, 96], 15),
     "encoder": (encoder, [16, 64, 256], 30),
 }
+if find_spec("paddleclas") is None:
+    del MODELS["PP-LCNet"]
 
 
 def ways(x: paddle.Tensor) -> dict[str, Callable[[nn.Layer], nn.Layer]]:
