@@ -97,6 +97,14 @@ class Job:
             )
         return ends
 
+    def pair_extremes(self, distance: int) -> ndarray:
+        """Those of the sums of elements that lie so far apart, within each channel."""
+        outer, channels, inner = self._layout
+        layout = (outer, channels, inner // 2) if outer == 1 else (outer // 2, channels, inner)
+        sums = memory.blank([math.prod(layout)])
+        loops.add_pairs(self._data.data_ptr(), sums.data_ptr(), sums.shape[0], distance)
+        return threads.run(loops.extremes, layout, sums.data_ptr(), False, merge=wider)
+
     def input_array(self) -> ndarray:
         values = self._data.numpy()
         return values if self.clip is None else self.clip.of(values)
@@ -125,6 +133,22 @@ class Job:
         if blocked is None:
             return autograd.with_gradient_of(y, x)
         return autograd.with_gradients(y, x, sources, functools.partial(_mask_gradient, blocked))
+
+    def hardswish(self, steps: int) -> Tensor:
+        """``x`` times its hardsigmoid, which is rounded to so many steps."""
+        x, y = self.x, memory.blank(self._shape)
+        self._version = x.inplace_version
+        threads.run(loops.hardswish, self._layout, self._address(), y.data_ptr(), steps)
+        if not autograd.requiring_grad(x):
+            return y
+        backward = functools.partial(self._hardswish_gradient, steps)
+        return autograd.with_gradients(y, x, [x], backward, curved_op="hardswish")
+
+    def _hardswish_gradient(self, steps: int, gradient: Tensor) -> list[Tensor]:
+        gradient, passed = _as_float32(gradient), memory.blank(self._shape)
+        addresses = self._address(), gradient.data_ptr(), passed.data_ptr()
+        threads.run(loops.hardswish_gradient, self._layout, *addresses, steps)
+        return [passed]
 
     def _with_parameters(self, sources: list[Tensor], learning: Learning | None) -> Tensor:
         x, bound = self.x, self.clip and self.clip.parameter

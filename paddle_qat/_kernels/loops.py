@@ -15,13 +15,15 @@ from typing import Any, Union
 import numpy as np
 from numpy import float32, int32, ndarray, uint32
 
-from .jit import HALF, ZERO, compiled, inlined, words
+from .jit import HALF, ONE, ZERO, compiled, inlined, words
 from .spec import EDGE_TOLERANCE, LARGEST, Layout, Share
 
 Flag = Union[bool, np.bool_]
 
 # Short enough for float32 sums, and to stay in the first-level cache.
 _RUN = 4096
+
+_GATE_SLOPE = float32(0.1666667)  # That of Paddle's hardsigmoid.
 
 _SIGN_BIT = int32(-(2**31))
 # Added to a float's bits, this puts the magnitudes that count at the top of the signed integers.
@@ -75,6 +77,20 @@ def extremes(x: int, counts_infinity: bool, layout: Layout, share: Share) -> nda
     for c in range(layout[1]):
         below[c], above[c] = (below[c] - shift) ^ _SIGN_BIT, above[c] - shift
     return ends.view(float32)
+
+
+@compiled
+def add_pairs(x: int, sums: int, count: int, distance: int) -> None:
+    """Write ``count`` sums: each block of ``distance`` elements of ``x`` plus the next."""
+    source, target = words(x, 0, 2 * count, float32), words(sums, 0, count, float32)
+    if distance == 1:
+        for k in range(count):
+            target[k] = source[2 * k] + source[2 * k + 1]
+        return
+    for start in range(0, count, distance):
+        for k in range(distance):
+            first = np.uint64(2 * start + k)
+            target[np.uint64(start + k)] = source[first] + source[first + np.uint64(distance)]
 
 
 @inlined
@@ -304,6 +320,37 @@ def split_gradient(
         for c in range(layout[1]):
             sums[row, c] += row_sums[row, c]
     return sums
+
+
+@inlined
+def _gate(x: float32, steps: float32) -> tuple[float32, Flag]:
+    """The rounded hardsigmoid, and whether it is on its slope."""
+    gate = x * _GATE_SLOPE + HALF
+    return _rounded(gate, ONE / steps, ZERO, steps, None)[0], (gate > ZERO) & (gate < ONE)
+
+
+@compiled
+def hardswish(x: int, y: int, steps: int, layout: Layout, share: Share) -> None:
+    """Write ``x`` times its hardsigmoid, which is rounded to so many steps."""
+    for index in _runs(layout, share):
+        start, length, _ = _run(layout, index)
+        source, target = words(x, start, length, float32), words(y, start, length, float32)
+        for k in range(length):
+            target[k] = source[k] * _gate(source[k], float32(steps))[0]
+
+
+@compiled
+def hardswish_gradient(
+    x: int, gradient: int, passed: int, steps: int, layout: Layout, share: Share
+) -> None:
+    for index in _runs(layout, share):
+        start, length, _ = _run(layout, index)
+        values, source = words(x, start, length, float32), words(gradient, start, length, float32)
+        target = words(passed, start, length, float32)
+        for k in range(length):
+            gate, is_sloped = _gate(values[k], float32(steps))
+            through_gate = source[k] * values[k] * _GATE_SLOPE
+            target[k] = source[k] * gate + (through_gate if is_sloped else ZERO)
 
 
 @compiled

@@ -80,6 +80,17 @@ _updated = inlined(
 )
 
 
+@inlined
+def _in_window(low: float32, high: float32, window: Any, grid: Any) -> tuple[float32, float32]:
+    """``Window.fit``, given ``Window.numbers()``."""
+    bottom, top = float32(window[0]), float32(window[1])
+    low, high = min(max(low, bottom), ZERO), min(max(high, ZERO), top)
+    if high > low:
+        low, high = min(low, float32(window[2])), max(high, float32(window[3]))
+    margin = (high - low) * float32(0.5 / max(grid[2] - grid[1] - 1, 1))
+    return low if math.isinf(bottom) else low - margin, high if math.isinf(top) else high + margin
+
+
 @compiled
 def moving_average(
     address: int,
@@ -89,6 +100,7 @@ def moving_average(
     start: Any,
     one_batch: float,
     grid: Any,
+    window: Any,
 ) -> ndarray:
     """Take in a batch's ``ends``, if there are any, and return the lattice after that."""
     state, lattice = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
@@ -106,7 +118,10 @@ def moving_average(
             state[0, c], state[1, c], state[2, c] = sums
             state[3, c] += ONE
         weight = max(state[2, c], float32(SMALLEST_SHARE))
-        _fit(lattice, c, state[0, c] / weight, state[1, c] / weight, grid)
+        low, high = state[0, c] / weight, state[1, c] / weight
+        if window is not None:
+            low, high = _in_window(low, high, window, grid)
+        _fit(lattice, c, low, high, grid)
     return lattice
 
 

@@ -32,12 +32,19 @@ def with_gradient_of(y: Tensor, x: Tensor) -> Tensor:
     return view
 
 
-def with_gradients(y: Tensor, x: Tensor, sources: Sequence[Tensor], backward: Backward) -> Tensor:
+def with_gradients(
+    y: Tensor,
+    x: Tensor,
+    sources: Sequence[Tensor],
+    backward: Backward,
+    curved_op: str | None = None,
+) -> Tensor:
     """The values of ``y``, an elementwise function of ``x`` and of some small parameters.
 
     ``sources`` is ``requiring_grad(x, *parameters)``, and ``backward`` returns a gradient for each.
+    Its second derivative is zero, unless it is a ``curved_op``: then there is none.
     """
-    hooks = _Hooks(backward, sources[0] is x)
+    hooks = _Hooks(backward, sources[0] is x, curved_op)
     link = _C_ops.reshape(sources[0], sources[0].shape)
     for parameter in sources[1:]:
         link._register_grad_hook(hooks.hand_on)
@@ -86,11 +93,11 @@ def _probe() -> bool:
 
 
 class _Hooks:
-    __slots__ = ("_backward", "_gradients", "_input_learns")
+    __slots__ = ("_backward", "_curved_op", "_gradients", "_input_learns")
 
-    def __init__(self, backward: Backward, input_learns: bool) -> None:
+    def __init__(self, backward: Backward, input_learns: bool, curved_op: str | None) -> None:
         self._backward: Backward | None = backward
-        self._input_learns = input_learns
+        self._input_learns, self._curved_op = input_learns, curved_op
 
     def begin(self, gradient: Tensor) -> Tensor:
         backward = self._backward
@@ -101,6 +108,11 @@ class _Hooks:
             self._backward = None
         self._gradients = backward(gradient)
         if self._input_learns and caller.get("create_graph"):
+            if self._curved_op:
+                raise RuntimeError(
+                    f"{self._curved_op} has no second derivative, in Paddle or here. Leave out "
+                    "create_graph=True, or use another activation."
+                )
             self._gradients[0] = gradient * backward(paddle.ones_like(gradient))[0].detach()
         return self._gradients.pop()
 

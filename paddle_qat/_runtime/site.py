@@ -193,20 +193,29 @@ class Site(nn.Layer, Switch):
         # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
         return self.prepare_and_quantize(fused.apply_clip(x, rectifier))[1]
 
+    def try_fused_hardswish(self, x: Tensor) -> Tensor | None:
+        """``x * forward(hardsigmoid(x))``, if the fused kernel can do all of it at once."""
+        plugins = self._sub_layers
+        if "preprocess" in plugins or has_hooks(self) or not self._suits_fused_kernel(x):
+            return None
+        return None if self._may_be_delayed() else plugins["quantizer"].try_fused_hardswish(x)
+
     def _suits_fused_kernel(self, x: Tensor) -> bool:
         if not self.enabled or backend_for(x) is plain or not self.has_only_builtin_plugins():
             return False
         return x.dtype == paddle.float32 and 0 not in x.shape
 
-    def _fused(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
-        forward_pass, plugins = self.forward_pass, self._sub_layers
-        self._follow_if_weight(x)
+    def _may_be_delayed(self) -> bool:
+        forward_pass = self.forward_pass
+        if not (forward_pass and forward_pass.counter):
+            return False
         # Outside a pass of the whole model, asking whether a delay is over counts as a call.
-        if (
-            forward_pass
-            and forward_pass.counter
-            and not (forward_pass.is_open and self._is_active())
-        ):
+        return not (forward_pass.is_open and self._is_active())
+
+    def _fused(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
+        plugins = self._sub_layers
+        self._follow_if_weight(x)
+        if self._may_be_delayed():
             return None
         if "preprocess" not in plugins:
             return plugins["quantizer"].try_fused(x, rectifier)

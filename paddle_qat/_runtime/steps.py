@@ -87,6 +87,9 @@ class Step:
             y = self.layer.run(call, operands)
             return self._refuse() if y is None else y
         if self.gate is not None and self.gate.enabled:
+            y = self.gate.try_fused_hardswish(x) if self.gate_op == "hardsigmoid" else None
+            if y is not None:
+                return y
             return x * ports.apply(self.gate, getattr(functional, str(self.gate_op))(x))
         if self.term is not None:
             if not self.term.fits(call):

@@ -10,15 +10,23 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Optional
 
+import numpy as np
 from numpy import ndarray
 
 from .._kernels import Learning
 from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin
 from ._learned import Learned
-from ._ranges import MinMax, MovingAverage, PairedMinMax, TunedMinMax
+from ._ranges import Fixed, MinMax, MovingAverage, PairedMinMax, TunedMinMax
 
 Fit = Optional[tuple[ndarray, Optional[Learning]]]
+
+
+def _fixed(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    if source.low == source.high:
+        return None
+    ends = np.array([[source.low], [source.high]], np.float32)
+    return ops.ranges.min_max(ends, 1.0, source.grid.numbers), None
 
 
 def _min_max(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
@@ -29,23 +37,30 @@ def _tuned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     if job.clip is not None:
         return None
     ends = job.extremes()
-    for sums in source.summands(job.x.detach()):
-        ends = ops.wider(ends, ops.extremes(sums, 0))
+    if distance := source.partner_distance(job.x.shape):
+        ends = ops.wider(ends, job.pair_extremes(distance))
+    else:
+        for sums in source.summands(job.x.detach()):
+            ends = ops.wider(ends, ops.extremes(sums, 0))
     ends *= ops.read(source._buffers["widening"]) + 1
     return ops.ranges.min_max(ends, 1.0, source.grid.numbers), None
 
 
-def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
-    buffers, channels = source._buffers, source.channels
+def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> Fit:
+    buffers, channels, window = source._buffers, source.channels, quantizer.window
     state = ops.state_address(buffers["state"], 4 * channels)
     seen = source.seen
     if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
     ends = job.extremes() if quantizer.is_updating() else None
+    if window is not None and ends is not None and not source.is_known():
+        ends = ends.clip(window.low, window.high)
     if seen is not None and ends is not None:
         seen.append(ends)
     settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
-    lattice = ops.ranges.moving_average(state, channels, ends, *settings)
+    lattice = ops.ranges.moving_average(
+        state, channels, ends, *settings, window and window.numbers()
+    )
     if quantizer.training:
         lattice = as_in_first_run(source, lattice)
     # Evaluation without a range gets a warning.
@@ -72,6 +87,7 @@ def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
 
 
 COMPILED: dict[type, Callable[[ModuleType, Any, Any, Plugin], Fit]] = {
+    Fixed: _fixed,
     MinMax: _min_max,
     PairedMinMax: _tuned,
     TunedMinMax: _tuned,

@@ -24,7 +24,7 @@ from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Groups, Tokens
 from ._learned import Learned
-from ._ranges import Fixed, MeanMagnitude, MinMax, PairedMinMax, Range, TunedMinMax
+from ._ranges import Fixed, MeanMagnitude, MinMax, MovingAverage, PairedMinMax, Range, TunedMinMax
 from ._window import Window
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
@@ -217,9 +217,7 @@ class Quantizer(Plugin):
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
         source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
-        is_usual = type(self.grid) is IntGrid and source.shard_group is None
-        is_idle = self.collector is None and self.padding is None and self.window is None
-        if fit is None or ops is None or not (is_usual and is_idle):
+        if fit is None or ops is None or not self._suits_compiled_range(source):
             return None
         if self.per_channel:
             self._check_channels(x)
@@ -231,6 +229,20 @@ class Quantizer(Plugin):
         if source.of_weight and self.layout is None:
             release.allow(y, job.values)
         return self.restore(y, x)
+
+    def try_fused_hardswish(self, x: Tensor) -> Tensor | None:
+        """``x * transform(hardsigmoid(x))``, if the fused kernel can do that in one pass."""
+        source, ops, grid = self._sub_layers["range"], fused_kernel_for(x), self.grid
+        if ops is None or type(source) is not Fixed or not self._suits_compiled_range(source):
+            return None
+        if (source.low, source.high) != (0, 1) or grid.symmetric or self._rounding.half_up:
+            return None
+        return ops.Job(x, None).hardswish(grid.steps)
+
+    def _suits_compiled_range(self, source: Range) -> bool:
+        is_usual = type(self.grid) is IntGrid and source.shard_group is None
+        knows_window = self.window is None or type(source) is MovingAverage
+        return is_usual and knows_window and self.collector is None and self.padding is None
 
     def transform(self, x: Tensor) -> Tensor:
         y = self.try_fused(x)

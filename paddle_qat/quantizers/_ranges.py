@@ -145,6 +145,10 @@ class TunedMinMax(MinMax):
         """Matrices with a row for each channel, whose magnitudes the range must hold too."""
         return []
 
+    def partner_distance(self, shape: Sequence[int]) -> int:
+        """How far apart in memory the two terms of each of the summands lie, or 0 if it varies."""
+        return 0
+
 
 class PairedMinMax(TunedMinMax):
     """For a weight's channels: the extremes of its values, and of the sums of its neighbours.
@@ -172,6 +176,10 @@ class PairedMinMax(TunedMinMax):
         else:
             first, second = self.pairs(weight)
         return [first + second] if second.shape[1] else []
+
+    def partner_distance(self, shape: Sequence[int]) -> int:
+        inputs = 0 if self.axis else 1
+        return 0 if shape[inputs] % 2 else math.prod(shape[inputs + 1 :])
 
     def bare_ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
         assert x is not None

@@ -23,6 +23,11 @@ class Window:
         is_open = math.isinf(self.low) and math.isinf(self.high)
         return x if is_open else x.detach().clip(self.low, self.high)
 
+    def numbers(self) -> tuple[float, float, float, float]:
+        """For the compiled ranges: its ends, and those of the anchors and zero."""
+        anchors = [0.0, *(anchor().item() for anchor in self.anchors)]
+        return float(self.low), float(self.high), min(anchors), max(anchors)
+
     def fit(self, ops: Backend, low: Array, high: Array, steps: int) -> tuple[Array, Array]:
         low, high = low.clip(self.low, 0.0), high.clip(0.0, self.high)
         for anchor in self.anchors:

@@ -30,8 +30,10 @@ from paddle_qat._kernels import fused, plain, threads
 from paddle_qat._plugin import SiteInfo
 from paddle_qat._runtime.site import Site
 from paddle_qat.preprocess import PACT
-from paddle_qat.quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
+from paddle_qat.quantizers import Fixed, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from paddle_qat.quantizers._compiled import COMPILED
+from paddle_qat.quantizers._ranges import PairedMinMax
+from paddle_qat.quantizers._window import Window
 
 
 def there_and_back(site, values):
@@ -72,7 +74,15 @@ def test_pact_in_the_quantizers_pass_is_pact_in_front_of_it(recipe, pact, monkey
 
 @given(
     source=st.sampled_from(
-        [MinMax(), MinMax(0.7), MovingAverage(), MovingAverage(0.5, start=1.0), Learned()]
+        [
+            MinMax(),
+            MinMax(0.7),
+            MovingAverage(),
+            MovingAverage(0.5, start=1.0),
+            Learned(),
+            Fixed(-0.3, 2.0),
+            Fixed(0.5, 1.0),
+        ]
     ),
     grid=st.builds(IntGrid, st.integers(1, 16), st.booleans(), st.booleans()),
     axis=st.sampled_from([None, 0, 1, -1]),
@@ -98,6 +108,71 @@ def test_compiled_ranges_give_the_bits_of_the_ranges_own_arithmetic(source, grid
     with mock.patch.dict(COMPILED, clear=True):
         for actual, expected in zip(compiled, history()):
             assert_same(actual, expected)
+
+
+def assert_compiling_changes_nothing(quantizer, batches):
+    twin = copy.deepcopy(quantizer)
+    with counting(Quantizer, "_step_by_step") as slow_calls:
+        results = [there_and_back(quantizer, batch) for batch in batches]
+    assert slow_calls.call_count == 0
+    with mock.patch.dict(COMPILED, clear=True):
+        assert_same(results, [there_and_back(twin, batch) for batch in batches])
+    assert_state(quantizer, state_of(twin))
+
+
+@pytest.mark.parametrize("ends", [(-3, np.inf), (-3, 3), (-np.inf, np.inf)], ids=str)
+@pytest.mark.parametrize("anchors", [[], [-7.5], [0.1, 40.0]], ids=str)
+@pytest.mark.parametrize("bits", [2, 8])
+def test_so_they_do_inside_a_window(ends, anchors, bits):
+    quantizer = Quantizer(IntGrid(bits, symmetric=False), MovingAverage())
+    quantizer.window = Window(*ends, [lambda at=at: tensor([at]) for at in anchors])
+    batches = np.random.randn(5, 99) * [[0], [4], [0.1], [0.1], [9]]
+    assert_compiling_changes_nothing(quantizer, batches)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ([5, 4, 3, 3], 0),
+        ([5, 6, 1, 1], 0),
+        ([1, 2, 3], 0),
+        ([5, 3, 3, 3], 0),
+        ([5, 1, 3, 3], 0),
+        ([6, 5], 1),
+        ([2, 5], 1),
+        ([6, 1], 1),
+        ([7, 5], 1),
+    ],
+    ids=str,
+)
+def test_so_they_do_for_sums_of_neighbouring_weights(shape, axis):
+    quantizer = Quantizer(IntGrid(8, narrow=True), PairedMinMax(), True, axis=axis)
+    assert_compiling_changes_nothing(quantizer, np.random.randn(3, *shape))
+
+
+def gated(**settings):
+    model = nn.Sequential(conv(), nn.Hardswish(), conv())
+    return paddle_qat.quantize(model, images(), target="onnxruntime", **settings)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_hardswish_in_one_pass_is_its_gate_and_its_product(delay, monkeypatch):
+    model, batches = gated(quant_delay=delay), np.random.randn(4, 2, 4, 8, 8) * 3
+    twin = copy.deepcopy(model)
+    with counting(fused.Job, "hardswish") as passes:
+        results = [there_and_back(model, batch) for batch in batches]
+    assert 0 < passes.call_count <= len(batches) - bool(delay)
+    monkeypatch.setattr(Site, "try_fused_hardswish", lambda *_: None)
+    for (y, gradient), batch in zip(results, batches):
+        expected = there_and_back(twin, batch)
+        assert_same(y, expected[0])
+        assert_close(gradient, expected[1], atol=1e-5)
+
+
+def test_that_pass_refuses_a_second_derivative_as_paddle_does():
+    x = tensor(np.random.randn(9), True)
+    with pytest.raises(Exception, match="no second derivative"):
+        paddle.grad(fused.Job(x, None).hardswish(255).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("rectifier", [nn.ReLU, nn.ReLU6])
