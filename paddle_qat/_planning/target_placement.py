@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from .._checks import shown
 from .._config.ops import OPS
 from .._config.settings import Settings
@@ -51,6 +53,21 @@ class TargetPlacer:
             self._step(node)
         return self._plan.add(PlannedSite(role, [port], settings, rule, reason, node.shape))
 
+    def _widen_unless_multiplied(self, site: int, takers: list[Kernel]) -> None:
+        """A tensor takes a byte anyway, so fewer bits are only for the operands of products."""
+        planned, allowed = self._plan.sites[site], self._target.activation_bits
+        is_chosen = planned.rule is not None or planned.settings.act_quantize_layer is not None
+        if planned.bits in allowed and not is_chosen and not self._has_product(takers):
+            planned.settings = dataclasses.replace(planned.settings, activation_bits=allowed[-1])
+
+    def _has_product(self, kernels: list[Kernel]) -> bool:
+        return any(
+            kernel.is_layer
+            or kernel.head.kind == "matmul"
+            or (kernel.is_chain and self._has_product(self._kernels.readers(kernel.tail)))
+            for kernel in kernels
+        )
+
     def _place_operands(self, kernel: Kernel) -> dict[int, int]:
         """The site of each operand. One that has none upstream gets one here."""
         reader, sources = kernel.reader, {}
@@ -75,6 +92,7 @@ class TargetPlacer:
             self._plan.sites[site].shape = operand.shape if operand and operand.shape else None
             is_rectified = operand is not None and self._kernels.is_rectified(operand.origin)
             self._plan.sites[site].is_rectified = is_rectified
+            self._widen_unless_multiplied(site, [kernel])
             self._operand_sites[reader, index] = site
         return self._operand_sites[reader, index]
 
@@ -128,6 +146,7 @@ class TargetPlacer:
         else:
             reason = f"operand of {shown(takers[0].head.name)}"
         self._grids[tail] = self._add("output", tail, port, subjects, reason)
+        self._widen_unless_multiplied(self._grids[tail], takers)
         site = self._plan.sites[-1]
         site.shape = site.shape or self._outlets(tail)[0].shape
         site.is_rectified = self._kernels.is_rectified(tail)

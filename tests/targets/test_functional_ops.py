@@ -192,6 +192,17 @@ def test_rules_reach_an_op_by_name_and_through_its_layer():
         aimed(block(), rules=[Rule("0.hardswish_1", skip=True)])
 
 
+def test_few_activation_bits_are_for_the_operands_of_products():
+    def bits(**settings):
+        block = paddle.vision.models.resnet.BasicBlock(4, 4)
+        model = aimed(nn.Sequential(block, conv()), activation_bits=4, **settings)
+        sites = paddle_qat.summary(model).to_dict()["sites"]
+        return {site["layer"]: site["bits"] for site in sites if site["role"] == "output"}
+
+    assert bits() == {"0.relu": 4, "0.bn2": 8, "1": 8}
+    assert bits(rules=[Rule("0.bn2", activation_bits=5)])["0.bn2"] == 5
+
+
 def test_summary_names_and_costs_ops():
     model = aimed(between(lambda m, a, b: F.hardswish(a) @ b), rules=[Rule("b", activation_bits=4)])
     summary = paddle_qat.summary(model, [images()])
