@@ -1,4 +1,4 @@
-"""One quantizer's time and ops, evaluation at batch 1, memory, and growth."""
+"""One quantizer's time, evaluation, memory, and growth."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from timing import interleaved, processor, ratio
 from training_step import MODELS, DocumentedPact, training_step
 
 import paddle_qat
-from paddle_qat._paddle import places
 from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import IntGrid, Learned, MinMax, MovingAverage, Quantizer
 
@@ -99,28 +98,6 @@ def two_threads() -> None:
     )
 
 
-def launches(run: Callable[[], object]) -> int:
-    """Paddle's own count of the kernels that it called, without those that only make a view."""
-    run()
-    paddle.amp.debugging.enable_operator_stats_collection()
-    run()
-    calls = paddle.base.core.get_low_precision_op_list()
-    paddle.set_flags({"FLAGS_low_precision_op_list": 0})
-    counts = (text for name, text in calls.items() if not name.startswith(("reshape", "slice")))
-    return sum(int(count) for text in counts for count in text.split(","))
-
-
-def device_ops() -> None:
-    print("ops that a GPU would launch for one quantizer, forward and backward")
-    for bits in (8, 4):
-        layer = paddle_qat.quantize(nn.Linear(8, 8), weight_bits=bits, activation_bits=bits)
-        with mock.patch.object(places, "is_on_cpu", return_value=False):
-            weight, inputs = (
-                launches(there_and_back(x, [8, 8])) for x in (layer.weight_site, layer.input_site)
-            )
-        print(f"  {bits} bits: {weight} for a weight, {inputs} for an activation")
-
-
 def evaluation() -> None:
     print("evaluation over float: without a target, with one")
     for name, (build, shape, rounds) in MODELS.items():
@@ -194,7 +171,7 @@ def growth() -> None:
 if __name__ == "__main__":
     parts = {
         f.__name__: f
-        for f in (one_quantizer, channel_axes, two_threads, device_ops, evaluation, memory, growth)
+        for f in (one_quantizer, channel_axes, two_threads, evaluation, memory, growth)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -17,6 +18,10 @@ from timing import interleaved, processor, ratio
 import paddle_qat
 
 
+def quantized(sites: int) -> nn.Layer:
+    return paddle_qat.quantize(nn.Sequential(*(nn.Linear(64, 64) for _ in range(sites))))
+
+
 def main() -> None:
     if distributed.get_world_size() < 2:
         sys.exit(__doc__)
@@ -24,11 +29,10 @@ def main() -> None:
     print(processor())
     x = paddle.randn([32, 64])
     for sites, rounds in ((10, 200), (1000, 15)):
-        model = paddle_qat.quantize(nn.Sequential(*(nn.Linear(64, 64) for _ in range(sites))))
-        # Calling forward itself skips the model's hooks, and with them the exchange.
-        seconds = interleaved(
-            {"synced": partial(model, x), "alone": partial(model.forward, x)}, rounds
-        )
+        synced = quantized(sites)
+        with mock.patch.object(distributed, "get_world_size", return_value=1):
+            alone = quantized(sites)
+        seconds = interleaved({"synced": partial(synced, x), "alone": partial(alone, x)}, rounds)
         added = np.median(seconds["synced"] - seconds["alone"]) * 1e3
         print(f"{sites} sites: {ratio(seconds['synced'], seconds['alone'])}, {added:+.1f} ms")
 
