@@ -49,7 +49,7 @@ def freeze(model: nn.Layer) -> nn.Layer:
     Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
         >>> model = paddle_qat.calibrate(paddle_qat.quantize(model, images), [images])
-        >>> model.train()
+        >>> _ = model.train()
         >>> logits = freeze(model)(images * 100)  # No range moves.
     """
     require_quantized(model, "freeze")

@@ -121,7 +121,9 @@ class DSQ(_SiteBits, Starter):
         alpha = 0.5 * paddle.nn.functional.sigmoid(change[2] + self._first_logit)
 
         unclipped = (x.clip(-plain.LARGEST, plain.LARGEST) - low) / width
-        position = unclipped.clip(0, steps)
+        # Whether the ends of Paddle's clip get a gradient depends on its version.
+        inside = (unclipped >= 0) & (unclipped <= steps)
+        position = paddle.where(inside, unclipped, unclipped.clip(0, steps))
         index = plain.detached(position).floor().clip(max=steps - 1)
         offset = position - index - 0.5
         soft = (offset * (2 / alpha - 1).log()).tanh() / (1 - alpha)

@@ -11,7 +11,7 @@ import paddle
 import pytest
 from helpers import assert_close, conv, images, mlp, no_warnings
 from paddle import nn
-from versions import after_paddle_3_0, needs_packing
+from versions import after_paddle_3_0, case_after_paddle_3_0, needs_packing
 
 import paddle_qat
 from paddle_qat import _kernels
@@ -68,7 +68,10 @@ def test_both_formats_are_listed(tmp_path):
     [
         nn.AvgPool2D(3, 2, ceil_mode=True),
         nn.AvgPool2D(3, 3, ceil_mode=True, exclusive=False),
-        nn.AvgPool2D(5, 4, padding=1, ceil_mode=True, exclusive=False),
+        case_after_paddle_3_0(
+            "divides by another count",
+            nn.AvgPool2D(5, 4, padding=1, ceil_mode=True, exclusive=False),
+        ),
         nn.MaxPool2D(3, 2, ceil_mode=True),
     ],
 )
