@@ -19,6 +19,7 @@ import paddle
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.autograd.backward_utils import ValueDict, ValueSet
+from paddle.base import variable_index
 from paddle.jit.dy2static.program_translator import (
     ProgramTranslator,
     StaticFunction,
@@ -30,7 +31,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
-from .._paddle.replacing import replaced
+from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import borrowed
 
 try:
@@ -182,13 +183,14 @@ def _static_functions_inlined(model: nn.Layer) -> Iterator[None]:
 def _tracer_repaired() -> Iterator[None]:
     """Mend the faults of Paddle's tracing, for the length of one trace."""
     recorder, tensors = parameter_recorder._global_parameter_recorder, ValueDict()
-    replacements = [
+    replacements: list[Replacement] = [
         *(
             (cls, name, _taking_eager_tensors(name, vars(cls)[name]))
             for cls in (paddle.Tensor, Value)
             for name in _OPERATORS
             if name in vars(cls)
         ),
+        *_behind_indexing(),
         (recorder, "get", _with_distinct_names(recorder.get, tensors)),
         (paddle.jit.dy2static, "IfElse", _deciding_on_constants(tensors)),
         # It lists the whole program at each layer, only to label ops.
@@ -217,21 +219,31 @@ def _without_stacks(extract_stack: Callable[..., Any]) -> Callable[..., Any]:
     return extract
 
 
+def _lifted(item: Any) -> Any:
+    return tuple(map(_lifted, item)) if isinstance(item, tuple) else _convert_into_value(item)
+
+
+def _behind_indexing() -> list[Replacement]:
+    """Python 3.13.0 may go on calling a ``__getitem__`` that was replaced. These are below it."""
+    parse, eager = variable_index.parse_index, paddle.Tensor._getitem_dygraph
+    return [
+        (variable_index, "parse_index", lambda x, indices: parse(x, _lifted(indices))),
+        (paddle.Tensor, "_getitem_dygraph", _taking_eager_tensors("__getitem__", eager)),
+    ]
+
+
 def _taking_eager_tensors(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
     """Paddle turns eager tensors into constants only in the code that it rewrites.
 
     In hooks, lambdas and ``not_to_static`` functions, ``tensor * value`` is a segmentation fault.
     """
 
-    def lift(item: Any) -> Any:
-        return tuple(map(lift, item)) if isinstance(item, tuple) else _convert_into_value(item)
-
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if paddle.in_dynamic_mode():
             return operator(self, *args, **kwargs)
         if isinstance(self, Value):
-            return operator(self, *lift(args), **kwargs)
-        return getattr(lift(self), name)(*args, **kwargs)
+            return operator(self, *_lifted(args), **kwargs)
+        return getattr(_lifted(self), name)(*args, **kwargs)
 
     return method
 

@@ -93,6 +93,31 @@ def test_static_models(build, assert_traces_faithfully):
     assert_traces_faithfully(build())
 
 
+@pytest.mark.parametrize("is_index", [False, True])
+def test_indexing_that_python_has_specialised_is_traced(is_index, assert_traces_faithfully):
+    table, columns = paddle.rand([3, 4]), paddle.to_tensor([2, 0, 1, 3])
+
+    def hook(layer, inputs, y):
+        return y[:, columns] if is_index else y * table[1, None]
+
+    # Python 3.13.0 stops noticing changes to a class after a thousand of them.
+    for cls in (paddle.Tensor, paddle.pir.Value):
+        for _ in range(1100):
+            cls.changed = cls.ndim
+        del cls.changed
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
+        x = paddle.static.data("x", [2, 4])
+        columns, eager_columns = [2, 0, 1, 3], columns
+        for _ in range(30 * is_index):
+            hook(None, None, x)
+        columns = eager_columns
+    for _ in range(30 * (not is_index)):
+        hook(None, None, table)
+    model = Net()
+    model.register_forward_post_hook(hook)
+    assert_traces_faithfully(model)
+
+
 def test_eager_tensors_become_constants(assert_traces_faithfully):
     codes, scale = paddle.to_tensor([-3, 1, 7, 100], "int8"), paddle.rand([4])
     order, twin = paddle.to_tensor([3, 1, 0, 2]), paddle.rand([2, 4])
