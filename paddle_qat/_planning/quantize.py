@@ -53,13 +53,15 @@ def quantize(
         example_inputs: A tensor or array, a tuple of arguments or a dict of keyword arguments.
             With them, quantizers go where an integer runtime has integers and BatchNorms are
             folded. Without them, each layer quantizes its own input.
-        target: ``"onnxruntime"`` trains just what that runtime computes at its fastest: functional
-            ops get quantizers too, and scales and shifts are folded. It needs example inputs.
+        target: ``"onnxruntime"``, ``"paddle"``, ``"openvino"`` or ``"tensorrt"``. It trains just
+            what that runtime computes at its fastest: functional ops get quantizers too, and
+            scales and shifts are folded. It needs example inputs.
         recipe: ``"default"``, ``"paddle"``, ``"tensorflow"`` or ``"transformer"``.
         rules: Other settings for part of the model.
         quant_delay: The training pass, counted from 1, from which on tensors are quantized.
         freeze_bn_delay: The training pass from which on BatchNorm statistics are frozen.
-        weight_bits, activation_bits: 1 to 16, or ``None`` for float.
+        weight_bits, activation_bits: 1 to 16, or ``None`` for float. With a target, a tensor
+            that no convolution, Linear or matmul reads keeps 8 bits unless a rule says otherwise.
         weight_preprocess_layer, act_preprocess_layer: Runs in front of each quantizer.
         weight_quantize_layer, act_quantize_layer: Replaces the recipe's quantizer. Each of the
             four takes a Layer class, a callable without arguments, or an instance to copy.
