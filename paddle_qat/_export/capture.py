@@ -115,17 +115,30 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
             f"An exported model must return only tensors, but forward returned "
             f"{', '.join(strays) or 'nothing'}. Wrap it in a layer that picks the tensors."
         )
+    ops = list(with_inner_ops(traced.main_program.global_block().ops))
+    for op in ops:
+        if op.name() == "pd_op.transpose":
+            _complete_order(op)
     return Captured(
         program=traced.main_program,
         inputs=paddle.utils.flatten(traced.inputs),
         input_names=[spec.name for spec in specs],
         outputs=outputs,
         parameters=parameters,
-        layers={
-            op.id(): log.layer_of(op)
-            for op in with_inner_ops(traced.main_program.global_block().ops)
-        },
+        layers={op.id(): log.layer_of(op) for op in ops},
     )
+
+
+def _complete_order(transpose: Operation) -> None:
+    """Eager mode leaves in place the axes that an order is too short for. A program fails."""
+    order, rank = transpose.attrs()["perm"], transpose.operand_source(0).ndim
+    if len(order) == rank:
+        return
+    # No setter makes an attribute of this type, so it is copied from a throwaway op.
+    scratch = paddle.static.Program()
+    with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(scratch):
+        whole = paddle.zeros([1] * rank).transpose([*order, *range(len(order), rank)])
+    transpose.copy_attrs_from(whole.get_defining_op())
 
 
 def _trace(model: nn.Layer, arguments: Sequence[Any], specs: list[InputSpec]) -> Any:

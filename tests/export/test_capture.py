@@ -118,6 +118,10 @@ def test_indexing_that_python_has_specialised_is_traced(is_index, assert_traces_
     assert_traces_faithfully(model)
 
 
+def test_a_transpose_with_too_few_axes(assert_traces_faithfully):
+    assert_traces_faithfully(Net(lambda x: x.reshape([-1, 2, 1, 2]).transpose([0, 2, 1]).exp()))
+
+
 def test_eager_tensors_become_constants(assert_traces_faithfully):
     codes, scale = paddle.to_tensor([-3, 1, 7, 100], "int8"), paddle.rand([4])
     order, twin = paddle.to_tensor([3, 1, 0, 2]), paddle.rand([2, 4])

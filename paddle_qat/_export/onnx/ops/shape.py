@@ -102,8 +102,7 @@ def unsqueeze(g: Graph, x: Tensor, axis: Ints) -> Tensor:
 
 @converts("transpose")
 def transpose(g: Graph, x: Tensor, *, perm: list[int]) -> Tensor:
-    # In eager mode, Paddle leaves in place the axes that the order is too short for.
-    return g.transpose(x, [*(axis % x.rank for axis in perm), *range(len(perm), x.rank)])
+    return g.transpose(x, [axis % x.rank for axis in perm])
 
 
 @converts("concat")
