@@ -31,6 +31,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
+from .._paddle.programs import building
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import borrowed
 
@@ -115,7 +116,7 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
             f"An exported model must return only tensors, but forward returned "
             f"{', '.join(strays) or 'nothing'}. Wrap it in a layer that picks the tensors."
         )
-    ops = list(with_inner_ops(traced.main_program.global_block().ops))
+    ops = with_inner_ops(traced.main_program.global_block().ops)
     for op in ops:
         if op.name() == "pd_op.transpose":
             _complete_order(op)
@@ -136,7 +137,7 @@ def _complete_order(transpose: Operation) -> None:
         return
     # No setter makes an attribute of this type, so it is copied from a throwaway op.
     scratch = paddle.static.Program()
-    with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(scratch):
+    with building(scratch):
         whole = paddle.zeros([1] * rank).transpose([*order, *range(len(order), rank)])
     transpose.copy_attrs_from(whole.get_defining_op())
 

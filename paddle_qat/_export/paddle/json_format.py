@@ -13,6 +13,7 @@ from numpy import ndarray
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core
 
+from ..._paddle.programs import building
 from ..capture import MARKER_ATTRIBUTE, Captured, Names, live_ops
 from ..emitters import PlainEmitter
 from ..formats import PADDLE_SUFFIXES, Format, Probes
@@ -97,11 +98,10 @@ def save_paddle(
     program_path, parameters_path = _paths(prefix)
     program = _inference_program(captured)
     values = captured.parameters | (unused or {})
-    with paddle.base.framework._dygraph_guard(None):
-        for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
-            with paddle.static.program_guard(program, paddle.static.Program()):
-                zeros = paddle.nn.initializer.Constant(0)
-                paddle.pir.core.create_parameter(array.dtype, array.shape, name, initializer=zeros)
+    for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
+        with building(program):
+            zeros = paddle.nn.initializer.Constant(0)
+            paddle.pir.core.create_parameter(array.dtype, array.shape, name, initializer=zeros)
     names = _parameter_names(program.global_block().ops)
     program_path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -157,7 +157,7 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
         if op.id() not in live:
             block.remove_op(op)
     taken = Names([*captured.input_names, *captured.parameters])
-    with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
+    with building(program):
         named = ValueDict()
         for value in inputs:
             named[value] = value
