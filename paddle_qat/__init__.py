@@ -10,6 +10,7 @@ from ._config.rules import Rule
 from ._export.api import export
 from ._finetuning.api import finetune
 from ._finetuning.distillation import Distillation
+from ._loading.api import load_inference_model
 from ._planning.quantize import Quantizable, quantize
 from ._report.search import search_bits
 from ._report.summary import summary
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "finetune",
     "freeze",
+    "load_inference_model",
     "load_state_dict",
     "padding_mask",
     "preprocess",

@@ -69,6 +69,14 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be an instance of paddle.nn.Layer, got {model!r}.")
 
 
+def check_not_translated(name: str, layer: nn.Layer) -> None:
+    if type(layer).__name__ in ("PirTranslatedLayer", "TranslatedLayer"):
+        raise ValueError(
+            f"paddle.jit.load made {shown(name)}, as one closed program without layers. Load the "
+            "same files with paddle_qat.load_inference_model(path)."
+        )
+
+
 def shown(layer_name: str) -> str:
     """A dotted layer name as messages give it; the model's own name is empty."""
     return repr(layer_name) if layer_name else "the model"
@@ -80,6 +88,12 @@ def first_few(names: Iterable[str], separator: str = ", ", most: int = 5) -> str
     last_separator = " " if separator == ", " else separator
     more = f"{last_separator}and {len(names) - most} more" if len(names) > most else ""
     return separator.join(names[:most]) + more
+
+
+def gist(error: BaseException, most: int = 200) -> str:
+    """Another library's message, on one short line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= most else f"{text[:most]}..."
 
 
 def add_context(error: BaseException, context: str) -> None:

@@ -112,6 +112,9 @@ _TABLE = (
 OPS = {op.name: op for op in _TABLE}
 BY_GRAD_NODE = {name: op for op in _TABLE for name in op.grad_nodes}
 
+FLATTENING_GRAD_NODES = ("Hardsigmoid", "LogSoftmax", "Sigmoid", "Softmax", "Tanh")
+"""The ops that are all but flat where a model is sure."""
+
 KEEPS_GRID = ("keep", "split")
 WITH_OPERANDS = ("add", "multiply", "concat", "matmul")
 """The kinds that take several tensors on grids. Each has a layer in ``paddle_qat.wrappers``."""

@@ -11,6 +11,8 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
@@ -23,6 +25,29 @@ def requiring_grad(*tensors: Tensor | None) -> list[Tensor]:
     if not paddle.is_grad_enabled():
         return []
     return [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
+
+
+def node_name(node: Any) -> str:
+    """``Relu`` for the node of a ReLU."""
+    return node.name().partition("GradNode")[0]
+
+
+def earlier_nodes(node: Any) -> list[Any]:
+    """For each operand of a node's op, its node or ``None``."""
+    return [] if node.name() == "GradNodeAccumulation" else node.next_functions
+
+
+def fresh_node(x: Tensor) -> Tensor:
+    """A copy of ``x`` with a node of its own, and no history."""
+    with paddle.enable_grad():
+        leaf = x.detach()
+        leaf.stop_gradient = False
+        return leaf.clone()
+
+
+def without_saved_tensors() -> AbstractContextManager[None]:
+    """For a graph that is only read: it then takes no more memory than inference does."""
+    return paddle.autograd.saved_tensors_hooks(lambda x: 0, lambda _: None)
 
 
 def with_gradient_of(y: Tensor, x: Tensor) -> Tensor:

@@ -65,18 +65,21 @@ def map_leaves(
     )
 
 
-def tensors_in(structure: Any) -> dict[Path, Tensor]:
-    found: dict[Path, Tensor] = {}
+def tensors_in(structure: Any, path: Path = ()) -> dict[Path, Tensor]:
+    # No inner function: one that calls itself is a cycle, which would keep the tensors alive.
+    if isinstance(structure, Tensor):
+        return {path: structure}
+    if hasattr(structure, "__dataclass_fields__") and not isinstance(structure, dict):
+        structure = dict(vars(structure))
+    if not isinstance(structure, (tuple, list, dict)):
+        return {}
+    items = structure.items() if isinstance(structure, dict) else enumerate(structure)
+    return {at: x for key, item in items for at, x in tensors_in(item, (*path, key)).items()}
 
-    def visit(path: Path, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            found[path] = value
-        elif hasattr(value, "__dataclass_fields__"):
-            map_leaves(dict(vars(value)), visit, path=path)
-        return value
 
-    map_leaves(structure, visit)
-    return found
+def copied(structure: Any) -> Any:
+    """For a model that may write into its input."""
+    return map_leaves(structure, lambda _, x: x.clone() if isinstance(x, Tensor) else x)
 
 
 def replace_at(structure: Any, path: Path, function: Callable[[Tensor], Tensor]) -> Any:
@@ -95,6 +98,8 @@ def replace_at(structure: Any, path: Path, function: Callable[[Tensor], Tensor])
 
 def forward_signature(layer: nn.Layer) -> inspect.Signature:
     """The signature of the ``forward`` that the user wrote, also behind a wrapper."""
+    if isinstance(getattr(type(layer), "input_signature", None), property):  # A loaded model's.
+        return layer.input_signature
     float_class = getattr(type(layer), "_float_class", None)
     forward = float_class.forward.__get__(layer) if float_class else layer.forward
     return inspect.signature(getattr(forward, "dygraph_function", forward))

@@ -40,9 +40,6 @@ class Origin:
                 keys = tuple(new - old for new, old in zip(now.keys, then.keys))
                 self._added[name] = Contents(now.is_wrapped and not then.is_wrapped, keys)
 
-    def __bool__(self) -> bool:
-        return bool(self._added)
-
     def undo(self, model: nn.Layer) -> None:
         """Make ``model`` float again. Its own parameters stay as they are."""
         for name, layer in named_layers(model).items():

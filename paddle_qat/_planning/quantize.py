@@ -8,13 +8,21 @@ from typing import Any, TypeVar
 import paddle
 from paddle import nn
 
-from .._checks import check_choice, check_integer, check_keywords, check_model, shown
+from .._checks import (
+    check_choice,
+    check_integer,
+    check_keywords,
+    check_model,
+    check_not_translated,
+    shown,
+)
 from .._config.recipes import RECIPES
 from .._config.rules import Rule, check_rules
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._config.targets import TARGETS, Target
 from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
+from .._runtime.seen_inputs import SeenInputs, keep_inputs, seen_inputs
 from ..wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 from .apply import Applier
 from .op_trace import trace_with_ops
@@ -134,7 +142,11 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
             _run_for_target(model, request, example_inputs)
         for attention in attentions:
             keep_used_operands(attention)
-    if origin := Origin(request, example_inputs is not None, before, model):
+    if contents_of(model) != before:
+        vars(model).setdefault("_seen_inputs", SeenInputs())
+        if example_inputs is not None and not seen_inputs(model).arrays:
+            keep_inputs(model, as_arguments(model, example_inputs), "the example inputs")
+        origin = Origin(request, example_inputs is not None, before, model)
         # A second call builds on the first, so neither can be made again alone.
         vars(model)["_origin"] = None if "_origin" in vars(model) else origin
     return model
@@ -164,6 +176,7 @@ def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> N
 
 def _check_not_compiled(model: nn.Layer) -> None:
     for name, layer in named_layers(model).items():
+        check_not_translated(name, layer)
         traced_count = getattr(layer.forward, "get_traced_count", None)
         if traced_count is not None and traced_count() > 0:
             raise ValueError(

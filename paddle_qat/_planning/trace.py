@@ -19,6 +19,7 @@ from paddle import Tensor, nn
 
 from .._checks import add_context
 from .._config.ops import BY_GRAD_NODE, OPS
+from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
 from .._paddle.hooks import add_hook
 from .._paddle.interception import Place, callers
 from .._paddle.layers import is_batch_norm
@@ -103,13 +104,13 @@ class Recorder:
             if step.node_ptr() in known:
                 pending.pop()
                 continue
-            earlier = [] if step.name() == "GradNodeAccumulation" else step.next_functions
+            earlier = earlier_nodes(step)
             unknown = [f for f in earlier if f is not None and f.node_ptr() not in known]
             if unknown:
                 pending += unknown
                 continue
             inputs = [None if f is None else known[f.node_ptr()] for f in earlier]
-            op = BY_GRAD_NODE.get(step.name().partition("GradNode")[0])
+            op = BY_GRAD_NODE.get(node_name(step))
             op = OPS["max_pool"] if step.node_ptr() in self._max_pools else op
             node = (
                 Node(op.kind, inside, inputs, op=op.name) if op else Node("other", inside, inputs)
@@ -119,10 +120,7 @@ class Recorder:
         return known[start.node_ptr()]
 
     def _mark(self, x: Tensor, node: Node) -> Tensor:
-        with paddle.enable_grad():
-            leaf = x.detach()
-            leaf.stop_gradient = False
-            copy = leaf.clone()
+        copy = fresh_node(x)
         self.alive.append(copy.grad_fn)
         self._by_address[copy.grad_fn.node_ptr()] = self._add(node)
         return copy
@@ -187,7 +185,7 @@ def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
 def record(recorder: Recorder, args: Any, kwargs: Any) -> Trace:
     """Run the model, ``layers[""]``, once in float and in eval mode, and leave it as it was."""
     layers, model = recorder.layers, recorder.layers[""]
-    with borrowed(model), disabled(model), eager(), paddle.enable_grad():
+    with borrowed(model), disabled(model), eager(), paddle.enable_grad(), without_saved_tensors():
         for name, layer in layers.items():
             add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
             add_hook(layer, recorder.leave, pre=False, first=True)

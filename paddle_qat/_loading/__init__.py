@@ -1,0 +1,1 @@
+"""Saved inference models as trainable layers."""

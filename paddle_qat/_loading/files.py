@@ -1,0 +1,144 @@
+"""Finding and reading the files of an inference model. Nothing in them is run or unpickled."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle.base import core
+from paddle.base.proto import framework_pb2
+
+from .._checks import first_few, gist
+
+_PROGRAM_SUFFIXES = (".json", ".pdmodel")
+_PARAMETER_SUFFIX = ".pdiparams"
+_CONFIG_NAMES = ("inference.yml", "infer_cfg.yml")
+_LARGEST_CONFIG = 16 << 20
+_LARGEST_HEADER = 1 << 10
+_DTYPES = {
+    "BOOL": "bool",
+    "FP16": "float16",
+    "FP32": "float32",
+    "FP64": "float64",
+    **{name.upper(): name for name in ("int8", "int16", "int32", "int64", "uint8")},
+}
+
+
+def find_program(path: Path) -> Path:
+    """The program that a folder, a prefix or one of a model's files stands for."""
+    if path.is_file() and path.suffix in _PROGRAM_SUFFIXES:
+        return path
+    prefix = path.with_suffix("") if path.suffix == _PARAMETER_SUFFIX else path
+    if path.is_dir():
+        prefix = _prefix_in(path)
+    for suffix in _PROGRAM_SUFFIXES:
+        if (program := prefix.with_name(prefix.name + suffix)).is_file():
+            return program
+    what = "is no Paddle inference model" if path.exists() else "does not exist"
+    raise FileNotFoundError(
+        f"{path} {what}: there is neither {prefix.name}.json nor {prefix.name}.pdmodel. Give the "
+        "folder that holds such a file and its .pdiparams, unpacked."
+    )
+
+
+def _prefix_in(folder: Path) -> Path:
+    # Other JSON files, such as a config.json, have no parameters beside them.
+    files = (f for suffix in (_PARAMETER_SUFFIX, ".pdmodel") for f in folder.glob(f"[!.]*{suffix}"))
+    names = sorted({file.stem for file in files}) or ["inference"]
+    if len(names) > 1:
+        raise ValueError(
+            f"{folder} holds several models: {first_few(names)}. Name one, such as "
+            f"{folder / names[0]}."
+        )
+    return folder / names[0]
+
+
+def read_program(path: Path) -> paddle.static.Program:
+    try:
+        return _read_json(path) if path.suffix == ".json" else _read_legacy(path)
+    except Exception as error:
+        raise ValueError(
+            f"{path} cannot be read as a Paddle program ({gist(error)}). If it is truncated, "
+            "download or save it again. If a newer Paddle saved it, upgrade Paddle."
+        ) from None
+
+
+def _read_json(path: Path) -> paddle.static.Program:
+    # Paddle's reader takes the outline on trust, and crashes on other JSON.
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or not {"base_code", "program"} <= content.keys():
+        raise ValueError("it is some other JSON file")
+    program = paddle.pir.Program()
+    core.deserialize_pir_program(str(path), program)
+    return program
+
+
+def _read_legacy(path: Path) -> paddle.static.Program:
+    content = path.read_bytes()
+    blocks = framework_pb2.ProgramDesc.FromString(content).blocks
+    if not blocks or not blocks[0].ops:
+        raise ValueError("it holds no ops")
+    known = set(core.get_all_op_names())
+    if unknown := sorted({op.type for block in blocks for op in block.ops} - known):
+        raise ValueError(f"this Paddle lacks the ops {first_few(unknown)}")
+    return paddle.pir.translate_to_pir(core.ProgramDesc(content))
+
+
+def read_parameters(program: Path, shapes: dict[str, list[int]]) -> dict[str, ndarray]:
+    """The file has no names. It holds the program's parameters in the order of theirs."""
+    path = program.with_suffix(_PARAMETER_SUFFIX)
+    if not shapes:
+        return {}
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing. It holds the parameters of {program.name}.")
+    misfit = f"{path} does not fit {program.name}"
+    fix = "Use the two files that were saved together."
+    arrays, size = {}, path.stat().st_size
+    with path.open("rb") as file:
+        for name in sorted(shapes):
+            try:
+                array = arrays[name] = _read_tensor(file, size)
+            except Exception:
+                raise ValueError(
+                    f"{path} is truncated, or belongs to another model: it breaks off at "
+                    f"parameter {len(arrays) + 1} of {len(shapes)}, {name!r}. {fix}"
+                ) from None
+            if not _fits(array, shapes[name]):
+                raise ValueError(
+                    f"{misfit}: {name!r} has shape {list(array.shape)}, not {shapes[name]}. {fix}"
+                )
+        if file.tell() < size:
+            raise ValueError(f"{misfit}: it holds more than its {len(shapes)} parameters. {fix}")
+    return arrays
+
+
+def _fits(array: ndarray, shape: list[int]) -> bool:
+    is_scalar = array.size == math.prod(shape) == 1  # Paddle 2.4 had no tensors without an axis.
+    return is_scalar or list(array.shape) == shape or any(size <= 0 for size in shape)
+
+
+def _read_tensor(file: IO[bytes], size: int) -> ndarray:
+    version, levels, tensor_version, length = struct.unpack("<IQIi", file.read(20))
+    if version or levels or tensor_version or not 0 < length < _LARGEST_HEADER:
+        raise ValueError("no tensor begins here")
+    header: Any = framework_pb2.VarType.TensorDesc.FromString(file.read(length))
+    dtype = np.dtype(_DTYPES[framework_pb2.VarType.Type.Name(header.data_type)])
+    count = math.prod(header.dims)
+    if not 0 <= count * dtype.itemsize <= size - file.tell():
+        raise ValueError("the file ends inside it")
+    return np.fromfile(file, dtype, count).reshape(header.dims)
+
+
+def read_configs(folder: Path) -> dict[str, bytes]:
+    """What tells PaddleX and the suites' deploy scripts how to feed the model."""
+    paths = [folder / name for name in _CONFIG_NAMES if (folder / name).is_file()]
+    for path in paths:
+        if path.stat().st_size > _LARGEST_CONFIG:
+            raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
+    return {path.name: path.read_bytes() for path in paths}
