@@ -13,7 +13,7 @@ from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
 from .._paddle.ranks import replica_groups, total
 from .._paddle.snapshot import borrowed, eager
 from .._paddle.structure import first_argument
-from .batches import repeatable_calls, run_batch
+from .batches import calls_with_progress, run_batch
 
 
 class _Estimator:
@@ -73,15 +73,10 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     if not norms:
         raise ValueError(f"This {type(model).__name__} has no BatchNorm to re-estimate.")
     estimators = {norm: _Estimator(norm) for norm in norms}
-    with (
-        borrowed(model),
-        eager(),
-        paddle.no_grad(),
-        repeatable_calls(model, batches, False) as calls,
-    ):
+    with borrowed(model), eager(), paddle.no_grad():
         for norm, estimator in estimators.items():
             vars(norm)["forward"] = estimator
-        for index, call in enumerate(calls()):
+        for index, call in enumerate(calls_with_progress(model, batches)):
             run_batch(model, index, call)
     for norm, estimator in estimators.items():
         estimator.merge(replica_groups())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -16,10 +16,21 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from .._checks import add_context
-from .._paddle.structure import as_arguments, as_tensors, forward_signature, map_leaves, shapes_of
+from .._paddle.structure import (
+    as_arguments,
+    as_tensors,
+    copied,
+    forward_signature,
+    map_leaves,
+    shapes_of,
+    tensors_in,
+)
 from .._plugin import Plugin
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+MOST_BATCHES, MOST_BYTES = 1000, 1 << 30
+"""What is read of a stream. No more bytes than that are ever kept on disk."""
 
 
 @dataclass
@@ -58,8 +69,8 @@ class Spool:
         return part
 
 
-def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
-    """A ``Spool`` holds calls already."""
+def calls_from(model: nn.Layer, batches: Any, warns: bool = True) -> Iterator[Arguments]:
+    """A ``Spool`` holds calls already. ``warns`` is of a stream that is cut short."""
     if isinstance(batches, Spool):
         yield from batches
         return
@@ -77,35 +88,52 @@ def calls_from(model: nn.Layer, batches: Any) -> Iterator[Arguments]:
             "batches must be a list, generator or DataLoader of input batches, "
             f"got {type(batches).__name__}."
         )
-    is_empty = True
+    is_stream, count, size = count_of(batches) is None, 0, 0
     for batch in batches:
-        is_empty = False
-        yield _without_labels(model, as_tensors(batch))
-    if is_empty:
+        if is_stream and (count == MOST_BATCHES or size > MOST_BYTES):
+            if warns:
+                warnings.warn(
+                    f"Only the first {count} batches were read: a stream may be endless, so it is "
+                    f"cut at {MOST_BATCHES} batches or {MOST_BYTES >> 30} GB. A list or a "
+                    "DataLoader with a length is read whole.",
+                    stacklevel=2,
+                )
+            return
+        call = _without_labels(model, as_tensors(batch))
+        count, size = count + 1, size + bytes_of(call)
+        yield call
+    if not count:
         raise ValueError(
             "batches is empty. A generator is spent after one use: pass a list or a DataLoader, "
             "or make a new generator."
         )
 
 
-@contextmanager
-def repeatable_calls(
-    model: nn.Layer, batches: Any, repeats: bool
-) -> Iterator[Callable[[], Iterable[Arguments]]]:
-    """A function that goes through the batches. A generator's are kept on disk if they repeat."""
-    total = len(batches) if isinstance(batches, (list, tuple, Spool)) else None
+def repeatable(model: nn.Layer, batches: Any, file: IO[bytes]) -> Any:
+    """Batches that can be read again. Those of a generator are kept in ``file``."""
+    if not isinstance(batches, Iterator):
+        return batches
+    spool = Spool(file)
+    for call in calls_from(model, batches):
+        spool.append(call)
+    return spool
 
-    def with_progress(source: Any) -> Iterable[Arguments]:
-        return tqdm(calls_from(model, source), "batches", total, leave=False, delay=5)
 
-    if not (repeats and isinstance(batches, Iterator)):
-        yield lambda: with_progress(batches)
-        return
-    with tempfile.TemporaryFile() as file:
-        spool = Spool(file)
-        for call in calls_from(model, batches):
-            spool.append(call)
-        yield lambda: with_progress(spool)
+def count_of(batches: Any) -> int | None:
+    if isinstance(batches, (paddle.Tensor, np.ndarray, Mapping)):
+        return 1
+    try:
+        return len(batches)
+    except (TypeError, ValueError, RuntimeError):  # As for a DataLoader of an IterableDataset.
+        return None
+
+
+def bytes_of(call: Arguments) -> int:
+    return sum(math.prod(x.shape) * x.element_size() for x in tensors_in(call).values())
+
+
+def calls_with_progress(model: nn.Layer, batches: Any) -> Iterable[Arguments]:
+    return tqdm(calls_from(model, batches), "batches", count_of(batches), leave=False, delay=5)
 
 
 def _without_labels(model: nn.Layer, batch: Any) -> Arguments:
@@ -127,7 +155,7 @@ def _without_labels(model: nn.Layer, batch: Any) -> Arguments:
 
 
 def run_batch(model: nn.Layer, index: int, call: Arguments) -> Any:
-    args, kwargs = call
+    args, kwargs = copied(call)
     try:
         return model(*args, **kwargs)
     except Exception as error:

@@ -1,80 +1,120 @@
-"""How much the model's output moves with each value at a site.
+"""How much the model's scores move with the values at a site, by the size of the value.
 
-The squared gradient of a random projection of the outputs estimates it, in one backward pass. Then
+The squared gradient of a random projection of the scores estimates it, in one backward pass. Then
 padding, and loud channels that nothing heeds, no longer set a range.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import paddle
 from numpy import ndarray
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from .._paddle.structure import as_array, tensors_in
+from .._checks import gist
+from .._paddle.structure import as_array
+from .batches import Arguments
+from .scores import Scores
 
 # A gradient holds for small errors only, so no value is free to be clipped by any amount.
-_LEAST = 0.05
+_LEAST = 0.005
+_KEPT_BITS = 11
+"""Of a float32: its sign, its exponent, and two more."""
+_PRIOR_COUNT = 8
 
-Receiver = Callable[["Tensor | None"], None]
+
+def _bins(values: ndarray) -> ndarray:
+    return np.ascontiguousarray(values, np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
 
 
-class Importances:
-    def __init__(self) -> None:
-        self._watched: list[tuple[Tensor, Receiver]] = []
+class Importance:
+    """For each channel, the mean importance of the values in each quarter of an octave."""
+
+    def __init__(self, channels: int) -> None:
+        self._table = np.zeros((2, channels, 1 << _KEPT_BITS))
+        """Sums of importances, and counts."""
+
+    def add(self, values: ndarray, counts: ndarray, gradients: ndarray) -> None:
+        """Each has a row for each channel."""
+        counts = counts * np.isfinite(values)
+        squares = np.square(gradients, dtype=np.float64) * counts
+        if not 0 < squares.sum() < np.inf:
+            return
+        squares *= counts.sum() / squares.sum()  # Each piece has the same say.
+        index = (_bins(values) + (np.arange(len(values))[:, None] << _KEPT_BITS)).ravel()
+        for table, weights in zip(self._table, (squares, counts)):
+            table += np.bincount(index, weights.ravel(), table.size).reshape(table.shape)
+
+    def merge(self, other: Importance) -> None:
+        self._table = self._table + other._table
+
+    def __call__(self, values: ndarray) -> ndarray:
+        """Where few values of a size were seen, it is that of the next smaller ones."""
+        sums, counts = self._table.reshape(2, -1, 1 << (_KEPT_BITS - 1))
+        means, last = np.ones_like(sums), np.ones(len(sums))
+        for at in np.flatnonzero(counts.any(axis=0)):
+            last = (sums[:, at] + _PRIOR_COUNT * last) / (counts[:, at] + _PRIOR_COUNT)
+            means[:, at:] = last[:, None]
+        return np.take_along_axis(means.reshape(len(values), -1), _bins(values), 1) + _LEAST
+
+
+class Gradients:
+    def __init__(self, model: nn.Layer, scores: Scores) -> None:
+        self._model, self._scores = model, scores
+        self._leaves: list[Tensor] = []
         self._random = np.random.default_rng(0)
-        self._has_backward = True
 
-    def watch(self, x: Tensor, receive: Receiver) -> Tensor:
-        """What to go on with in place of ``x``. ``settle`` gives ``receive`` its importances."""
-        if not (self._has_backward and paddle.is_grad_enabled()):
-            receive(None)
+    def watch(self, x: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        """What to go on with in place of ``x``. Backward gives ``receive`` its gradient."""
+        if not paddle.is_grad_enabled():
             return x
         if x.stop_gradient:
-            x = x.detach()
-            x.stop_gradient = False
-        self._watched.append((x.clone(), receive))
-        return self._watched[-1][0].clone()  # The model may change its own in place.
+            self._leaves.append(x.detach())
+            self._leaves[-1].stop_gradient = False
+            x = self._leaves[-1].clone()  # The model may change it in place.
+        view = x.reshape(x.shape)
+        view.register_hook(receive)
+        return view
 
-    def settle(self, output: Any) -> None:
-        watched, self._watched = self._watched, []
-        gradients = self._gradients(output, [x for x, _ in watched]) if watched else []
-        for (_, receive), gradient in zip(watched, gradients):
-            receive(None if gradient is None else _relative_squares(gradient))
-
-    def _gradients(self, output: Any, inputs: list[Tensor]) -> list[Tensor | None]:
-        outputs = [y for y in tensors_in(output).values() if not y.stop_gradient and y.size]
-        directions = [
-            paddle.to_tensor(self._direction(as_array(y)), place=y.place).astype(y.dtype)
-            for y in outputs
-        ]
+    def run(self, index: int, call: Arguments) -> bool:
+        """Whether the model has a backward pass."""
+        with paddle.enable_grad(), _without_weight_gradients(self._model):
+            found = self._scores.run(self._model, index, call)
+        leaves, self._leaves = self._leaves, []
+        scores = [y for y in found.values() if not y.stop_gradient and 0 not in y.shape]
         try:
-            if outputs:
-                return list(paddle.grad(outputs, inputs, directions, allow_unused=True))
+            if scores and leaves:
+                paddle.grad(scores, leaves, [*map(self._direction, scores)], allow_unused=True)
         except Exception as error:
-            self._has_backward = False
             warnings.warn(
                 "calibrate chooses ranges as method='mse' does, since the model has no backward "
-                f"pass in eval mode: {str(error).strip().splitlines()[-1:]}",
+                f"pass in eval mode: {gist(error)}",
                 stacklevel=5,
             )
-        return [None] * len(inputs)
+            return False
+        return True
 
-    def _direction(self, y: ndarray) -> ndarray:
-        """Each output counts alike, whatever its size and units."""
-        usable = np.isfinite(y)
-        size = np.linalg.norm(y[usable].astype(np.float64)) or 1.0
-        return np.asarray(self._random.standard_normal(y.shape) * usable / size, np.float32)
+    def _direction(self, y: Tensor) -> Tensor:
+        """Each score counts alike, whatever its size and units."""
+        values = as_array(y)
+        usable = np.isfinite(values)
+        size = np.linalg.norm(values[usable].astype(np.float64)) or 1.0
+        direction = self._random.standard_normal(values.shape, np.float32) * usable / size
+        return paddle.to_tensor(np.asarray(direction, np.float32), place=y.place).astype(y.dtype)
 
 
-def _relative_squares(gradient: Tensor) -> Tensor | None:
-    gradient = gradient.astype("float32")
-    largest = gradient.abs().max().item()
-    if not 0 < largest < np.inf or gradient.isnan().any():
-        return None
-    squares = (gradient / largest).square()
-    return squares / squares.mean() + _LEAST
+@contextmanager
+def _without_weight_gradients(model: nn.Layer) -> Iterator[None]:
+    """Paddle would compute them, though nothing asks for them."""
+    learning = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
+    try:
+        for parameter in learning:
+            parameter.stop_gradient = True
+        yield
+    finally:
+        for parameter in learning:
+            parameter.stop_gradient = False

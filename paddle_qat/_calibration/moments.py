@@ -46,15 +46,17 @@ class Mean:
     def __init__(self, layer: WeightedWrapper) -> None:
         self._layer = layer
         self.sums: Any = 0.0
-        self.count = 0
+        self.count = self.calls = 0
 
     def add(self, x: Tensor) -> None:
+        self.calls += 1
         x = x.detach().astype("float32")
         if not x.size:
             return
         if isinstance(self._layer, ConvolutionWrapper):
-            with paddle.no_grad():
-                mean = _patches(self._layer, x.mean(0, keepdim=True))[0].mean(axis=1)
+            planes, taps = _planes(self._layer, x.mean(0, keepdim=True))[0], _taps(self._layer, x)
+            uses = np.stack([np.bincount(tap, minlength=planes.shape[1]) for tap in taps])
+            mean = (planes @ uses.T.astype(np.float32)).ravel() / taps.shape[1]
         else:
             mean = x.numpy().reshape(-1, x.shape[-1]).mean(axis=0)
         if np.abs(mean).max() < LARGEST**0.5:
@@ -104,13 +106,15 @@ class Moments:
             yield from (rows[:, at : at + at_once] for at in range(0, rows.shape[1], at_once))
             return
         positions = max(_POSITIONS_PER_EXAMPLE, _FEWEST_POSITIONS // max(x.shape[0], 1))
-        per_example = math.prod(x.shape[1:]) * math.prod(layer._kernel_size)
-        at_once = max(_PATCH_ELEMENTS // max(per_example, 1), 1)
+        taps = _taps(layer, x)
+        per_example = len(taps) * min(taps.shape[1], positions) * layer._in_channels
+        at_once = max(_PATCH_ELEMENTS // max(per_example, math.prod(x.shape[1:])), 1)
         for start in range(0, x.shape[0], at_once):
-            patches = _patches(layer, x[start : start + at_once])
-            if patches.shape[2] > positions:
-                patches = patches[:, :, self._rng.choice(patches.shape[2], positions, False)]
-            rows = patches.reshape(len(patches), layer._groups, -1, patches.shape[2])
+            chosen = taps
+            if taps.shape[1] > positions:
+                chosen = taps[:, self._rng.choice(taps.shape[1], positions, False)]
+            patches = _planes(layer, x[start : start + at_once]).take(chosen, axis=2)
+            rows = patches.reshape(len(patches), layer._groups, -1, chosen.shape[1])
             yield rows.transpose(1, 0, 3, 2).reshape(layer._groups, -1, rows.shape[2])
 
     def add_rows(self, rows: ndarray) -> None:
@@ -126,7 +130,7 @@ class Moments:
         self._sums += rows.sum(axis=1, dtype=np.float64)
         for index, block in enumerate(self.blocks):
             parts = np.ascontiguousarray(rows[:, :, block])
-            self._products[index] += np.stack([part.T @ part for part in parts])
+            self._products[index] += parts.swapaxes(1, 2) @ parts
 
     def merge(self, groups: list[Any]) -> None:
         """Become the moments of all ranks' inputs."""
@@ -159,21 +163,25 @@ class Moments:
         return moments if centred else moments + mean[:, :, None] * mean[:, None]
 
 
-def _patches(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
-    """``[examples, channels * kernel, positions]``: what each output position is a sum over.
+def _planes(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
+    """``[examples, channels, 1 + positions]``. The first is a zero, which stands for padding."""
+    values = x.numpy() if layer._channel_dim == 1 else np.moveaxis(x.numpy(), -1, 1)
+    return np.pad(values.reshape(*values.shape[:2], -1), [(0, 0), (0, 0), (1, 0)])
 
-    The layer's own convolution, with kernels that each pick one tap, knows all about its padding,
-    stride, dilation and transposition.
+
+def _taps(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
+    """``[kernel, output positions]``: the position in ``_planes`` that each weight multiplies.
+
+    The layer's own convolution, on numbered positions and with kernels that each pick one tap,
+    knows all about its padding, stride, dilation and transposition.
     """
-    is_channel_last = layer._channel_dim != 1
-    taps, examples = math.prod(layer._kernel_size), x.shape[0]
-    x = x.moveaxis(-1, 1) if is_channel_last else x
-    planes = x.reshape([-1, *x.shape[2:]]).unsqueeze(-1 if is_channel_last else 1)
-    pickers = (
-        paddle.eye(taps).reshape([taps, *layer._kernel_size]).unsqueeze(1 - layer._weight_axis)
-    )
+    is_channel_last, count = layer._channel_dim != 1, math.prod(layer._kernel_size)
+    sizes = x.shape[1:-1] if is_channel_last else x.shape[2:]
+    shape = (1, *sizes, 1) if is_channel_last else (1, 1, *sizes)
+    numbers = np.arange(1.0, math.prod(sizes) + 1).reshape(shape)
+    pickers = np.expand_dims(np.eye(count).reshape(-1, *layer._kernel_size), 1 - layer._weight_axis)
+    numbers, pickers = (paddle.to_tensor(a, place=paddle.CPUPlace()) for a in (numbers, pickers))
     plain_op = layer._op_type.removeprefix("depthwise_")
     shadows = {"weight": pickers, "bias": None, "_groups": 1, "_op_type": plain_op}
-    y = layer._float_forward(shadows, (planes,), {})
-    y = y.moveaxis(-1, 1) if is_channel_last else y
-    return y.numpy().reshape(examples, x.shape[1] * taps, -1)
+    y = layer._float_forward(shadows, (numbers,), {}).numpy()[0].astype(np.intp)
+    return (np.moveaxis(y, -1, 0) if is_channel_last else y).reshape(count, -1)

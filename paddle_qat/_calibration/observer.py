@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -15,14 +15,17 @@ from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
 from ..quantizers._shards import AcrossShards
-from .importance import Importances
-from .tallies import Quantiles, Tiers
+from .importance import Gradients, Importance
+from .tallies import Quantiles, Tiers, thinned
 
 
 class Observer:
-    def __init__(self, quantizer: Quantizer, method: str, importances: Importances | None) -> None:
-        self.quantizer, self._method, self._importances = quantizer, method, importances
+    def __init__(self, quantizer: Quantizer, method: str) -> None:
+        self.quantizer, self._method = quantizer, method
+        self.share = 1.0
+        """Of the batches, where only some are counted."""
         self._tally: Any = None
+        self._importance: Importance | None = None
         self._weight: Tensor | None = None
         self._summaries: list[ndarray] = []
 
@@ -37,15 +40,19 @@ class Observer:
         elif isinstance(source, StoredRange) and source.of_weight:
             self._weight = sample
         elif isinstance(source, StoredRange):
-            count = functools.partial(self._count, by_channel(sample, source.axis), source.axis)
-            if self._importances is not None:
-                return self._importances.watch(x, count)
-            count(None)
+            self._tally = self._tally or (Quantiles() if self._method == "percentile" else Tiers())
+            seen = thinned(sample, source.axis)
+            self._tally.add(seen.values, seen.counts / self.share)
         return x
 
-    def _count(self, rows: ndarray, axis: int | None, importance: Tensor | None) -> None:
-        self._tally = self._tally or (Quantiles() if self._method == "percentile" else Tiers())
-        self._tally.add(rows, None if importance is None else by_channel(importance, axis))
+    def weigh(self, gradients: Gradients, x: Tensor, sample: Tensor) -> Tensor:
+        """In place of the call itself, once all values have been counted."""
+        if self._tally is None:
+            return x
+        axis = self.quantizer.range.axis
+        seen = thinned(sample.detach(), axis)
+        importance = self._importance = self._importance or Importance(len(seen.values))
+        return gradients.watch(x, lambda grad: importance.add(*seen[:2], seen.take(grad, axis)))
 
     def merge(self, groups: list[Any]) -> None:
         """Take in what the other ranks saw."""
@@ -54,11 +61,10 @@ class Observer:
             groups = [*groups, paddle.distributed.get_group(source.shard_group)]
         if not groups or source.of_weight or not isinstance(source, (StoredRange, GetBounds)):
             return
-        tallies, summaries = zip(*gather_objects((self._tally, self._summaries), groups))
+        own = self._tally, self._importance, self._summaries
+        tallies, importances, summaries = zip(*gather_objects(own, groups))
         self._summaries = [summary for rank in summaries for summary in rank]
-        self._tally, *others = [each for each in tallies if each is not None] or [None]
-        for other in others:
-            self._tally.merge(other)
+        self._tally, self._importance = _merged(tallies), _merged(importances)
 
     def set_range(self, percentile: float) -> None:
         source, grid, tally = self.quantizer.range, self.quantizer.grid, self._tally
@@ -74,7 +80,8 @@ class Observer:
         elif tally is not None:
             histogram = tally.combined(without_odd=seeks_least_error)
             is_searched = seeks_least_error and isinstance(grid, IntGrid)
-            ends = histogram.least_error(grid) if is_searched else (histogram.low, histogram.high)
+            ends = histogram.low, histogram.high
+            ends = histogram.least_error(grid, self._importance) if is_searched else ends
             source.set_ends(None, *ends, tally.batches)
 
     def _weight_ends(self, weight: Tensor, seeks_least_error: bool) -> tuple[ndarray, ndarray]:
@@ -87,3 +94,10 @@ class Observer:
         histogram = Histogram(len(rows))
         histogram.add(rows)
         return histogram.low, histogram.high
+
+
+def _merged(parts: Iterable[Any]) -> Any:
+    whole, *others = [part for part in parts if part is not None] or [None]
+    for other in others:
+        whole.merge(other)
+    return whole

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import paddle
@@ -20,18 +19,18 @@ from tqdm.auto import tqdm
 
 from .._paddle.ranks import gather_objects, replica_groups, total
 from .._paddle.snapshot import borrowed, eager, evaluating
-from .._paddle.structure import as_array, map_leaves, tensors_in
+from .._paddle.structure import as_array
 from .._runtime.modes import disabled
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adapt, watch_input
-from .batches import Arguments, Spool, calls_from, run_batch
+from .batches import Arguments, Spool, bytes_of, calls_from, run_batch
 from .layer_rounding import adapt_layer, move_offset, offset_of
 from .moments import Moments, as_matrices, as_weight
+from .pieces import Piece, cost_per_byte, joined, main_shape
 
-_MOST_EXAMPLES = 256
-_LARGEST_TENSOR = 3 << 26
-"""Elements of a layer's input or output in the joined batch."""
+_MOST_EXAMPLES, _MOST_COST = 256, 5e8
+"""Of the joined batch."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
 _ASIDE = 10
@@ -39,54 +38,29 @@ _ASIDE = 10
 
 def refit(model: nn.Layer, layers: list[WeightedWrapper], batches: Spool) -> None:
     """Layers that one joined pass cannot serve are adapted on their own."""
+    pieces, rate = [], cost_per_byte(model, batches[0])
+    examples = cost = 0.0
+    for index in np.random.default_rng(0).permutation(len(batches)):
+        pieces.append(Piece(call := batches[index], rate * bytes_of(call)))
+        examples, cost = examples + sum(main_shape(call)[:1]), cost + pieces[-1].cost
+        if examples >= _MOST_EXAMPLES or cost > _MOST_COST:
+            break
+    whole = joined(model, pieces, _MOST_COST)
+    # With too few examples, the fit would be to their own rounding errors.
+    if whole is not None and 4 * bytes_of(whole) < sum(bytes_of(piece.call) for piece in pieces):
+        whole = None
     with tempfile.TemporaryFile() as file:
-        spool = Spool(file)
-        try:
-            joined = _joined(model, layers, batches)
-            wanted = {} if joined is None else _float_outputs(model, layers, joined, spool)
-        except Exception:  # The first axis is not the batch's, or the model has one fixed size.
-            joined, wanted = None, {}
+        wanted = {} if whole is None else _float_outputs(model, layers, whole, Spool(file))
         verdicts = gather_objects([layer in wanted for layer in layers], replica_groups())
         in_turn = [layer for layer, *can in zip(layers, *verdicts) if all(can)]
         rest = [layer for layer in layers if layer not in in_turn]
         adapt(model, rest, functools.partial(calls_from, model, batches))
-        if joined is not None and in_turn:
-            _fit_in_turn(model, {layer: wanted[layer] for layer in in_turn}, joined)
-
-
-def _form(call: Arguments) -> str:
-    return repr(map_leaves(call, lambda _, x: (x.shape[1:], x.dtype) if paddle.is_tensor(x) else x))
-
-
-def _joined(model: nn.Layer, layers: list[WeightedWrapper], batches: Spool) -> Arguments | None:
-    """The batches of the most common shape as one, unless they are a small part of all."""
-    indices: dict[str, list[int]] = defaultdict(list)
-    for index in range(min(len(batches), _MOST_EXAMPLES)):
-        indices[_form(batches[index])].append(index)
-    common = max(indices.values(), key=len)
-    if 2 * len(common) < sum(map(len, indices.values())):
-        return None
-    first, sizes = batches[common[0]], [1]
-
-    def note_sizes(layer: nn.Layer, args: Any, y: Any) -> None:
-        sizes.extend(int(x.size) for x in tensors_in((args, y)).values())
-
-    with borrowed(model), disabled(model), eager(), paddle.no_grad():
-        for layer in layers:
-            layer.register_forward_post_hook(note_sizes)
-        run_batch(model, 0, batches[common[0]])
-    examples = next(iter(tensors_in(first).values())).shape[0]
-    count = max(min(_MOST_EXAMPLES // examples, _LARGEST_TENSOR // max(sizes)), 1)
-    parts = [tensors_in(batches[index]) for index in common[:count]]
-
-    def join(path: Any, x: Any) -> Any:
-        return paddle.concat([part[path] for part in parts]) if paddle.is_tensor(x) else x
-
-    return map_leaves(first, join)
+        if whole is not None and in_turn:
+            _fit_in_turn(model, {layer: wanted[layer] for layer in in_turn}, whole)
 
 
 def _float_outputs(
-    model: nn.Layer, layers: list[WeightedWrapper], joined: Arguments, spool: Spool
+    model: nn.Layer, layers: list[WeightedWrapper], whole: Arguments, spool: Spool
 ) -> dict[WeightedWrapper, Spool]:
     """For each layer that runs once, what its weight gives at the positions that are sampled."""
     spans: dict[WeightedWrapper, range] = {}
@@ -102,13 +76,11 @@ def _float_outputs(
         for layer in layers:
             if not isinstance(layer, QuantizedEmbedding):
                 watch_input(layer, functools.partial(record, layer))
-        run_batch(
-            model, 0, map_leaves(joined, lambda _, x: x.clone() if paddle.is_tensor(x) else x)
-        )
+        run_batch(model, 0, whole)
     return {layer: spool.part(span) for layer, span in spans.items() if calls[layer] == 1}
 
 
-def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, Spool], joined: Arguments) -> None:
+def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, Spool], whole: Arguments) -> None:
     def fit(layer: WeightedWrapper, x: Tensor) -> None:
         _fit(layer, x, wanted[layer])
         progress.update()
@@ -118,7 +90,7 @@ def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, Spool], joined: 
         for layer in wanted:
             watch_input(layer, functools.partial(fit, layer))
         try:
-            run_batch(model, 0, joined)
+            run_batch(model, 0, whole)
         finally:
             for layer in wanted:
                 del layer.__dict__["_compute"]
@@ -163,6 +135,8 @@ def _fit(layer: WeightedWrapper, x: Tensor, wanted: Spool) -> None:
         )
         move_offset(layer, lack - np.einsum("goi,gi->go", change, mean))
     adapt_layer(layer, moments)
+    if (mean := layer._sub_layers.get("input_mean_site")) is not None:
+        mean.drift.zero_()  # The fit has made up for it.
 
 
 def _share_that_holds(change: ndarray, aside: Iterable[tuple[ndarray, ndarray]]) -> float:

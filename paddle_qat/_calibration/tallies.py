@@ -2,18 +2,64 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
+import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
+import paddle
 from numpy import ndarray
+from paddle import Tensor
 
+from .._kernels.memory import view
 from .._kernels.spec import LARGEST
-from ..quantizers._histogram import Histogram
+from .._paddle.structure import as_array
+from ..quantizers._histogram import Histogram, by_channel
 
 _OCTAVES_PER_TIER = 4
 _ODD_TIERS = 2
 """A batch is odd if its peak is over so many tiers above the median: from 256 to 4,096 times."""
 _KEPT_BITS = 18
+_BODY_SIZE, _TAIL_SHARE = 1 << 14, 512
+
+
+class Thinned(NamedTuple):
+    """Values that stand for a whole tensor. Each array has a row for each channel."""
+
+    values: ndarray
+    counts: ndarray
+    """How many elements each stands for."""
+    positions: ndarray | None
+
+    def take(self, x: Tensor, axis: int | None) -> ndarray:
+        """The same elements of another tensor."""
+        return by_channel(x, axis) if self.positions is None else _flat(x)[self.positions][None]
+
+
+def _flat(x: Tensor) -> ndarray:
+    """Valid for as long as ``x`` is."""
+    is_plain = x.dtype == paddle.float32 and x.place.is_cpu_place() and x.is_contiguous()
+    return view(x, [math.prod(x.shape)]) if is_plain else as_array(x).ravel()
+
+
+def thinned(x: Tensor, axis: int | None) -> Thinned:
+    """Of a large tensor: all of the rare values at both ends, and an even sample of the rest."""
+    size = math.prod(x.shape)
+    if axis is not None or size <= 2 * _BODY_SIZE:
+        rows = by_channel(x, axis)
+        return Thinned(rows, np.broadcast_to(np.float32(1), rows.shape), None)
+    # A stride that shares no factor with the shape visits each channel and column alike.
+    stride = next(n for n in itertools.count(size // _BODY_SIZE) if math.gcd(n, size) == 1)
+    values = _flat(x)
+    body = values[::stride].copy()
+    ordered = np.sort(np.append(body[np.abs(body) < LARGEST], np.float32(0)))
+    low, high = ordered[[len(ordered) // _TAIL_SHARE, -1 - len(ordered) // _TAIL_SHARE]]
+    tails = np.flatnonzero((values < low) | (values > high))
+    index = np.append(np.flatnonzero((body >= low) & (body <= high)) * stride, tails)
+    counts = np.where(np.arange(len(index)) < len(index) - len(tails), np.float32(stride), 1)
+    return Thinned(values[index][None], counts[None], index)
 
 
 class Tiers:
@@ -24,7 +70,7 @@ class Tiers:
         self._batches: Counter[int] = Counter()
         self.batches = 0
 
-    def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
+    def add(self, rows: ndarray, counts: ndarray) -> None:
         magnitudes = np.abs(rows)
         peak = magnitudes.max(where=magnitudes < LARGEST, initial=0)
         # A batch of zeros has no size, and no say in the median.
@@ -33,7 +79,7 @@ class Tiers:
         self.batches += 1
         if tier not in self._histograms:
             self._histograms[tier] = Histogram(len(rows))
-        self._histograms[tier].add(rows, weights)
+        self._histograms[tier].add(rows, counts)
 
     def merge(self, other: Tiers) -> None:
         self._batches.update(other._batches)
@@ -52,8 +98,9 @@ class Tiers:
     def combined(self, without_odd: bool) -> Histogram:
         last = self._last_usual_tier() if without_odd else max(self._histograms)
         whole, *others = (each for tier, each in self._histograms.items() if tier <= last)
+        whole = copy.deepcopy(whole)
         for other in others:
-            whole.merge(other)
+            whole.merge(copy.deepcopy(other))
         return whole
 
 
@@ -65,11 +112,12 @@ class Quantiles:
         self._counts: ndarray = np.zeros(0)
         self._channels = self.batches = 0
 
-    def add(self, rows: ndarray, weights: ndarray | None = None) -> None:
+    def add(self, rows: ndarray, counts: ndarray) -> None:
         self._channels, self.batches = len(rows), self.batches + 1
         leading = np.ascontiguousarray(rows, np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
         keys = leading + (np.arange(len(rows), dtype=np.int64)[:, None] << _KEPT_BITS)
-        self._add(*np.unique(keys[(np.abs(rows) < LARGEST) & (rows != 0)], return_counts=True))
+        is_counted = (np.abs(rows) < LARGEST) & (rows != 0)
+        self._add(keys[is_counted], counts[is_counted])
 
     def _add(self, keys: ndarray, counts: ndarray) -> None:
         self._keys, index = np.unique(np.append(self._keys, keys), return_inverse=True)

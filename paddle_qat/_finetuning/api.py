@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import tempfile
 import warnings
@@ -14,7 +13,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .._calibration.batches import Spool, calls_from
+from .._calibration.batches import MOST_BYTES, Spool, bytes_of, calls_from
+from .._calibration.pieces import Cutter, cost_per_byte, cut
 from .._checks import add_context, check_integer, check_number
 from .._config.rules import Rule
 from .._paddle.ranks import gather_objects, replica_groups
@@ -27,7 +27,8 @@ from .recovery import Recovery, spread, state_of
 
 _STEPS_PER_BATCH, _FEWEST_STEPS, _MOST_STEPS = 3, 60, 500
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 8
-_MOST_BYTES = 4 << 30
+_LARGEST_STEP = 3e7
+"""A batch that costs more is cut, so that backward takes a bounded amount of memory."""
 _MOST_ROUNDS = 4
 _WITHIN_REACH = 2.0
 """Steps are tried before more bits if the drop is at most so many times the budget."""
@@ -134,11 +135,14 @@ def finetune(
 
 def _read(model: nn.Layer, batches: Any, file: IO[bytes], steps: int | None) -> tuple[Spool, Spool]:
     """The batches to train on, and those to hold out. An endless stream is read in part."""
-    spool = Spool(file, next((p.place for p in model.parameters()), None))
-    most = max(steps or _MOST_STEPS, _FEWEST_STEPS) + _MOST_HELD_OUT
-    for call in itertools.islice(calls_from(model, batches), most):
-        spool.append(call)
-        if file.tell() > _MOST_BYTES and len(spool) > 1:
+    spool, cutter = Spool(file, next((p.place for p in model.parameters()), None)), Cutter(model)
+    most, rate = max(steps or _MOST_STEPS, _FEWEST_STEPS) + _MOST_HELD_OUT, None
+    for call in calls_from(model, batches, warns=False):
+        if rate is None:
+            rate = cost_per_byte(model, call)
+        for window in cutter.windows(call, rate * bytes_of(call), _LARGEST_STEP)[0]:
+            spool.append(cut(call, window))
+        if len(spool) >= most or (file.tell() > MOST_BYTES and len(spool) > 1):
             break
     if len(spool) == 1:
         return _split(spool)

@@ -13,6 +13,12 @@ from .._checks import check_choice, check_model, check_number
 from .._paddle.structure import is_float_tensor
 from .._runtime.modes import disabled
 
+_TINY = 1e-12
+
+
+def are_probabilities(y: Tensor, axis: int = -1) -> bool:
+    return bool(y.min() >= 0) and bool((y.sum(axis) - 1).abs().max() < 1e-3)
+
 
 class Distillation:
     """The distance of a model's output from what it gave in float when this object was made.
@@ -21,8 +27,9 @@ class Distillation:
     and before ``calibrate(adapt_weights=True)``. It may be made before or after ``quantize``.
 
     Args:
-        loss: ``"kl"`` for logits: the KL divergence along ``axis`` at ``temperature``, times the
-            temperature squared. ``"mse"`` for any other output. Several outputs are summed.
+        loss: ``"kl"`` for logits or a softmax: the KL divergence along ``axis`` at
+            ``temperature``, times its square. ``"mse"`` for any other output. Several outputs
+            are summed.
 
     Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
@@ -62,6 +69,8 @@ class Distillation:
         output, target = output.astype("float32"), target.astype("float32")
         if self._loss == "mse":
             return functional.mse_loss(output, target)
+        if are_probabilities(target, self._axis):
+            output, target = ((y + _TINY).log() for y in (output, target))
         student, teacher = (
             functional.log_softmax(logits / self._temperature, self._axis)
             for logits in (output, target)

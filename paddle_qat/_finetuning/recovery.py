@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from .._calibration.batches import Arguments, Spool, calls_from
 from .._calibration.calibrate import calibrate
 from .._calibration.equalising import equalisable, equalise
 from .._calibration.refitting import refit
+from .._calibration.scores import Scores
 from .._paddle.snapshot import Snapshot
 from .._paddle.structure import tensors_in
 from .._runtime.modes import sites_of
@@ -63,7 +65,8 @@ class Recovery:
     def __init__(self, model: nn.Layer, training: Spool, held_out: Spool) -> None:
         self.model, self.training, self.held_out = model, training, held_out
         self._few = training.part(spread(len(training), _batches_for_ranges(training[0])))
-        self.teacher, self._is_prepared = Teacher(model), False
+        self._scores = Scores(model, training[0])
+        self.teacher, self._is_prepared = Teacher(model, self._scores), False
         self._solved: list[WeightedWrapper] = []
         if lacks_ranges(model):
             self._prepare()
@@ -96,8 +99,8 @@ class Recovery:
         """The float weights, evened out, with ranges for them."""
         model = self.model
         equalise(model, equalisable(self._from_float()), lambda: calls_from(model, self._few))
-        self.teacher = Teacher(model)  # The same function, with other features.
-        calibrate(model, self._few, method="output")
+        self.teacher = Teacher(model, self._scores)  # The same function, with other features.
+        calibrate(model, self.training, method="output")
         self._is_prepared = True
 
     def _from_float(self) -> list[WeightedWrapper]:
@@ -129,11 +132,11 @@ class Recovery:
             return
         sizes = self.teacher.held_out(self.model, self.held_out)
         random, count = np.random.default_rng(0), len(self.training)
-        order = np.concatenate([random.permutation(count) for _ in range(-(-steps // count))])
+        epochs = itertools.chain.from_iterable(map(random.permutation, itertools.repeat(count)))
         checks = {round(steps * (index + 1) / _CHECKS) for index in range(_CHECKS)}
-        bar = tqdm(order[:steps], "finetune", unit="step", leave=False, delay=2)
+        bar = tqdm(epochs, "finetune", steps, unit="step", leave=False, delay=2)
         with bar, _with_backward(self.model):
-            for step, index in enumerate(bar, start=1):
+            for step, index in zip(range(1, steps + 1), bar):
                 distances = self.teacher.distances(self.model, index, self.training[index])
                 descent.step(_loss(distances, sizes))
                 if step in checks:

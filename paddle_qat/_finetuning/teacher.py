@@ -12,14 +12,16 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from .._calibration.batches import Arguments, Spool, run_batch
+from .._calibration.batches import Arguments, Spool
+from .._calibration.scores import Scores
 from .._kernels.elementwise import finite_part
+from .._paddle.hooks import temporary_hooks
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.structure import is_float_tensor, map_leaves, tensors_in
+from .._paddle.structure import is_float_tensor
 from .._planning.scope import named_layers
-from .._report.probing import temporary_hooks
 from .._runtime.modes import disabled
 from ..wrappers._catalog import is_in_dataflow
+from .distillation import are_probabilities
 
 FEATURES = "features"
 _TINY = 1e-12
@@ -29,8 +31,8 @@ Distances = dict[str, Any]
 
 
 class Teacher:
-    def __init__(self, model: nn.Layer) -> None:
-        self.model = copy.deepcopy(model)
+    def __init__(self, model: nn.Layer, scores: Scores) -> None:
+        self.model, self._scores = copy.deepcopy(model), scores
         layers = named_layers(model)
         weighted = {name: layer for name, layer in layers.items() if is_in_dataflow(layer)}
         folds = {name: getattr(layer, "_fold", None) for name, layer in weighted.items()}
@@ -78,8 +80,7 @@ class Teacher:
                 handles.append(
                     layers[name].register_forward_post_hook(functools.partial(note, name))
                 )
-            own = map_leaves(call, lambda _, x: x.clone() if paddle.is_tensor(x) else x)
-            outputs = tensors_in(run_batch(model, index, own)).items()
+            outputs = self._scores.run(model, index, call).items()
         return {path: y.astype("float32") for path, y in outputs if is_float_tensor(y)}, features
 
 
@@ -104,12 +105,10 @@ def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
     y, plain = paddle.where(is_usable, y, paddle.zeros_like(y)), finite_part(wanted)
     found = {name: _squared_error(y, plain)}
     if y.ndim in (2, 3) and y.shape[-1] > 1:
-        are_probabilities = plain.min() >= 0 and (plain.sum(-1) - 1).abs().max() < 1e-3
+        is_softmax = are_probabilities(plain)
         floor = paddle.full_like(y, -1e4)
         student, teacher = (  # On the CPU, log_softmax takes several times as long as these two.
-            each
-            if are_probabilities
-            else functional.softmax(paddle.where(is_usable, each, floor) / 2)
+            each if is_softmax else functional.softmax(paddle.where(is_usable, each, floor) / 2)
             for each in (y, plain)
         )
         logs = [(each.clip(min=0) + _TINY).log() for each in (teacher, student)]

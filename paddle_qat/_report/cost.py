@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
+from .._paddle.hooks import temporary_hooks
 from .._paddle.interception import OpCall
 from .._paddle.structure import tensors_in
 from .._runtime.site import Site
@@ -24,7 +25,7 @@ from ..wrappers._functional import functional_op
 from ..wrappers._parallel import ParallelWrapper
 from ..wrappers._recurrent import cells_of, fused_cells
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
-from .probing import after_each_call, intercepted, temporary_hooks
+from .probing import after_each_call, intercepted
 
 _KINDS = ("compute", "linear_compute", "memory")
 

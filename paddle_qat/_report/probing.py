@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from numpy import ndarray
 from paddle import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._calibration.batches import Arguments, run_batch
+from .._calibration.batches import Arguments, count_of
+from .._calibration.scores import Scores
 from .._paddle.snapshot import Snapshot, borrowed, eager
-from .._paddle.structure import Path, as_array, map_leaves, tensors_in
+from .._paddle.structure import Path, as_array
 from .._runtime.modes import disabled, sites_of
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._quantizer import Notice
@@ -50,16 +51,6 @@ def lent(model: nn.Layer) -> Iterator[None]:
 
 
 @contextmanager
-def temporary_hooks() -> Iterator[list[Any]]:
-    handles: list[Any] = []
-    try:
-        yield handles
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-@contextmanager
 def intercepted(
     replacements: dict[Any, Any], method: str = "prepare_and_quantize"
 ) -> Iterator[None]:
@@ -74,10 +65,7 @@ def intercepted(
 
 
 def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0) -> tqdm:
-    count = 1 if isinstance(batches, (Tensor, ndarray, dict)) else None
-    if count is None and isinstance(batches, Sized):
-        with suppress(ValueError, TypeError):  # A DataLoader of an IterableDataset has no length.
-            count = len(batches)
+    count = count_of(batches)
     total = None if count is None else count * passes_per_batch + more
     return tqdm(desc=title, total=total, unit="pass", leave=False, delay=PROGRESS_DELAY)
 
@@ -89,6 +77,7 @@ class Prober:
         self.model = model
         reduced = (p for layer in model.sublayers(include_self=True) for p in precisions(layer))
         self.switches: list[Switch] = [*sites_of(model), *reduced]
+        self._scores: Scores | None = None
 
     @contextmanager
     def trial(self, switches: Collection[Switch]) -> Iterator[None]:
@@ -103,10 +92,9 @@ class Prober:
         random.setstate(states[2])
 
     def run(self, index: int, call: Arguments, switches: Collection[Switch]) -> dict[Path, Tensor]:
-        # A model may write into its input, which the next trial needs as it was.
-        own = map_leaves(call, lambda _, x: x.clone() if isinstance(x, Tensor) else x)
         with self.trial(switches):
-            return tensors_in(run_batch(self.model, index, own))
+            self._scores = self._scores or Scores(self.model, call)
+            return self._scores.run(self.model, index, call)
 
     def outputs(
         self, index: int, call: Arguments, switches: Collection[Switch]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
 from paddle import nn
 
-from .._calibration.batches import calls_from
+from .._calibration.batches import calls_from, repeatable
 from .._checks import MAX_BITS, check_model, check_number, first_few, shown
 from .._config.recipes import RECIPES
 from .._config.rules import Rule
@@ -65,8 +66,12 @@ def search_bits(
             "quantized. Search first, then call paddle_qat.quantize(model, rules=rules)."
         )
     # Optimizer checkpoints are keyed by generated names, so the trial quantizers must use up none.
-    with lent(model), paddle.utils.unique_name.guard("search_bits_"):
-        stored = list(batches) if isinstance(batches, Iterator) else batches
+    with (
+        lent(model),
+        paddle.utils.unique_name.guard("search_bits_"),
+        tempfile.TemporaryFile() as file,
+    ):
+        stored = repeatable(model, batches, file)
         quantize(model, activation_bits=None)
         layers = named_layers(model)
         groups = _tied_groups(layers)

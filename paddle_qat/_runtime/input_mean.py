@@ -1,6 +1,6 @@
-"""Bias correction: what rounding a weight does to its layer's mean output is added back.
+"""Bias correction: what rounding does to a layer's mean output is added back.
 
-The mean of the input comes from ``calibrate``. The correction is worked out from the weight as it
+The means of the input come from ``calibrate``. The correction is worked out from the weight as it
 is, so it stays right through training, and the model's own parameters are not touched.
 """
 
@@ -29,8 +29,9 @@ class InputMean(ExactState):
         weight, self._is_linear = layer.weight, isinstance(layer, nn.Linear)
         groups = 1 if self._is_linear else layer._groups
         inputs = weight.shape[0] if self._is_linear else math.prod(weight.shape[1:])
-        # As for a range, only the ratio of the two counts.
-        for name, shape in (("sums", [groups, 1, inputs]), ("share", [1])):
+        # As for a range, only the ratio to the share counts. The drift is float's mean less this.
+        rows = [groups, 1, inputs]
+        for name, shape in (("sums", rows), ("share", [1]), ("drift", rows)):
             self.register_buffer(name, paddle.to_tensor(np.zeros(shape, "f4"), place=weight.place))
 
     def is_known(self) -> bool:
@@ -40,17 +41,26 @@ class InputMean(ExactState):
             known["share"] = bool(share.numpy()[0] > 0)
         return bool(known["share"])
 
-    def store(self, mean: ndarray) -> None:
-        self.sums.set_value(mean.astype(np.float32).reshape(self.sums.shape))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "drift" not in self._buffers:  # Release 47512ce had none.
+            self._buffers["drift"] = paddle.zeros_like(self._buffers["sums"])
+
+    def store(self, mean: ndarray, in_float: ndarray) -> None:
+        for buffer, values in ((self.sums, mean), (self.drift, in_float - mean)):
+            buffer.set_value(values.astype(np.float32).reshape(buffer.shape))
         self.share.set_value(np.ones(1, np.float32))
         self.host_copies.clear()
 
-    def response(self, weight: Tensor) -> Tensor:
-        """The mean of each output, for that weight."""
-        state: Any = (self._buffers[name] for name in ("sums", "share"))
-        sums, share = map(_convert_into_value, state) if is_tracing() else state
-        weight = plain.detached(weight).astype("float32")
+    def correction(self, weight: Tensor, rounded: Tensor) -> Tensor:
+        """The mean of each output in float, less that with the rounded weight and input."""
+        state: Any = (self._buffers[name] for name in ("sums", "drift", "share"))
+        sums, drift, share = map(_convert_into_value, state) if is_tracing() else state
+        weight, rounded = (plain.detached(x).astype("float32") for x in (weight, rounded))
+        return (self._response(weight - rounded, sums) + self._response(weight, drift)) / share
+
+    def _response(self, weight: Tensor, means: Tensor) -> Tensor:
         if self._is_linear:
-            return paddle.matmul(sums.flatten(), weight) / share
-        rows = weight.reshape([sums.shape[0], -1, sums.shape[2]])
-        return paddle.matmul(rows, sums, transpose_y=True).flatten() / share
+            return paddle.matmul(means.flatten(), weight)
+        rows = weight.reshape([means.shape[0], -1, means.shape[2]])
+        return paddle.matmul(rows, means, transpose_y=True).flatten()

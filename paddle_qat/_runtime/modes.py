@@ -84,3 +84,13 @@ def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
     finally:
         for switch, enabled in zip(switches, before):
             vars(switch)["enabled"] = enabled
+
+
+@contextmanager
+def unrounded(model: nn.Layer) -> Iterator[None]:
+    """Like ``disabled``, but the layers that stand in for functional ops still run."""
+    with disabled(model):
+        for layer in model.sublayers(include_self=True):
+            for forward_pass in vars(layer).get("_forward_passes", ()):
+                forward_pass.enabled = True
+        yield

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy import ndarray
 from paddle import Tensor
@@ -84,13 +86,18 @@ class Histogram:
     def _means(self) -> ndarray:
         return (self._sums / np.where(self._counts > 0, self._counts, 1)).astype(np.float32)
 
-    def least_error(self, grid: IntGrid) -> tuple[ndarray, ndarray]:
+    def least_error(
+        self, grid: IntGrid, importance: Callable[[ndarray], ndarray] | None = None
+    ) -> tuple[ndarray, ndarray]:
+        """``importance`` says how much the error of each of some values counts."""
         if grid.steps * 16 > self.bins:  # The bins cannot resolve so fine a grid.
             return self.low, self.high
         values = np.column_stack([self._means(), np.zeros_like(self.low)])
         counts = np.column_stack([self._counts, self._zeros])
         used = counts.any(axis=0)
-        return _search(grid, values[:, used], counts[:, used], self.low, self.high)
+        values, counts = values[:, used], counts[:, used]
+        counts = counts if importance is None else counts * importance(values)
+        return _search(grid, values, counts, self.low, self.high)
 
 
 def least_error_range(

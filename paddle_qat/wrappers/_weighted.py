@@ -269,7 +269,7 @@ class WeightedWrapper(Wrapper):
 
     @exact
     def _bias_correction(self, weights: Weights) -> Tensor:
-        return self.input_mean_site.response(weights.prepared - weights.unfolded)
+        return self.input_mean_site.correction(weights.prepared, weights.unfolded)
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
         self._ports.current.cached = None

@@ -1,0 +1,65 @@
+"""Bias correction: giving each layer the mean output that it has in float.
+
+Rounding shifts the mean of a layer's input too, above all in flat areas, where all values round
+the same way. One pass corrects each layer before it computes the next one's input.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import paddle
+from numpy import ndarray
+from paddle import Tensor, nn
+
+from .._paddle.ranks import gather_objects, replica_groups
+from .._paddle.snapshot import borrowed, eager
+from .._runtime.input_mean import InputMean
+from .._runtime.modes import unrounded
+from ..wrappers._weighted import WeightedWrapper
+from .adapting import watch_input
+from .batches import Arguments, run_batch
+from .moments import Mean
+
+
+class BiasCorrection:
+    """Make it while the model has its float weights, and ``apply`` it once all ranges are set."""
+
+    def __init__(self, model: nn.Layer, call: Arguments | None) -> None:
+        self._model, self._call = model, call
+        layers = (x for x in model.sublayers(True) if "input_mean_site" in x._sub_layers)
+        means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
+        if means and call is not None:
+            with borrowed(model), unrounded(model), eager(), paddle.no_grad():
+                for layer, mean in means.items():
+                    watch_input(layer, mean.add)
+                run_batch(model, 0, call)
+        found = {layer: _of_all_ranks(mean) for layer, mean in means.items()}
+        self._in_float = {layer: mean for layer, mean in found.items() if mean is not None}
+        self._is_single = {layer: means[layer].calls == 1 for layer in self._in_float}
+
+    def apply(self) -> None:
+        for layer, mean in self._in_float.items():
+            layer.input_mean_site.store(mean, mean)
+        verdicts = gather_objects([*self._is_single.values()], replica_groups())
+        # A layer that runs twice has one bias for both inputs.
+        layers = [layer for layer, *each in zip(self._is_single, *verdicts) if all(each)]
+        if not layers or self._call is None:
+            return
+        states = [layer for layer in self._model.sublayers() if isinstance(layer, InputMean)]
+        with borrowed(self._model, keeping=states), eager(), paddle.no_grad():
+            for layer in layers:
+                watch_input(layer, functools.partial(self._correct, layer))
+            run_batch(self._model, 0, self._call)
+
+    def _correct(self, layer: WeightedWrapper, x: Tensor) -> None:
+        mean = Mean(layer)
+        mean.add(x)
+        if (rounded := _of_all_ranks(mean)) is not None:
+            layer.input_mean_site.store(rounded, self._in_float[layer])
+
+
+def _of_all_ranks(mean: Mean) -> ndarray | None:
+    sums, counts = zip(*gather_objects((mean.sums, mean.count), replica_groups()))
+    return np.asarray(sum(sums) / sum(counts)) if sum(counts) else None
