@@ -16,12 +16,15 @@ from paddle import nn
 
 from .._checks import check_model, first_few
 from .._paddle.snapshot import rollback_on_error
+from .._runtime.input_mean import InputMean
 from .._runtime.records import describe_mismatch, describe_other_target
 from .._runtime.site import Site
 from ..quantizers import DSQ, GetBounds
 from .foreign_checkpoints import our_name, their_range
 
 _RECORDS = ("_site.format", "_site.runtime")
+_ADDED: dict[str, Any] = {"started": (DSQ, GetBounds), "drift": InputMean}
+"""State that earlier releases did not store, and for which zeros keep the meaning that they had."""
 
 
 @dataclass(frozen=True)
@@ -105,12 +108,10 @@ def _completed(
 ) -> dict[str, ndarray]:
     """With the keys that a checkpoint may lack and still be whole."""
     owners = {name.rpartition(".")[0] for name in values}
-    # These may lack the share that had started, and then their range counts as it stands.
     shares = {
         name: np.zeros(tensor.shape, np.float32)
         for name, tensor in own.items()
-        if name.endswith(".started")
-        and isinstance(layers.get(name.rpartition(".")[0]), (DSQ, GetBounds))
+        if isinstance(layers.get(name.rpartition(".")[0]), _ADDED.get(name.rpartition(".")[2], ()))
         if name.rpartition(".")[0] in owners
     }
     by_tensor = {id(own[name]): array for name, array in values.items()}

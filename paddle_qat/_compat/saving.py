@@ -9,10 +9,12 @@ from paddle import nn
 from .._checks import check_keywords, check_model
 from .._config.targets import OPENVINO, PADDLE, TENSORRT
 from .._export.api import ExportResult, check_path, export_all
+from .._export.companions import companions_of, own_spec
 from .._export.format_choice import onnx_format
 from .._export.formats import Format
 from .._export.paddle.json_format import PaddleFormat
 from .._export.paddle.legacy_format import LegacyFormat, has_legacy_grids
+from .._loading.model import InferenceModel
 from .._runtime.modes import target_of
 
 # Options of ``paddle.jit.save`` that change how a file is laid out, not what it computes.
@@ -38,8 +40,11 @@ def save_models(
     elif with_onnx or target in (OPENVINO, TENSORRT):
         targets[f"{prefix.name}.onnx"] = onnx_format(target)
     if input_spec is None:
-        input_spec = _compiled_spec(model)
-    *others, result = export_all(model, prefix.parent, targets, input_spec, config.get("inputs"))
+        input_spec = own_spec(model) if isinstance(model, InferenceModel) else _compiled_spec(model)
+    companions = companions_of(model, any(name.endswith(".onnx") for name in targets))
+    *others, result = export_all(
+        model, prefix.parent, targets, input_spec, config.get("inputs"), companions
+    )
     for other in others:
         result.files += other.files
         if paddle_format.emitter.stores_kernels:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from numpy import ndarray
 from paddle import nn
 
-from .._checks import check_model, first_few
+from .._checks import check_model, check_not_translated, first_few
 from .._files import publish, staging_folder
+from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
 from .._runtime.modes import notice_edits, sites_of, target_of
@@ -24,9 +25,10 @@ from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
-from .capture import capture, live_ops, with_inner_ops
-from .check import ExportMismatchError, check, check_deployed, difference
+from .capture import capture
+from .check import Checker, ExportMismatchError, difference
 from .choices import probing_choices
+from .companions import Companions, companions_of, own_spec
 from .format_choice import choose_format
 from .formats import Format, UnwritableError
 from .lowering import lower, use_plain_batch_norm
@@ -58,18 +60,24 @@ class ExportResult:
     """What the file needs to run correctly, or what would plainly make it faster."""
     conversions: dict[str, int] = field(default_factory=dict)
     """For each float op, how many conversions to or from integers the runtime makes for it."""
+    error: float = 0.0
+    """The root mean square of the file's difference from the model, over the output's spread."""
+    quantization_error: float = 0.0
+    """The same for the model's difference from its float self."""
+    checked_on: str = ""
+    """The inputs that those two were measured on."""
 
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
         ratio = f", {self.size / self.float_size:.3f} of float" if self.float_size else ""
         first = self.files[0]
-        is_onnx = first.suffix.lower() == ".onnx"
-        count = sum(not is_onnx or file.name.startswith(first.name) for file in self.files)
+        own = first.name if first.suffix.lower() == ".onnx" else f"{first.stem}."
+        count = sum(file.name.startswith(own) and file.suffix != ".yml" for file in self.files)
         others = "".join(f"; and {file}" for file in self.files[count:])
         lines = [
             f"wrote {', '.join(map(str, self.files[:count]))}: {self.size:,} bytes{ratio}{others}",
-            f"largest difference from the model: {self.difference:.3g} "
-            f"({self.relative_difference:.2%} of the largest output)",
+            f"error over the output's spread, on {self.checked_on}: the file is {self.error:.2%} "
+            f"from the model, and the model {self.quantization_error:.2%} from float",
             f"integer kernels: {len(self.integer_layers)} of {layers} layers",
         ]
         if self.integer_layers and self.float_layers:
@@ -88,9 +96,11 @@ class ExportResult:
 def export(
     model: nn.Layer,
     path: str | os.PathLike[str],
-    input_spec: Any,
+    input_spec: Any = None,
     *,
     inputs: Any = None,
+    metadata: Mapping[str, str] | None = None,
+    output_names: Sequence[str] | None = None,
     signed_weights: bool | None = None,
     opset: int | None = None,
 ) -> ExportResult:
@@ -103,8 +113,12 @@ def export(
             model. That runs on integers if the model's target is ``"paddle"``, and is otherwise
             small but no faster than float.
         input_spec: An ``InputSpec`` or an example tensor for each argument of ``forward``.
-            A size of ``None`` is dynamic; an example tensor fixes every size.
-        inputs: Real inputs for the check. By default the example tensors, or random ones.
+            A size of ``None`` is dynamic; an example tensor fixes every size. A model from
+            ``load_inference_model`` knows its own.
+        inputs: Real inputs for the check. By default the example tensors, or else a few that the
+            model saw in ``calibrate`` or ``quantize``, or else random ones.
+        metadata: Strings to store in an ONNX file, such as RapidOCR's ``"character"``.
+        output_names: By default ``output_0`` and so on, or those of the file that was loaded.
         signed_weights: Whether 8-bit weights are int8 or uint8. int8 is faster, but on x86
             without VNNI its sums saturate in some layers. By default only those get uint8.
         opset: That of an ONNX file, from 13 to 21. By default 21, or 17 for TensorRT.
@@ -119,7 +133,9 @@ def export(
     check_model(model)
     path = check_path(path)
     name, chosen = choose_format(model, path, signed_weights, opset)
-    return export_all(model, path.parent, {name: chosen}, input_spec, inputs)[0]
+    companions = companions_of(model, path.suffix.lower() == ".onnx", metadata, output_names)
+    input_spec = own_spec(model) if input_spec is None else input_spec
+    return export_all(model, path.parent, {name: chosen}, input_spec, inputs, companions)[0]
 
 
 def check_path(path: Any) -> Path:
@@ -131,21 +147,33 @@ def check_path(path: Any) -> Path:
 
 
 def export_all(
-    model: nn.Layer, folder: Path, targets: dict[str, Format], input_spec: Any, inputs: Any
+    model: nn.Layer,
+    folder: Path,
+    targets: dict[str, Format],
+    input_spec: Any,
+    inputs: Any,
+    companions: Companions,
 ) -> list[ExportResult]:
     """Write each file name of ``targets`` in its format: all of them, or none."""
     check_model(model)
+    for name, layer in named_layers(model).items():
+        check_not_translated(name, layer)
     if not all(site.enabled for site in sites_of(model)):
         raise ValueError("export was called inside paddle_qat.disabled(model). Leave it first.")
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
     # Under FLAGS_enable_pir_api=0 Paddle would trace into its legacy kind of program.
     with paddle.pir_utils.DygraphPirGuard():
-        return _export_all(model, folder, targets, input_spec, inputs)
+        return _export_all(model, folder, targets, input_spec, inputs, companions)
 
 
 def _export_all(
-    model: nn.Layer, folder: Path, targets: dict[str, Format], input_spec: Any, inputs: Any
+    model: nn.Layer,
+    folder: Path,
+    targets: dict[str, Format],
+    input_spec: Any,
+    inputs: Any,
+    companions: Companions,
 ) -> list[ExportResult]:
     arguments, examples = samples.read_spec(input_spec)
     given = examples if inputs is None else samples.read_inputs(inputs, arguments)
@@ -153,15 +181,15 @@ def _export_all(
     with staging_folder(folder) as staging, _whole(model), borrowed(model), paddle.no_grad():
         use_plain_batch_norm(model)
         with eager():
-            checks = samples.generate(model, arguments) if given is None else [given]
-            _run_with_known_ranges(model, arguments, checks[0])
-        results = [
-            _write(model, target, staging / name, arguments, checks)
-            for name, target in targets.items()
-        ]
+            checks = samples.choose(model, arguments, given)
+            _run_with_known_ranges(model, arguments, checks[0].feeds)
+        job = _Job(model, arguments, checks, companions)
+        results = [_write(job, target, staging / name) for name, target in targets.items()]
         for (name, target), result in zip(targets.items(), results):
             if isinstance(target, PaddleFormat) and target.emitter.stores_kernels:
-                _add_legacy_form(model, target, result, staging / name, arguments, checks)
+                _add_legacy_form(job, target, result, staging / name)
+        stems = [name.removesuffix(".onnx") for name in targets]
+        results[-1].files += companions.stage_configs(staging, folder, stems)
         stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
         publish([file for result in results for file in result.files], folder, stale)
     for result in results:
@@ -218,31 +246,30 @@ def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[nd
         )
 
 
-def _write(
-    model: nn.Layer, target: Format, path: Path, arguments: list[Any], checks: list[list[ndarray]]
-) -> ExportResult:
+class _Job(NamedTuple):
+    model: nn.Layer
+    arguments: list[Any]
+    checks: list[samples.Check]
+    companions: Companions
+
+
+def _write(job: _Job, target: Format, path: Path) -> ExportResult:
+    model, arguments, checks, companions = job
     with borrowed(model):
         lowered = lower(model, target.emitter)
         with probing_choices(lowered.probes):
-            captured = capture(model, arguments)
-    files = target.write(captured, path, checks[0])
+            captured = capture(model, arguments, companions.output_names)
+    target.metadata = companions.metadata
+    files = target.write(captured, path, checks[0].feeds)
 
     ops = with_inner_ops(live_ops(captured.program, captured.outputs))
-    chooses = any("nms" in op.name() or op.name() == "pd_op.topk" for op in ops)
-
-    def compare(feeds: list[ndarray]) -> tuple[float, float]:
-        run_model = functools.partial(samples.call, model, arguments, feeds)
-        with eager():
-            try:
-                gaps = check(model, run_model, target, lowered.probes, feeds, chooses)
-            except ExportMismatchError:
-                if not target.run_more_plainly():
-                    raise
-                gaps = check(model, run_model, target, lowered.probes, feeds, chooses)
-            return check_deployed(model, run_model, target, feeds, chooses) or gaps
-
+    checker = Checker(model, target, lowered.probes, {op.name() for op in ops})
     try:
-        gaps = [compare(feeds) for feeds in checks]
+        with eager():
+            gaps = [
+                checker.compare(functools.partial(samples.call, model, arguments, feeds), feeds)
+                for feeds, _ in checks
+            ]
     except RunnerError as error:
         raise UnwritableError(
             f"{target.runtime} cannot run this model ({error}). Nothing was written. "
@@ -262,8 +289,11 @@ def _write(
         files=files,
         size=sum(file.stat().st_size for file in files),
         float_size=4 * sum(int(parameter.size) for parameter in own.values()),
-        difference=max(gap for gap, _ in gaps),
-        relative_difference=max(relative for _, relative in gaps),
+        difference=gaps[0].difference,
+        relative_difference=gaps[0].relative_difference,
+        error=gaps[0].error,
+        quantization_error=gaps[0].quantization_error,
+        checked_on=checks[0].origin,
         integer_layers=[name for name in weighted if name in integer],
         float_layers=[name for name in weighted if name not in integer],
         float_sites={k: why for k, why in lowered.float_sites.items() if k not in unused},
@@ -273,22 +303,15 @@ def _write(
     )
 
 
-def _add_legacy_form(
-    model: nn.Layer,
-    written: PaddleFormat,
-    result: ExportResult,
-    prefix: Path,
-    arguments: list[Any],
-    checks: list[list[ndarray]],
-) -> None:
+def _add_legacy_form(job: _Job, written: PaddleFormat, result: ExportResult, prefix: Path) -> None:
     """A ``.pdmodel`` beside the ``.json``. Loaders expect both to have the one ``.pdiparams``."""
     legacy, apart = LegacyFormat(), prefix.parent / ".legacy" / prefix.name
     try:
-        found = _write(model, legacy, apart, arguments, checks)
-        before = [each.run(checks[0]) for each in (written, legacy)]
+        found = _write(job, legacy, apart)
+        before = [each.run(job.checks[0].feeds) for each in (written, legacy)]
         written.write_with(legacy.write_beside(prefix, written.parameters))
         for each, outputs in zip((written, legacy), before):
-            if (gap := difference(each.run(checks[0]), outputs)[1]) > 1e-3:
+            if (gap := difference(each.run(job.checks[0].feeds), outputs)[1]) > 1e-3:
                 raise ExportMismatchError(f"sharing its parameters moves its outputs by {gap:.1%}")
     except Exception as error:  # Whatever it is, the ``.json`` form has passed its check.
         written.write_with({})

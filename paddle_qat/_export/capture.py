@@ -8,8 +8,7 @@ import itertools
 import threading
 import traceback
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
-from paddle.autograd.backward_utils import ValueDict, ValueSet
+from paddle.autograd.backward_utils import ValueDict
 from paddle.base import variable_index
 from paddle.jit.dy2static.program_translator import (
     ProgramTranslator,
@@ -31,7 +30,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
-from .._paddle.programs import building
+from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import borrowed
 
@@ -82,6 +81,7 @@ class Captured:
     inputs: list[Value]
     input_names: list[str]
     outputs: list[Value]
+    output_names: list[str]
     parameters: dict[str, np.ndarray]
     layers: dict[int, str]
 
@@ -90,7 +90,9 @@ class Captured:
         return self.layers[op.id()]
 
 
-def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
+def capture(
+    model: nn.Layer, input_spec: Sequence[Any], output_names: Sequence[str] | None = None
+) -> Captured:
     """Trace ``model(*input_spec)`` in eval mode, with its hooks."""
     if not paddle.in_dynamic_mode():
         raise CaptureError("Export needs dynamic mode: call paddle.disable_static() first.")
@@ -125,9 +127,20 @@ def capture(model: nn.Layer, input_spec: Sequence[Any]) -> Captured:
         inputs=paddle.utils.flatten(traced.inputs),
         input_names=[spec.name for spec in specs],
         outputs=outputs,
+        output_names=_output_names(output_names, len(outputs), [spec.name for spec in specs]),
         parameters=parameters,
         layers={op.id(): log.layer_of(op) for op in ops},
     )
+
+
+def _output_names(given: Sequence[str] | None, count: int, input_names: list[str]) -> list[str]:
+    if given is not None and len(given) != count:
+        raise ValueError(f"output_names has {len(given)} names, but the model has {count} outputs.")
+    taken = Names(input_names)
+    names = [taken.claim(name) for name in given or (f"output_{index}" for index in range(count))]
+    if given is not None and (shared := set(given) & set(input_names)):
+        raise ValueError(f"output_names must differ from the inputs' names, but {shared} do not.")
+    return names
 
 
 def _complete_order(transpose: Operation) -> None:
@@ -341,23 +354,6 @@ def _specs_by_path(structure: Any, path: str) -> Iterator[tuple[str, InputSpec]]
             yield from _specs_by_path(item, f"{path}_{index}")
 
 
-class Names:
-    """Names that are in use."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = set(taken)
-        self._numbers: Counter[str] = Counter()
-
-    def claim(self, name: str) -> str:
-        """``name``, numbered if it is taken already."""
-        free = name
-        while free in self.taken:
-            self._numbers[name] += 1
-            free = f"{name}_{self._numbers[name]}"
-        self.taken.add(free)
-        return free
-
-
 def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict[str, np.ndarray]:
     arrays = {}
     for tensor, value in zip(tensors, values):
@@ -406,61 +402,6 @@ class _LayerLog:
         self._names.append(self._running[-1])
 
 
-def overwritten_value(op: Operation) -> Value | None:
-    """The operand that an in-place op writes to."""
-    if op.name() == "pd_op.assign_out_":
-        return op.operand_source(1)
-    # Batch norms end in an underscore because they update running statistics in training.
-    if op.name().endswith("_") and not op.name().endswith("batch_norm_") and op.num_operands():
-        return op.operand_source(0)
-    return None
-
-
-def operands(op: Operation) -> list[Value]:
-    """All that ``op`` reads, in the branches and bodies of control flow too."""
-    values = [value for value in op.operands_source() if value.initialized()]
-    return values + [value for inner in _inner_ops(op) for value in operands(inner)]
-
-
-def _inner_ops(op: Operation) -> list[Operation]:
-    return [inner for block in op.blocks() for inner in block.ops]
-
-
-def with_inner_ops(ops: Iterable[Operation]) -> list[Operation]:
-    return [each for op in ops for each in (op, *with_inner_ops(_inner_ops(op)))]
-
-
 def _last_id(op: Operation) -> int:
     """The ops inside one are made after it."""
     return max(each.id() for each in with_inner_ops([op]))
-
-
-def _written_values(op: Operation) -> list[Value]:
-    target = overwritten_value(op)
-    values = [] if target is None else [target]
-    return values + [value for inner in _inner_ops(op) for value in _written_values(inner)]
-
-
-def live_ops(program: paddle.static.Program, outputs: Iterable[Value]) -> list[Operation]:
-    """The ops that ``outputs`` depend on, in program order."""
-    return needed_ops(program.global_block().ops, outputs)
-
-
-def needed_ops(ops: Sequence[Operation], outputs: Iterable[Value]) -> list[Operation]:
-    # The result of an in-place op is another name for the memory that it wrote.
-    memory = ValueDict()
-
-    def memory_of(value: Value) -> Value:
-        return memory[value] if value in memory else value  # noqa: SIM401 (ValueDict has no get)
-
-    for op in ops:
-        if (target := overwritten_value(op)) is not None:
-            memory[op.result(0)] = memory_of(target)
-    needed = ValueSet(memory_of(value) for value in outputs)
-    live = []
-    for op in reversed(ops):
-        if any(memory_of(value) in needed for value in [*op.results(), *_written_values(op)]):
-            live.append(op)
-            for value in operands(op):
-                needed.add(memory_of(value))
-    return live[::-1]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from numpy import ndarray
@@ -49,6 +51,7 @@ class Format:
     """What a user must know to run the file correctly."""
     remark: str | None = None
     """The same, where nothing is amiss or the user has chosen to take a risk."""
+    metadata: Mapping[str, str] = MappingProxyType({})
     runtime = ""
     """The name of what ``run_deployed`` runs."""
     stale_suffixes: tuple[str, ...] = ()

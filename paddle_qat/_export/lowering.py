@@ -18,6 +18,7 @@ from paddle.nn.utils.weight_norm_hook import WeightNorm
 from .._kernels import backend_for, plain
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.layers import activation_of, is_channel_last
+from .._paddle.programs import live_ops
 from .._paddle.snapshot import set_class
 from .._paddle.structure import as_array, first_argument
 from .._planning.scope import named_layers
@@ -29,7 +30,7 @@ from ..wrappers._batch_norm import Fold, Handover, QuantizedBatchNorm
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._recurrent import CellWrapper
 from ..wrappers._weighted import WeightedWrapper, Weights
-from .capture import MARKER_ATTRIBUTE, Captured, Marker, live_ops
+from .capture import MARKER_ATTRIBUTE, Captured, Marker
 from .chains import Chains
 from .emitters import AffineParams, PlainEmitter
 from .integers import IntegerWeight, Shipped, ship, ship_weight

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -12,13 +13,18 @@ from paddle.static import InputSpec
 
 from .._checks import add_context
 from .._kernels import plain
+from .._paddle.snapshot import borrowed
 from .._paddle.structure import as_tensors, map_leaves
 from .._runtime.modes import disabled, sites_of
+from .._runtime.seen_inputs import seen_inputs
 from ..quantizers import Quantizer
 
-# Sizes to try for a dynamic axis other than the first, until the model takes two of them.
-_IMAGE_SIZES = (64, 96, 224, 256, 32, 28, 320)
-_LENGTHS = (12, 7, 16, 64, 2)
+# Sizes to try for the open axes other than the first, until the model takes one of each kind.
+_IMAGE_SIZES = ((64,), (96,), (224,), (256,), (32,), (28,), (320,))
+_ODD_IMAGE_SIZES = ((45, 51), (45,), (227,), (96, 160), (96,), (160,), (320,))
+_LENGTHS, _ODD_LENGTHS = ((12,), (16,), (64,), (2,), (1024,)), ((7,), (33,), (1023,), (32,))
+_LARGEST_SIZE = 448
+"""Of an open axis. The check keeps the values of all sites at once."""
 
 
 def _specs(arguments: list[Any]) -> list[InputSpec]:
@@ -71,31 +77,41 @@ def call(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> list[nd
     return [y.numpy() for y in outputs if isinstance(y, paddle.Tensor)]
 
 
-def generate(model: nn.Layer, arguments: list[Any]) -> list[list[ndarray]]:
-    """Random inputs that the model accepts: at two sizes, if the spec leaves any open."""
-    specs, rng, ends = _specs(arguments), np.random.default_rng(0), _input_range(model)
-    is_image = any(len(spec.shape) > 3 for spec in specs)
-    sizes: Any = _IMAGE_SIZES if is_image else _LENGTHS
-    if not any(-1 in spec.shape[1:] for spec in specs):
-        sizes = [0, 0] if any(-1 in spec.shape for spec in specs) else [0]
-    samples: list[list[ndarray]] = []
-    errors = []
-    for size in sizes:
-        # Beside an image, a flat input is its size or scale, which must be positive.
-        ranges = ((0.5, 1.5) if is_image and len(spec.shape) < 3 else ends for spec in specs)
-        feeds = [
-            _random(spec, 1 if samples else 2, size, own, rng) for spec, own in zip(specs, ranges)
-        ]
-        try:
-            with disabled(model):
-                call(model, arguments, feeds)
-        except Exception as error:
-            errors.append((error, [feed.shape for feed in feeds]))
-            continue
-        samples.append(feeds)
-        if len(samples) == 2:
+class Check(NamedTuple):
+    feeds: list[ndarray]
+    origin: str
+    """Where they come from, as the result says it."""
+
+
+def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -> list[Check]:
+    """Real inputs if there are any, and then other sizes, as far as the spec leaves those open."""
+    specs, seen = _specs(arguments), seen_inputs(model)
+    first = None if given is None else Check(given, "the given inputs")
+    for feeds in _fitted(seen.arrays, specs) if first is None else ():
+        if _failure(model, arguments, feeds) is None:
+            first = Check(feeds, seen.origin)
             break
-    if not samples:
+    # Example inputs are often zeros, which would test little.
+    is_real = first is not None and any(feed.size and np.ptp(feed * 1) for feed in first.feeds)
+    checks = [first] if first is not None and (is_real or given is not None) else []
+    is_open = any(-1 in spec.shape[1:] for spec in specs)
+    if checks and is_real and not any(-1 in spec.shape for spec in specs):
+        return checks
+    is_image, errors = any(len(spec.shape) > 3 for spec in specs), []
+    ladders = (_IMAGE_SIZES, _ODD_IMAGE_SIZES) if is_image else (_LENGTHS, _ODD_LENGTHS)
+    for index, sizes in enumerate(ladders):
+        if checks and not is_open and (index or is_real) and len(checks) > 1:
+            break
+        batch = 1 if checks and checks[-1].feeds[0].shape[:1] != (1,) else 2
+        for size in sizes if is_open else sizes[:1]:
+            feeds = _made_up(model, specs, batch, size, checks[0].feeds if is_real else None)
+            if (error := _failure(model, arguments, feeds)) is None:
+                checks.append(Check(feeds, "random inputs"))
+                break
+            errors.append((error, [feed.shape for feed in feeds]))
+        if not any(-1 in spec.shape for spec in specs):
+            break
+    if not checks:
         failure, shapes = errors[0]
         add_context(
             failure,
@@ -103,7 +119,58 @@ def generate(model: nn.Layer, arguments: list[Any]) -> list[list[ndarray]]:
             "to check the export. Correct input_spec, or pass real ones as inputs=.",
         )
         raise failure
-    return samples
+    return checks
+
+
+def _failure(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Exception | None:
+    try:
+        with borrowed(model), disabled(model):
+            call(model, arguments, feeds)
+    except Exception as error:  # A model takes only some sizes, such as multiples of 32.
+        return error
+    return None
+
+
+def _fitted(arrays: tuple[ndarray, ...], specs: list[InputSpec]) -> Iterator[list[ndarray]]:
+    """Inputs that were seen, as the spec takes them: a middle part of large ones, or else whole."""
+    if [x.ndim for x in arrays] != [len(spec.shape) for spec in specs]:
+        return
+    for most in (_LARGEST_SIZE, np.inf):
+        feeds = []
+        for x, spec in zip(arrays, specs):
+            sizes = [min(n, most) if wanted < 0 else n for n, wanted in zip(x.shape, spec.shape)]
+            sizes[:1] = [size if size >= 0 else own for size, own in zip(spec.shape[:1], sizes)]
+            feeds.append(_resized(x, sizes).astype(_dtype(spec)))
+        if all(map(_fits, feeds, specs)) and all(feed.size for feed in feeds):
+            yield feeds
+
+
+def _resized(x: ndarray, sizes: list[Any]) -> ndarray:
+    """The middle of ``x``, which repeats where it is too small."""
+    for axis, size in enumerate(sizes if x.size else ()):
+        x = x.take(np.arange(size) + max(x.shape[axis] - size, 0) // 2, axis, mode="wrap")
+    return x
+
+
+def _made_up(
+    model: nn.Layer, specs: list[InputSpec], batch: int, size: Any, real: list[ndarray] | None
+) -> list[ndarray]:
+    """``size`` is that of each open axis but the first, or a pair for the last two."""
+    rng, ends, feeds = np.random.default_rng(0), _input_range(model), []
+    is_image = any(len(spec.shape) > 3 for spec in specs)
+    for index, spec in enumerate(specs):
+        sizes = [batch, *([size[0]] * (len(spec.shape) - 2)), size[-1]]
+        shape = [own if wanted < 0 else wanted for wanted, own in zip(spec.shape, sizes)]
+        if real is not None and real[index].size:
+            values = _resized(real[index], shape)
+        elif _dtype(spec).kind != "f":  # 0 and 1 are valid as ids, lengths and masks alike.
+            values = rng.integers(0, 2, shape)
+        elif is_image and len(shape) < 3:  # Beside an image, it is a size or scale, so positive.
+            values = rng.uniform(0.5, 1.5, shape)
+        else:
+            values = rng.standard_normal(shape) if ends is None else rng.uniform(*ends, shape)
+        feeds.append(np.asarray(values, _dtype(spec)))
+    return feeds
 
 
 def _input_range(model: nn.Layer) -> tuple[float, float] | None:
@@ -116,11 +183,3 @@ def _input_range(model: nn.Layer) -> tuple[float, float] | None:
         return None
     scale, low, high = (part.item() for part in quantizer.lattice(plain))
     return (scale * low, scale * high) if scale > 0 else None
-
-
-def _random(spec: InputSpec, batch: int, size: int, ends: Any, rng: np.random.Generator) -> ndarray:
-    shape = [n if n >= 0 else size if axis else batch for axis, n in enumerate(spec.shape)]
-    if _dtype(spec).kind != "f":  # 0 and 1 are valid as ids, lengths and masks alike.
-        return rng.integers(0, 2, shape).astype(_dtype(spec))
-    values = rng.standard_normal(shape) if ends is None else rng.uniform(ends[0], ends[1], shape)
-    return np.asarray(values, _dtype(spec))

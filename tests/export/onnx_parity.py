@@ -1,4 +1,6 @@
-"""Run a function in eager Paddle and, converted, in ONNX Runtime, and compare the two."""
+"""Compare a function in eager Paddle with its ONNX form, and with its saved form loaded again."""
+
+import tempfile
 
 import numpy as np
 import onnx
@@ -9,8 +11,10 @@ import pytest
 from paddle import nn
 from paddle.static import InputSpec
 
+from paddle_qat import load_inference_model
 from paddle_qat._export.capture import capture
 from paddle_qat._export.onnx import convert
+from paddle_qat._export.paddle.json_format import save_paddle
 
 
 class Apply(nn.Layer):
@@ -59,12 +63,18 @@ def randomize(model):
     return model
 
 
+def saved_and_loaded(captured):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_inference_model(save_paddle(captured, f"{folder}/model")[0])
+
+
 def check(function, *shapes, tolerance=1e-5):
     """Assert parity on random inputs. A size given as a tuple is dynamic, and takes each value."""
     model = randomize(function if isinstance(function, nn.Layer) else Apply(function))
     model.eval()
     specs = [[None if isinstance(size, tuple) else size for size in shape] for shape in shapes]
-    converted = to_onnx(model, *specs)
+    captured = capture(model, [InputSpec(shape) for shape in specs])
+    converted, loaded = onnx_ir.to_proto(convert(captured)), saved_and_loaded(captured)
     onnx.checker.check_model(converted, full_check=True)
     rng = np.random.default_rng(0)
     runs = max((len(s) for shape in shapes for s in shape if isinstance(s, tuple)), default=1)
@@ -73,6 +83,8 @@ def check(function, *shapes, tolerance=1e-5):
         feeds = [np.asarray(2 * rng.standard_normal(shape), "float32") for shape in sizes]
         expected = model(*map(paddle.to_tensor, feeds))
         assert_same(run_onnx(converted, feeds), expected, tolerance)
+        again = paddle.utils.flatten(loaded(*feeds))
+        assert_same([y.numpy() for y in again], expected, tolerance)
     return converted
 
 

@@ -10,8 +10,9 @@ from paddle import nn
 from paddle.static import InputSpec
 from versions import after_paddle_3_0
 
-from paddle_qat._export.capture import MARKER_ATTRIBUTE, CaptureError, Marker, capture, live_ops
+from paddle_qat._export.capture import MARKER_ATTRIBUTE, CaptureError, Marker, capture
 from paddle_qat._export.paddle.json_format import run_paddle, save_paddle
+from paddle_qat._paddle.programs import live_ops
 
 SPEC = [InputSpec([None, 4])]
 PADDLE_CLASSES = (paddle.Tensor, paddle.pir.Value, paddle.autograd.PyLayer)

@@ -471,7 +471,7 @@ def test_save_quantized_model(tmp_path, with_onnx, activations):
     prefix = tmp_path / "new" / "v1.5"
     qat.save_quantized_model(layer=model, path=str(prefix), input_spec=FIXED)
     files = {file.name: file.stat().st_size for file in prefix.parent.iterdir()}
-    more = ["v1.5.onnx"] * with_onnx + ["v1.5.pdmodel"] * (activations == "lsq_act")
+    more = ["v1.5.onnx"] * with_onnx + ["v1.5.pdmodel"] * (activations != "abs_max")
     assert set(files) == {"v1.5.json", "v1.5.pdiparams", *more}
     assert files["v1.5.pdiparams"] < 0.27 * 4 * 9 * 128 * 132
     expected = model.eval()(x).numpy()

@@ -12,14 +12,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from paddle.autograd.backward_utils import ValueDict, ValueSet
 from paddle.pir import Block, Operation, Value
 
-from ..capture import (
-    Captured,
-    Names,
-    live_ops,
-    needed_ops,
-    operands,
-    overwritten_value,
-)
+from ..._paddle.programs import Names, live_ops, needed_ops, operands, overwritten_value
+from ..capture import Captured
 from ..formats import OnnxUnavailableError, list_ops
 from . import ops  # noqa: F401
 from .graph import IR_VERSION, MARKER_DOMAIN, MARKER_OP, Graph, Tensor
@@ -62,7 +56,8 @@ def convert(captured: Captured) -> ir.Model:
     if problems:
         raise UnsupportedOpsError(dict(problems))
     inputs = [walk.inputs[name] for name in captured.input_names]
-    return _assemble(walk.graph, inputs, [walk.read(value) for value in captured.outputs])
+    results = dict(zip(captured.output_names, map(walk.read, captured.outputs)))
+    return _assemble(walk.graph, inputs, results)
 
 
 @dataclass
@@ -77,7 +72,7 @@ class _Walk:
         self.captured = captured
         self.ops = live_ops(captured.program, [*captured.inputs, *captured.outputs])
         self.graph = Graph()
-        self.graph.names = Names(captured.input_names)
+        self.graph.names = Names([*captured.input_names, *captured.output_names])
         self.inputs: dict[str, Tensor] = {}
         self._memories = ValueDict()
         self._readers = ValueDict()
@@ -205,15 +200,15 @@ def _placeholder(value_type: Any) -> Any:
     )
 
 
-def _assemble(graph: Graph, inputs: list[Tensor], results: list[Tensor]) -> ir.Model:
+def _assemble(graph: Graph, inputs: list[Tensor], results: dict[str, Tensor]) -> ir.Model:
     root, graph.layer = graph.root, ""
     root.inputs.extend(map(_with_named_sizes, inputs))
-    for index, result in enumerate(results):
+    for name, result in results.items():
         output = result
         if result.op_type is None or result.value.is_graph_output():
             output = graph.emit("Identity", result)
             output.shape = result.shape
-        output.value.name = graph.names.claim(f"output_{index}")
+        output.value.name = name
         root.outputs.append(_with_named_sizes(output))
     model = ir.Model(root, ir_version=IR_VERSION, producer_name="paddle_qat")
     RemoveUnusedNodesPass()(model)

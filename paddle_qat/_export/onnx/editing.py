@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from ..capture import Names
+from ..._paddle.programs import Names
 
 
 def layer_of(node: ir.Node) -> str:

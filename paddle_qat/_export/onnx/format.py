@@ -59,6 +59,7 @@ class OnnxFormat(Format):
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
         self._shipped = with_outputs(self._graph.model, self._graph.outputs)
+        self._shipped.metadata_props.update(self.metadata)
         written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
         return written

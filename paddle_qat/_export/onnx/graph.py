@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from ..capture import Names
+from ..._paddle.programs import Names
 from .registry import Unsupported
 
 OPSET = 21

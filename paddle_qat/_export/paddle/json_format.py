@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from numpy import ndarray
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core
 
-from ..._paddle.programs import building
-from ..capture import MARKER_ATTRIBUTE, Captured, Names, live_ops
+from ..._paddle.programs import Names, building, live_ops
+from ..capture import MARKER_ATTRIBUTE, Captured
 from ..emitters import PlainEmitter
 from ..formats import PADDLE_SUFFIXES, Format, Probes
 from ..lowering import Probe
@@ -161,12 +162,13 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
         named = ValueDict()
         for value in inputs:
             named[value] = value
+        names = itertools.chain(captured.output_names, itertools.repeat("probe"))
         for index, output in enumerate(outputs):
             # The predictor knows a value by one name, so an input or a repeated output is copied.
             # It would merge equal copies, hence the chain, and under oneDNN it mishandles assign.
             value = paddle.tile(named[output], [1] * output.ndim) if output in named else output
             named[output] = value
-            name = taken.claim(f"output_{index}")
+            name = taken.claim(next(names))
             paddle._pir_ops.fetch(value, name, index).persistable = True
     return program
 

@@ -12,10 +12,11 @@ from paddle import nn
 from paddle.base.proto import framework_pb2
 
 from ..._config.targets import PADDLE
+from ..._paddle.programs import Names
 from ..._planning.target_checks import gives_integers
 from ..._runtime.modes import sites_of
 from ...quantizers import Quantizer
-from ..capture import Captured, Names
+from ..capture import Captured
 from ..emitters import MarkedEmitter
 from ..formats import PADDLE_SUFFIXES, Format, Kernels, Probes
 from ..lowering import Probe

@@ -14,7 +14,7 @@ from paddle.base import core
 from paddle.base.framework import OpProtoHolder
 from paddle.base.proto import framework_pb2
 
-from ..capture import Names
+from ..._paddle.programs import Names
 from ..emitters import AffineParams
 
 _KINDS = {"float16": "FP16", "float32": "FP32", "float64": "FP64"}

@@ -11,7 +11,8 @@ from paddle.autograd.backward_utils import ValueDict
 from paddle.base.proto import framework_pb2
 from paddle.pir import Operation, Value
 
-from ..capture import MARKER_ATTRIBUTE, Captured, live_ops, overwritten_value
+from ..._paddle.programs import live_ops, overwritten_value
+from ..capture import MARKER_ATTRIBUTE, Captured
 from ..emitters import Marks
 from ..formats import UnwritableError, list_ops
 from .pairs import Pairs
@@ -49,10 +50,10 @@ def translate(captured: Captured, marks: Marks) -> Pairs:
         raise UnwritableError(list_ops(problems, "These ops cannot go into a .pdmodel file:", fix))
     program = translator.program
     program.inputs = [translator.values[value] for value in captured.inputs]
-    for index, y in enumerate(translator.values[value] for value in captured.outputs):
+    for name, y in zip(captured.output_names, (translator.values[y] for y in captured.outputs)):
         is_own = y.maker and y.grid is None and y not in program.outputs
         y = y if is_own else program.add(fence(program, y)).result
-        y.name = program.names.claim(f"output_{index}")
+        y.name = name
         program.outputs.append(y)
     steer(translator.pairs)
     return translator.pairs
@@ -60,7 +61,10 @@ def translate(captured: Captured, marks: Marks) -> Pairs:
 
 class _Translator:
     def __init__(self, captured: Captured, marks: Marks) -> None:
-        self._captured, self.program = captured, Program(captured.input_names)
+        self._captured, self.program = (
+            captured,
+            Program([*captured.input_names, *captured.output_names]),
+        )
         self.values, self.pairs = ValueDict(), Pairs(self.program, marks)
 
     def fresh(self, value: Value) -> Any:
