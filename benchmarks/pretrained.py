@@ -14,7 +14,7 @@ import paddle
 from paddle import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import ppocr_model
+import ppocr_files
 import resnet18_imagenet
 import text_lines
 from resnet18_imagenet import in_batches
@@ -54,14 +54,17 @@ def resnet18(photographs: Path) -> Task:
 
 
 def recogniser(learning: int = 64, scoring: int = 500, skipped: int = 500) -> Task:
-    model, alphabet = ppocr_model.load(ppocr_model.rapidocr_file())
+    model, alphabet = (
+        ppocr_files.load("rec"),
+        ppocr_files.alphabet_of(ppocr_files.rapidocr_file("rec")),
+    )
     lines = text_lines.draw_lines(skipped + scoring + learning, text_lines.find_fonts(None))[
         skipped:
     ]
     pixels = np.stack([line.pixels() for line in lines])
 
     def read(scores: np.ndarray) -> str:
-        return "".join(ppocr_model.decode(scores.argmax(-1), alphabet).split())
+        return "".join(ppocr_files.decode(scores.argmax(-1), alphabet).split())
 
     texts = np.array(["".join(line.text.split()) for line in lines[:scoring]])
     spec = [paddle.static.InputSpec([None, *pixels.shape[1:]], "float32", "x")]

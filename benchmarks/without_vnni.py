@@ -1,6 +1,6 @@
 """What the recogniser's files read on x86 without VNNI, where sums of signed weights saturate.
 
-Give it files from ``examples/ppocr_recognition.py --keep FOLDER``. ONNX Runtime's exact sums are
+Give it files from ``./run ppocr --keep FOLDER``. ONNX Runtime's exact sums are
 those of VNNI, on any processor. On one that has VNNI, pass ``--emulate``, which needs qemu-user.
 """
 
@@ -16,7 +16,8 @@ import numpy as np
 from timing import processor
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import ppocr_model
+import ppocr
+import ppocr_files
 import ppocr_recognition as example
 
 # Paddle is not imported here, since that takes minutes under emulation.
@@ -46,8 +47,8 @@ def main() -> None:
     parser.add_argument("--lines", type=int, default=1000)
     parser.add_argument("--emulate", action="store_true", help="a Haswell: AVX2 and no more")
     options = parser.parse_args()
-    lines = example.split_lines(example.parse([]))[2][: options.lines]
-    alphabet = ppocr_model.load(ppocr_model.rapidocr_file())[1]
+    lines = example.split_lines(ppocr.parse([]))[2][: options.lines]
+    alphabet = ppocr_files.alphabet_of(ppocr_files.rapidocr_file("rec"))
     print(processor())
     with tempfile.TemporaryDirectory() as folder:
         images = Path(folder) / "lines.npy"
@@ -55,7 +56,7 @@ def main() -> None:
         for path in options.files:
             for title, exact in (("exact sums", True), ("16-bit sums", False)):
                 classes = read(path, images, exact, options.emulate and not exact)
-                texts = (ppocr_model.decode(best, alphabet) for best in classes)
+                texts = (ppocr_files.decode(best, alphabet) for best in classes)
                 print(
                     f"{path.name:26}{title:13}{np.mean([*map(example.is_right, texts, lines)]):.1%}"
                 )

@@ -16,5 +16,5 @@ def open_rgb(path: Path) -> Image.Image:
                 image = Image.fromarray((np.asarray(image) // 256).astype("uint8"))
             paper = Image.new("RGBA", image.size, "white")
             return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
-    except OSError as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} cannot be read as an image ({error}). Remove it.") from None

@@ -1,4 +1,4 @@
-"""Quantize PP-OCRv4's pretrained text recogniser, unedited, and compare the files that result.
+"""Quantize PP-OCR's text recogniser alone, and compare the files that result.
 
 It calibrates, trains briefly towards the float model, exports, and then reads lines that took no
 part in any of that. The lines are drawn here unless you give your own.
@@ -7,15 +7,13 @@ part in any of that. The lines are drawn here unless you give your own.
 from __future__ import annotations
 
 import argparse
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import paddle
-import ppocr_model
+import ppocr_files
 import text_lines
 from paddle import nn
 from runtime_peer import quantize_with_runtime
@@ -24,7 +22,6 @@ from tqdm import tqdm
 
 import paddle_qat
 
-INPUT_SPEC = [paddle.static.InputSpec([None, 3, text_lines.HEIGHT, None], "float32", "x")]
 BATCH_SIZE = 4
 BASELINE = "RapidOCR's float file"
 
@@ -35,7 +32,7 @@ def in_batches(lines: list[Line]) -> list[np.ndarray]:
 
 
 def quantize(model: nn.Layer, calibration: list[np.ndarray], training: list[np.ndarray]) -> None:
-    distill = paddle_qat.Distillation(model, loss="mse")
+    distill = paddle_qat.Distillation(model)
     paddle_qat.quantize(model, calibration[0][:1], target="onnxruntime")
     paddle_qat.calibrate(model, calibration, adapt_weights=True)
 
@@ -75,13 +72,22 @@ def compare(files: dict[str, Path], lines: list[Line], alphabet: list[str]) -> s
             start = time.perf_counter()
             scores = sessions[name].run(None, feeds)[0][0]
             seconds[name].append(time.perf_counter() - start)
-            right[name].append(is_right(ppocr_model.decode(scores.argmax(-1), alphabet), line))
+            right[name].append(is_right(ppocr_files.decode(scores.argmax(-1), alphabet), line))
     rows = [f"{f'On {len(lines)} other lines':30}Lines right  Speed over RapidOCR's  Size"]
     for name, path in files.items():
         speed = np.median(np.divide(seconds[BASELINE], seconds[name]))
         size = path.stat().st_size / 1e6
         rows.append(f"{name:30}{np.mean(right[name]):11.1%}  {speed:21.2f}  {size:4.1f} MB")
     return "\n".join(rows)
+
+
+def check_is_the_same(given: Path, own: Path, batch: np.ndarray) -> None:
+    try:
+        outputs = [open_session(path).run(None, {"x": batch})[0] for path in (given, own)]
+    except Exception as error:
+        raise ValueError(f"{given} cannot be run as a recogniser: {error}") from None
+    if outputs[0].shape != outputs[1].shape or not np.allclose(*outputs, atol=0.01):
+        raise ValueError(f"{given} is another recogniser. Give its inference folder as --rec.")
 
 
 def split_lines(options: argparse.Namespace) -> list[list[Line]]:
@@ -107,54 +113,26 @@ def split_lines(options: argparse.Namespace) -> list[list[Line]]:
 def run(options: argparse.Namespace, folder: Path) -> None:
     calibration, training, held_out = split_lines(options)
     batches, training_batches = in_batches(calibration), in_batches(training)
-    shipped = options.model or ppocr_model.rapidocr_file()
-    model, alphabet = ppocr_model.load(shipped)
+    folder, output = options.keep or folder, options.output or Path("ppocr_recognition.onnx")
+    model = ppocr_files.load("rec", options.rec)
+    metadata = ppocr_files.recogniser_metadata(options.rec, options.characters)
+    shipped = options.model or (
+        folder / "float.onnx" if options.rec else ppocr_files.rapidocr_file("rec")
+    )
     files = {
         BASELINE: shipped,
         "Float": folder / "float.onnx",
-        "Ours, default": options.output,
+        "Ours, default": output,
         "Ours, signed_weights=True": folder / "signed.onnx",
         "ONNX Runtime's own quantizer": folder / "peer.onnx",
     }
-    sample = batches[0]
-    paddle_qat.export(model, files["Float"], INPUT_SPEC, inputs=sample[:1])
+    paddle_qat.export(model, files["Float"], metadata=metadata)
+    alphabet = ppocr_files.alphabet_of(files["Float"])
+    check_is_the_same(shipped, files["Float"], batches[0])
     quantize_with_runtime(files["Float"], files["ONNX Runtime's own quantizer"], batches)
 
     quantize(model, batches, training_batches)
-    print(paddle_qat.export(model, options.output, INPUT_SPEC, inputs=sample))
+    print(paddle_qat.export(model, output, metadata=metadata))
     signed = files["Ours, signed_weights=True"]
-    paddle_qat.export(model, signed, INPUT_SPEC, inputs=sample[:1], signed_weights=True)
+    paddle_qat.export(model, signed, metadata=metadata, signed_weights=True)
     print(compare(files, held_out, alphabet))
-
-
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--labels", type=Path, help="your lines: a PaddleOCR label file")
-    source.add_argument("--fonts", type=Path, help="a folder of fonts to draw lines in")
-    parser.add_argument("--data-dir", type=Path, help="where its paths start; default: beside it")
-    parser.add_argument("--model", type=Path, help="RapidOCR's ch_PP-OCRv4_rec_infer.onnx")
-    parser.add_argument("--calibration-lines", type=int, default=32, metavar="N")
-    parser.add_argument("--training-lines", type=int, default=96, metavar="N")
-    parser.add_argument("--test-lines", type=int, default=1000, metavar="N")
-    parser.add_argument("--output", type=Path, default=Path("ppocr_recognition.onnx"))
-    parser.add_argument("--keep", type=Path, help="a folder for the other files of the table")
-    options = parser.parse_args(argv)
-    if options.output.suffix != ".onnx":
-        parser.error("--output must end in .onnx")
-    if min(options.calibration_lines, options.test_lines) < 1 or options.training_lines < 0:
-        parser.error("it takes at least one line to calibrate and one to test")
-    return options
-
-
-def main(argv: list[str] | None = None) -> None:
-    options = parse(argv)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run(options, options.keep or Path(folder))
-    except ValueError as error:
-        sys.exit(f"error: {error}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,9 @@
 import re
 
 import numpy as np
-import ppocr_model
+import ppocr
+import ppocr_files
+import ppocr_pictures
 import ppocr_recognition
 import pytest
 import text_lines
@@ -20,13 +22,17 @@ def labels(tmp_path):
     return tmp_path / "labels.txt"
 
 
-def test_the_recogniser_on_a_users_lines(labels, tmp_path, capsys):
+@pytest.fixture
+def test_copies():
     try:
-        ppocr_model.rapidocr_file()
+        ppocr_files.rapidocr(), ppocr_files.load("cls")
     except ValueError as error:
         pytest.skip(str(error))
+
+
+def test_the_recogniser_on_a_users_lines(test_copies, labels, tmp_path, capsys):
     flags = ["--labels", labels, "--calibration-lines", 3, "--output", tmp_path / "m.onnx"]
-    ppocr_recognition.main(list(map(str, flags)))
+    ppocr.main(list(map(str, flags)))
     text = capsys.readouterr().out
     assert "integer kernels: 47 of 47 layers" in text
     assert int(re.search(r"integers and float: (\d+)", text)[1]) <= 16
@@ -69,7 +75,7 @@ def test_a_label_file_as_people_save_it(labels, saved):
 def test_a_bad_label_file_is_refused_with_its_cause(labels, content, words):
     labels.write_bytes(content)
     with pytest.raises(SystemExit, match=words):
-        ppocr_recognition.main(["--labels", str(labels)])
+        ppocr.main(["--labels", str(labels)])
 
 
 def test_a_line_is_fed_as_paddleocr_feeds_it(tmp_path):
@@ -81,6 +87,39 @@ def test_a_line_is_fed_as_paddleocr_feeds_it(tmp_path):
 
 
 def test_no_drawn_phrase_is_on_two_sides():
-    parts = ppocr_recognition.split_lines(ppocr_recognition.parse(["--test-lines", "200"]))
+    parts = ppocr_recognition.split_lines(ppocr.parse(["--test-lines", "200"]))
     assert [len(part) for part in parts] == [32, 96, 200]
     assert len({line.text for part in parts for line in part}) == 328
+
+
+def page(seed):
+    sheet = Image.new("RGB", (260, 260), "white")
+    for row, line in enumerate(text_lines.draw_lines(3, text_lines.find_fonts(), seed)):
+        sheet.paste(line.image, (8, 20 + 80 * row))
+    return sheet
+
+
+def test_the_whole_pipeline_on_a_users_pictures(test_copies, tmp_path, capsys):
+    pictures = tmp_path / "图片"
+    pictures.mkdir()
+    page(0).convert("L").save(pictures / "a 灰色.png")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    page(1).rotate(90).convert("RGBA").save(pictures / "b.png", exif=turned)
+    (pictures / "notes.txt").write_text("no picture")
+    ppocr.main([str(pictures), "--output", str(tmp_path / "out")])
+    text, errors = capsys.readouterr()
+    assert "notes.txt, which is no picture" in errors
+    assert re.findall(r"integer kernels: (\d+)", text) == ["62", "54", "47"]
+    assert re.search(r"[23] sure lines in 1 held-out pictures", text)
+    assert float(re.search(r"paddle_qat +[\d.]+% +([\d.]+)%", text)[1]) > 60
+    assert len(ppocr_files.alphabet_of(tmp_path / "out" / "rec" / "inference.onnx")) == 6625
+
+
+def test_no_picture_is_on_two_sides(tmp_path):
+    for name in "abcdefg":
+        Image.new("L", (2, 2)).save(tmp_path / f"{name}.png")
+    learning, scoring = ppocr_pictures.split_pictures(tmp_path, None)
+    assert (len(learning), len(scoring), len({*learning, *scoring})) == (5, 2, 7)
+    with pytest.raises(ValueError, match="one is held out"):
+        ppocr_pictures.split_pictures(tmp_path, tmp_path)

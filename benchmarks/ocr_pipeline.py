@@ -1,0 +1,48 @@
+"""RapidOCR's whole pipeline on our files, beside those of ONNX Runtime's quantizer and of NNCF.
+
+It takes the flags of ``./run ppocr PICTURES``, after a run of that has written our files. The peers
+learn from the same batches, and need ``pip install openvino nncf``. NNCF's files run in OpenVINO.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from pretrained import nncf_file, openvino_predictor
+from timing import processor
+
+import paddle_qat
+
+# These are found through the path that ``pretrained`` adds.
+import ppocr  # isort: skip
+from ppocr_pictures import prepare  # isort: skip
+from ppocr_pipeline import Pipeline, compare  # isort: skip
+from runtime_peer import quantize_with_runtime  # isort: skip
+
+
+def main() -> None:
+    options = ppocr.parse(None)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        task = prepare(options, folder)
+        ours = {
+            k: (options.output or Path("ppocr_int8")) / k / "inference.onnx" for k in task.models
+        }
+        theirs, nncf = {}, Pipeline(task.float_files, task.line_shapes)
+        for kind, model in task.models.items():
+            source, theirs[kind] = folder / f"{kind}.onnx", folder / f"{kind}_peer.onnx"
+            paddle_qat.export(model, source, metadata=task.metadata[kind])
+            quantize_with_runtime(source, theirs[kind], task.batches[kind])
+            predict = openvino_predictor(
+                nncf_file(source, folder / f"{kind}.xml", task.batches[kind])
+            )
+            nncf.replace(kind, lambda batch, predict=predict: [predict(batch)])
+        files = {"Float": task.float_files, "paddle_qat": ours, "ONNX Runtime's quantizer": theirs}
+        pipelines = {name: Pipeline(each, task.line_shapes) for name, each in files.items()}
+        print(processor())
+        print(compare(pipelines | {"NNCF, in OpenVINO": nncf}, task.pictures, task.crops))
+
+
+if __name__ == "__main__":
+    main()
