@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import secrets
 import shutil
-import tempfile
+import signal
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +18,41 @@ def staging_folder(folder: Path) -> Iterator[Path]:
     nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"Cannot write into {folder}: {nearest} is a file.")
-    with tempfile.TemporaryDirectory(prefix=".paddle_qat-", dir=nearest) as name:
-        yield Path(name)
+    # Not mkdtemp: on Windows a file keeps the owner-only rights of such a folder when it is moved.
+    staging = nearest / f".paddle_qat-{secrets.token_hex(8)}"
+    with _unwinding_on_sigterm():
+        try:
+            staging.mkdir()
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python at once. Here it does so after ``finally`` blocks have run."""
+
+    def unwind(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        received.append(True)
+        raise _Terminated
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, None):
+        yield
+        return
+    received: list[bool] = []
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def publish(staged: list[Path], folder: Path, stale: Iterable[str] = ()) -> list[Path]:

@@ -54,6 +54,8 @@ class SiteInfo:
     """Whether both products of such a pair are of one position of the kernel."""
     may_widen: bool = False
     """Whether the target takes this weight's scales as they are, so that they can be tuned."""
+    may_be_halved: bool = False
+    """Whether the target drops this weight's lowest bit on some processors."""
     symmetric: bool = False
     """Whether the target has no zero point for this tensor."""
 

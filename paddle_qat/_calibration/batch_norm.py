@@ -27,6 +27,8 @@ class _Estimator:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         x, norm = first_argument(args, kwargs), self._norm
+        if (fold := getattr(norm, "_fold", None)) is not None:
+            fold.take(x)
         axis = x.ndim - 1 if is_channel_last(norm) else 1
         rows = x.astype("float64").moveaxis(axis, -1).reshape([-1, x.shape[axis]])
         finite = rows[rows.isfinite().all(axis=1)]

@@ -77,12 +77,9 @@ def before_channel_scales(
     layer: WeightedWrapper, seconds: list[ndarray], blocks: list[slice]
 ) -> list[ndarray]:
     """A scale for each input channel that is folded into the weight is not in its input."""
-    before = layer._affines.before
-    if before is None or not before.scales_channels:
+    if (gains := layer._input_gains()) is None:
         return seconds
-    gain = np.broadcast_to(
-        as_array(layer._spread_over_inputs(before.affine().gain)), layer.weight.shape
-    )
+    gain = np.broadcast_to(as_array(layer._spread_over_inputs(gains)), layer.weight.shape)
     inverse = 1 / np.where(gain == 0, np.inf, gain)
     columns = [as_matrices(layer, inverse)[:, 0, block] for block in blocks]
     return [second * each[:, :, None] * each[:, None] for second, each in zip(seconds, columns)]

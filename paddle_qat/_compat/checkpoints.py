@@ -16,14 +16,21 @@ from paddle import nn
 
 from .._checks import check_model, first_few
 from .._paddle.snapshot import rollback_on_error
+from .._runtime.dataflow import realigned
 from .._runtime.input_mean import InputMean
 from .._runtime.records import describe_mismatch, describe_other_target
 from .._runtime.site import Site
-from ..quantizers import DSQ, GetBounds
+from ..quantizers import DSQ, GetBounds, MovingAverage
 from .foreign_checkpoints import our_name, their_range
+from .revisions import migrated
 
-_RECORDS = ("_site.format", "_site.runtime")
-_ADDED: dict[str, Any] = {"started": (DSQ, GetBounds), "drift": InputMean}
+_RECORDS = ("_site.format", "_site.runtime", ".dataflow")
+_ADDED: dict[str, Any] = {
+    "started": (DSQ, GetBounds),
+    "profile": MovingAverage,
+    **dict.fromkeys(("drift", "share", "sums"), InputMean),
+    **dict.fromkeys(Site.STEADY_BUFFERS, Site),
+}
 """State that earlier releases did not store, and for which zeros keep the meaning that they had."""
 
 
@@ -53,8 +60,8 @@ def load_state_dict(
         []
     """
     check_model(model)
-    arrays, own = _read(state), model.state_dict()
     layers = dict(model.named_sublayers(include_self=True, remove_duplicate=False))
+    arrays, own = realigned(model, migrated(_read(state), layers)), model.state_dict()
     values: dict[str, ndarray] = {}
     ignored: list[str] = []
     problems: list[str] = []
@@ -72,6 +79,7 @@ def load_state_dict(
         else:
             ignored.append(key)
     problems += _other_targets(arrays, layers)
+    is_float = not any(map(_is_quantizer_key, values))
     values = _completed(values, own, layers)
     for name, array in values.items():
         site = layers.get(name.removesuffix(".format"))
@@ -90,7 +98,7 @@ def load_state_dict(
             )
     model.state_dict(use_hook=False)  # As Paddle's loader does: layers forget what they knew.
     missing = [name for name in own if name not in values and not name.endswith(_RECORDS)]
-    _warn(ignored, missing, is_float=not any(_is_quantizer_key(name) for name in values))
+    _warn(ignored, missing, is_float=is_float)
     return LoadResult(ignored, missing)
 
 
@@ -108,6 +116,8 @@ def _completed(
 ) -> dict[str, ndarray]:
     """With the keys that a checkpoint may lack and still be whole."""
     owners = {name.rpartition(".")[0] for name in values}
+    weights = [name.removesuffix("weight_site") for name in owners if name.endswith("weight_site")]
+    owners |= {f"{layer}input_mean_site" for layer in weights}
     shares = {
         name: np.zeros(tensor.shape, np.float32)
         for name, tensor in own.items()
@@ -118,7 +128,12 @@ def _completed(
     repeats = {
         name: by_tensor[id(t)] for name, t in own.items() if id(t) in by_tensor and "_site" in name
     }
-    return shares | repeats | values
+    offsets = {  # Each belongs to the weight that it was found for.
+        key: np.zeros(own[key].shape, np.float32)
+        for name in values
+        if (key := f"{name}_site.compensation") in own
+    }
+    return offsets | shares | repeats | values
 
 
 def _other_targets(arrays: Mapping[str, ndarray], layers: Mapping[str, nn.Layer]) -> list[str]:
@@ -178,7 +193,7 @@ def _is_quantizer_key(name: str) -> bool:
         ".quantizer." in name
         or ".preprocess." in name
         or "input_mean_site." in name
-        or name.endswith((".format", ".runtime"))
+        or name.endswith((".format", ".runtime", ".dataflow", *Site.STEADY_BUFFERS))
     )
 
 

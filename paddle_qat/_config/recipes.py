@@ -11,6 +11,7 @@ from paddle import nn
 from .._checks import check_choice, check_integer, check_number
 from .._plugin import SiteInfo
 from ..quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
+from ..quantizers._even import EvenLevels
 from ..quantizers._layouts import Groups
 from ..quantizers._learned import Lsq
 from ..quantizers._ranges import PairedMinMax, TunedMinMax, WindowMax
@@ -29,6 +30,8 @@ class Recipe:
     activation: QuantizerFactory
     quantizes_output: bool = False
     """Whether the model's own output is put on a grid."""
+    repairs: bool = True
+    """Whether ``calibrate`` may depart from it where that is nearer to float."""
     follows_dataflow: bool = True
     """Otherwise each layer quantizes its own input, even where there are example inputs."""
     quantizes_query: bool = True
@@ -43,6 +46,8 @@ def _default_weight(site: SiteInfo) -> Quantizer:
     grid = IntGrid(site.bits, narrow=True)
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned(), per_channel=True)
+    if site.may_be_halved:
+        return EvenLevels(site.bits)
     ends = TunedMinMax() if site.may_widen else MinMax()
     ends = PairedMinMax(site.pairs_channels) if site.may_saturate else ends
     return Quantizer(grid, ends, per_channel=True, gradient="identity")
@@ -116,6 +121,7 @@ def paddle_recipe(
     activation = functools.partial(_default_activation, momentum=moving_rate)
     return Recipe(
         with_a_target=Recipe(_default_weight, activation) if is_usual else None,
+        repairs=False,
         weight=functools.partial(_paddle_site, weight_quantize_type, moving_rate, window_size),
         activation=functools.partial(
             _paddle_site, activation_quantize_type, moving_rate, window_size
@@ -129,7 +135,10 @@ RECIPES = {
     "default": Recipe(weight=_default_weight, activation=_default_activation),
     "paddle": paddle_recipe(),
     "tensorflow": Recipe(
-        weight=_tensorflow_weight, activation=_tensorflow_activation, quantizes_output=True
+        weight=_tensorflow_weight,
+        activation=_tensorflow_activation,
+        quantizes_output=True,
+        repairs=False,
     ),
     "transformer": Recipe(
         weight=_transformer_weight,

@@ -14,13 +14,12 @@ class Target:
     number: int
     """What stands for it in a checkpoint."""
     revision: int
-    """Of its placement. A checkpoint holds this too, so raise it when sites move."""
+    """Of its sites. A checkpoint holds this too, so raise it, and migrate, when they change."""
 
     recipes: tuple[str, ...]
     weight_bits: range
     activation_bits: range
-    zero_points: Literal["any", "none", "behind_relu"]
-    """With ``"behind_relu"``, what a ReLU made is unsigned and all else is symmetric."""
+    zero_points: Literal["any", "none"]
 
     integer_layers: tuple[type, ...]
     integer_ops: tuple[str, ...]
@@ -47,8 +46,9 @@ class Target:
     """On some of its processors, two products by signed weights are added in so many bits."""
     pairs_channels: bool
     """Whether both products of such a pair are of one position of the kernel."""
-    keeps_weight_scales: bool
-    """If not, it stretches each channel of a weight to the highest level."""
+    halves_weights: bool
+    """Whether it stretches each channel of a weight to the highest level and, on some processors,
+    halves those levels for its pair sums. Only even ones are then exact on all."""
     opset: int | None
     """That of its ONNX files, or ``None`` if it reads Paddle's own."""
 
@@ -88,7 +88,7 @@ ONNX_RUNTIME = Target(
     ),
     pair_sum_bits=16,
     pairs_channels=False,
-    keeps_weight_scales=True,
+    halves_weights=False,
     opset=21,
 )
 
@@ -117,21 +117,22 @@ TENSORRT = replace(
     opset=17,
 )
 
-# It takes the ranges from the file and rounds again by itself, always to 8 bits.
+# It takes the ranges from the file and rounds again by itself, always to 8 bits. Unsigned inputs
+# would saturate its sums on x86 without VNNI, and Paddle Lite has none.
 PADDLE = replace(
     TENSORRT,
     name="paddle",
     number=4,
+    revision=2,
     weight_bits=range(8, 9),
     activation_bits=range(8, 9),
-    zero_points="behind_relu",
     integer_layers=(nn.Conv2D, nn.Linear),
     integer_ops=("add", "concat"),
     float_results=("convolution", "matmul"),
     one_grid_per_tensor=True,
     fused_ops=("relu", "relu6"),
     integer_kernels=("conv2d", "fused_conv2d"),
-    keeps_weight_scales=False,
+    halves_weights=True,
     opset=None,
 )
 

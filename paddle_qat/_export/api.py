@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import paddle
-from numpy import ndarray
 from paddle import nn
 
 from .._checks import check_model, check_not_translated, first_few
@@ -21,11 +20,11 @@ from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
 from .._runtime.modes import notice_edits, sites_of, target_of
-from ..quantizers import DSQ, Quantizer
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
 from .capture import capture
+from .chains import unfolded
 from .check import Checker, ExportMismatchError, difference
 from .choices import probing_choices
 from .companions import Companions, companions_of, own_spec
@@ -34,6 +33,7 @@ from .formats import Format, UnwritableError
 from .lowering import lower, use_plain_batch_norm
 from .paddle.json_format import PaddleFormat
 from .paddle.legacy_format import LegacyFormat
+from .rehearsal import call_orders, check_stateless, rehearse
 from .runners.isolated import RunnerError
 
 
@@ -182,7 +182,8 @@ def _export_all(
         use_plain_batch_norm(model)
         with eager():
             checks = samples.choose(model, arguments, given)
-            _run_with_known_ranges(model, arguments, checks[0].feeds)
+            check_stateless(model, arguments, checks[0].feeds)
+            rehearse(model, arguments, checks[0].feeds)
         job = _Job(model, arguments, checks, companions)
         results = [_write(job, target, staging / name) for name, target in targets.items()]
         for (name, target), result in zip(targets.items(), results):
@@ -191,10 +192,26 @@ def _export_all(
         stems = [name.removesuffix(".onnx") for name in targets]
         results[-1].files += companions.stage_configs(staging, folder, stems)
         stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
+        stale = [name for name in stale if not _is_other_json(folder / name)]
+        for file in (file for result in results for file in result.files):
+            if _is_other_json(folder / file.name) and file.name not in companions.configs:
+                raise FileExistsError(
+                    f"{folder / file.name} is no Paddle model, so it is not overwritten. Nothing "
+                    "was written. Move it, or export under another name."
+                )
         publish([file for result in results for file in result.files], folder, stale)
     for result in results:
         result.files[:] = [folder / file.name for file in result.files]
     return results
+
+
+def _is_other_json(path: Path) -> bool:
+    """Such as labels that share the model's name."""
+    if path.suffix != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return bool(start) and b'"base_code"' not in start
 
 
 @contextmanager
@@ -216,36 +233,6 @@ def _whole(model: nn.Layer) -> Iterator[None]:
         before.restore()
 
 
-def _lacks_a_range(layer: nn.Layer) -> bool:
-    if isinstance(layer, DSQ):
-        return not layer.has_started() and (layer.site is None or layer.site.role != "weight")
-    if not isinstance(layer, Quantizer):
-        return False
-    source = layer.range
-    if not layer._prepared:  # It has not even seen how many channels there are.
-        return not source.dynamic
-    return not source.is_known() and not source.has_seen_data()
-
-
-def _run_with_known_ranges(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> None:
-    """One eager pass. A layer that inference never reaches needs no range."""
-    unseen: dict[str, None] = {}
-
-    def note(quantizer: Quantizer, x: paddle.Tensor) -> paddle.Tensor:
-        unseen[str(quantizer.site or "a quantizer")] = None
-        return x
-
-    for layer in model.sublayers(include_self=True):
-        if _lacks_a_range(layer):
-            vars(layer)["transform"] = functools.partial(note, layer)
-    samples.call(model, arguments, feeds)
-    if unseen:
-        raise ValueError(
-            f"There is no range yet for {first_few(unseen)}. Call "
-            "paddle_qat.calibrate(model, batches), train the model, or load its checkpoint first."
-        )
-
-
 class _Job(NamedTuple):
     model: nn.Layer
     arguments: list[Any]
@@ -255,15 +242,20 @@ class _Job(NamedTuple):
 
 def _write(job: _Job, target: Format, path: Path) -> ExportResult:
     model, arguments, checks, companions = job
+    for order in call_orders(model):
+        order.begin()
     with borrowed(model):
         lowered = lower(model, target.emitter)
         with probing_choices(lowered.probes):
             captured = capture(model, arguments, companions.output_names)
+    if broken := lowered.chains.broken:
+        with unfolded(named_layers(model), broken):
+            return _write(job, target, path)
     target.metadata = companions.metadata
     files = target.write(captured, path, checks[0].feeds)
 
     ops = with_inner_ops(live_ops(captured.program, captured.outputs))
-    checker = Checker(model, target, lowered.probes, {op.name() for op in ops})
+    checker = Checker(model, target, captured, lowered.probes)
     try:
         with eager():
             gaps = [
@@ -279,7 +271,9 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
         warnings.warn(target.caution, stacklevel=2)
     layers, (integer, conversions) = named_layers(model), target.kernels()
     ran = {site for site, _ in lowered.probes if not isinstance(site, str)}
-    unused = {str(s.info) for s in sites_of(model) if s.info.role != "weight" and s not in ran}
+    unused = {
+        str(s.info) for s in sites_of(model) if s.info.role != "weight" and s.is_on and s not in ran
+    }
     unused -= {str(site.info) for site in ran}
     used = {captured.layer_of(op) for op in ops}
     lowered.note_float_copies(captured)

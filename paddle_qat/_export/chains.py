@@ -2,21 +2,24 @@
 
 A folded chain is still traced as it was written, and its result is passed over. So anything else
 that reads a value on the way gets the right one, and ops that nothing reads stay out of the file.
+Each fold is checked against the traced program. One that does not hold there is noted, for export
+to trace again without it.
 """
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .._kernels import backend_for
-from .._paddle.compiling import is_tracing
 from .._paddle.interception import OpCall
-from .._runtime.affine import Chain, Term
+from .._paddle.programs import depends_on_inputs, is_same_value
+from .._runtime.affine import Affines, Chain, Term
 from .._runtime.steps import Override, Step
 from ..wrappers._host import Host
 from ..wrappers._weighted import WeightedWrapper
@@ -27,57 +30,111 @@ class Chains:
     """Use inside ``borrowed``, after an eager pass."""
 
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
-        self._inputs: dict[Step, Tensor] = {}
-        self._results: dict[Step, Tensor] = {}
-        self._folded: set[Step] = set()
+        self._reached: dict[Chain, tuple[Tensor, Tensor]] = {}
+        """For each chain under way, its latest value, and its first input or its folded result."""
+        self._broken: set[Chain] = set()
+        self._before: dict[Step, Chain] = {}
+        self._after: dict[Step, Chain] = {}
+        for affines in (call.affines for call in _calls(layers) if call.affines):
+            for chain, steps in ((affines.before, self._before), (affines.after, self._after)):
+                steps.update(dict.fromkeys(chain.steps, chain) if chain else {})
         for host in layers.values():
             if isinstance(host, Host):
-                steps = (step for step in host._ports.steps() if step.term)
-                host.__dict__["_overrides"] = {step: self._override(step) for step in steps}
+                steps_with_terms = (step for step in host._ports.steps() if step.term)
+                host.__dict__["_overrides"] = {s: self._override(s) for s in steps_with_terms}
+
+    @property
+    def broken(self) -> set[Chain]:
+        """After the trace."""
+        return self._broken | (set(self._reached) & set(self._after.values()))
 
     def _override(self, step: Step) -> Override:
-        term = step.term
+        term, chain = step.term, self._before.get(step) or self._after.get(step)
         assert term is not None
         gain, shift = Chain([step]).affine()
         scalars = (gain.item(), shift.item()) if term.axis is None else None
 
         def run(call: OpCall, operands: list[Any], compute: Callable[[], Tensor]) -> Tensor:
-            x = self._inputs[step] = operands[term.index]
-            if step in self._folded and _follows_a_size(term, call):
-                raise ValueError(
-                    f"The op {step.name!r} is folded into a layer, but its constant depends on a "
-                    "size that input_spec leaves open. Fix that size, or quantize with "
-                    f"Rule({step.name!r}, skip=True)."
-                )
-            if step in self._results:
-                return self._results.pop(step)
-            is_constant = scalars is not None and not _follows_a_size(term, call)
-            return paddle.scale(x, *scalars) if is_constant and scalars else call.run(operands)
+            x, is_constant = operands[term.index], _is_constant(term, call)
+            y = paddle.scale(x, *scalars) if is_constant and scalars else call.run(operands)
+            if chain is None:
+                return y
+            if step in self._before and step is chain.steps[0]:
+                self._reached[chain] = x, x
+            if not (is_constant and self._has_reached(chain, x)):
+                self._broken.add(chain)
+                return y
+            if step in self._after and step is chain.steps[-1]:
+                return self._reached.pop(chain)[1]
+            self._reached[chain] = y, self._reached[chain][1]
+            return y
 
         return run
+
+    def _has_reached(self, chain: Chain, x: Tensor) -> bool:
+        return chain in self._reached and is_same_value(self._reached[chain][0], x)
 
     def kernel_input(
         self, layer: WeightedWrapper, emitter: PlainEmitter
     ) -> Callable[[Tensor], Tensor]:
         """From the input of the layer's current call to that of its folded kernel."""
-        affines = layer._affines
-        before, after = affines.before, affines.after
-        self._folded.update(step for chain in (before, after) if chain for step in chain.steps)
+        before = layer._affines.before
         if before is None:
             return lambda x: x
-        move = _zero_point_mover(layer, emitter) if affines.moves_zero_point else lambda x: x
-        return lambda x: move(self._inputs[before.steps[0]])
+        move = _zero_point_mover(layer, emitter) if layer._affines.moves_zero_point else lambda x: x
 
-    def end_with(self, chain: Chain, result: Tensor) -> None:
-        self._results[chain.steps[-1]] = result
+        def find(x: Tensor) -> Tensor:
+            if self._has_reached(before, x):
+                return move(self._reached[before][1])
+            self._broken.add(before)
+            return x
+
+        return find
+
+    def begin(self, chain: Chain, unfolded: Tensor, result: Tensor) -> None:
+        """A layer has given ``unfolded``, of which the chain behind it is to make ``result``."""
+        if chain in self._reached:
+            self._broken.add(chain)
+        self._reached[chain] = unfolded, result
+
+    def pass_through(self, x: Tensor, y: Tensor) -> None:
+        """A folded BatchNorm lies between a layer and its chain."""
+        for chain in [chain for chain in self._reached if self._has_reached(chain, x)]:
+            self._reached[chain] = y, self._reached[chain][1]
 
 
-def _follows_a_size(term: Term, call: OpCall) -> bool:
+def _calls(layers: dict[str, nn.Layer]) -> list[Any]:
+    wrappers = (layer for layer in layers.values() if isinstance(layer, WeightedWrapper))
+    return [call for layer in wrappers for call in layer._ports.calls]
+
+
+@contextmanager
+def unfolded(layers: dict[str, nn.Layer], chains: set[Chain]) -> Iterator[None]:
+    """The model with those scales and shifts as float ops of their own."""
+    calls = [(call, call.affines, call.source) for call in _calls(layers) if call.affines]
+    ends = [(chain.steps[-1], chain.steps[-1].ends) for chain in chains]
+    for call, affines, _ in calls:
+        after = None if affines.after in chains else affines.after
+        call.affines, call.cached = Affines(affines.before, after, affines.moves_zero_point), None
+        if affines.before in chains:
+            call.affines, call.source = Affines(None, after), None
+    for step, _ in ends:
+        step.ends = None
+    try:
+        yield
+    finally:
+        for call, affines, source in calls:
+            call.affines, call.source, call.cached = affines, source, None
+        for step, chain in ends:
+            step.ends = chain
+
+
+def _is_constant(term: Term, call: OpCall) -> bool:
     traced = call.operands[1 - term.index]
-    if not is_tracing() or not isinstance(term.constant, numbers.Real):
-        return False
+    if isinstance(traced, paddle.pir.Value):
+        return term.fits and not depends_on_inputs(traced)
     # An open size is a tensor in code that Paddle rewrites, and -1 elsewhere.
-    return not isinstance(traced, numbers.Real) or traced != term.constant
+    return term.fits and (not isinstance(traced, numbers.Real) or traced == term.constant)
 
 
 def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable[[Tensor], Tensor]:

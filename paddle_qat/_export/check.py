@@ -16,13 +16,16 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
+from .._checks import first_few, shown
+from .._paddle.programs import depends_on_inputs, live_ops, ops_behind, with_inner_ops
 from .._paddle.snapshot import borrowed
 from .._paddle.structure import as_array
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
+from .capture import MARKER_ATTRIBUTE, Captured
 from .choices import operands_through
 from .distances import error_over_spread, largest, paired
-from .formats import Format, Probes
+from .formats import Format, Probes, UnwritableError
 from .lowering import Probe
 
 # The share of a tensor's largest value that sums in another order may be off by.
@@ -33,6 +36,8 @@ _STRAY_ROWS = 0.1
 # Two roundings that are independent differ by 1.4 times the error of each.
 _SLACK = 2.0
 _DEPLOYED_TOLERANCE = 0.01
+_MANY_VALUES = 64
+_ROUNDING_AT_A_SITE = 0.04
 
 # Runtimes compute these to within 1e-6, however near to zero the result is.
 _APPROXIMATED = {f"pd_op.{name}" for name in ("erf", "gelu", "sigmoid", "softmax", "tanh")}
@@ -82,9 +87,11 @@ class Checker:
     """Compares a written file with the model, on one set of inputs after another."""
 
     def __init__(
-        self, model: nn.Layer, written: Format, probes: Probes, op_names: set[str]
+        self, model: nn.Layer, written: Format, captured: Captured, probes: Probes
     ) -> None:
-        self._model, self._written, self._probes = model, written, probes
+        self._model, self._written, self._captured, self._probes = model, written, captured, probes
+        ops = with_inner_ops(live_ops(captured.program, captured.outputs))
+        op_names = {op.name() for op in ops}
         self._chooses = any("nms" in name or name == "pd_op.topk" for name in op_names)
         """Whether rows are picked by their scores, as in a detector. Rounding may then change
         their order, and which of the last few make the cut."""
@@ -125,7 +132,7 @@ class Checker:
             return actual
         outputs, results = written.run_probed(feeds, self._probes) if self._probes else (actual, {})
         with borrowed(model):
-            follower = _Follower(results, tolerance)
+            follower = _Follower(results, tolerance, self._ops_before_site)
             for site in sites_of(model):
                 site.register_forward_post_hook(follower.follow)
             with operands_through(follower.follow_choice):
@@ -137,7 +144,8 @@ class Checker:
             gap, relative = difference(outputs, followed)
             after = f" after {follower.last.info}" if follower.last else ""
             raise ExportMismatchError(
-                f"its outputs are off by {gap:.3g} ({relative:.1%} of the largest){after}"
+                f"its outputs are off by {gap:.3g} ({relative:.1%} of the largest){after}, at "
+                f"{self._ops_before(self._captured.outputs)}"
             )
         # Extra outputs can change what a runtime fuses.
         error = error_over_spread(actual, expected)
@@ -158,12 +166,44 @@ class Checker:
         if deployed is None:
             return None
         error = error_over_spread(*self._aligned(deployed, expected))
-        if error > _DEPLOYED_TOLERANCE + _SLACK * noise:
-            written.caution = (
-                f"On this processor {written.runtime} is {error:.1%} off the model, while "
-                f"quantizing moves the outputs by {noise:.1%}. Measure the file's own accuracy."
+        # Of a few numbers, the ratio of two errors is largely chance.
+        slack = _SLACK * (1 if min(y.size for y in expected) >= _MANY_VALUES else 2)
+        if error > _DEPLOYED_TOLERANCE + slack * noise:
+            raise UnwritableError(
+                f"{written.runtime} computes {self._culprits(feeds, error)} wrongly: the file is "
+                f"{error:.1%} off the model, which is {noise:.1%} off float. Nothing "
+                "was written. Rewrite that with other ops, or use target='onnxruntime'."
             )
         return deployed
+
+    def _culprits(self, feeds: list[ndarray], error: float) -> str:
+        """The ops in front of the first site where the runtime's own kernels are far off."""
+        _, wanted = self._written.run_probed(feeds, self._probes)
+        probes = [(key, *probe) for key, probe in self._probes.items() if key in wanted]
+        first, last = 0, len(probes)
+        while first < last:
+            key, mark, _ = probes[middle := (first + last) // 2]
+            found = self._written.run_deployed_until(feeds, mark)
+            is_off = error_over_spread([found], [wanted[key]]) > max(error / 2, _ROUNDING_AT_A_SITE)
+            first, last = (first, middle) if is_off else (middle + 1, last)
+        return self._ops_before(
+            [probes[first][2]] if first < len(probes) else self._captured.outputs
+        )
+
+    def _ops_before_site(self, key: Probe) -> str:
+        return self._ops_before([self._probes[key][1]])
+
+    def _ops_before(self, values: list[Any]) -> str:
+        """Those since the last site."""
+        own = {op.id() for value in values if (op := value.get_defining_op()) is not None}
+        sites = {value.get_defining_op().id() for _, value in self._probes.values()} - own
+        names = (
+            f"{op.name().removeprefix('pd_op.')} in {shown(self._captured.layer_of(op))}"
+            for op in ops_behind(values, lambda op: op.id() in sites)
+            if op.name().startswith("pd_op.") and not op.has_attr(MARKER_ATTRIBUTE)
+            if op.num_operands() and depends_on_inputs(op.result(0))
+        )
+        return first_few(dict.fromkeys(names)) or "this model"
 
 
 def _check_rows(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> None:
@@ -190,8 +230,10 @@ def _agree(actual: list[ndarray], expected: list[ndarray], tolerance: float, flo
 
 
 class _Follower:
-    def __init__(self, results: dict[Probe, ndarray], tolerance: float) -> None:
-        self._results, self._tolerance = results, tolerance
+    def __init__(
+        self, results: dict[Probe, ndarray], tolerance: float, ops_before: Callable[[Probe], str]
+    ) -> None:
+        self._results, self._tolerance, self._ops_before = results, tolerance, ops_before
         self._runs: Counter[Site] = Counter()
         self.last: Site | None = None
 
@@ -204,7 +246,7 @@ class _Follower:
         return paddle.to_tensor(shipped, place=x.place).astype(x.dtype)
 
     def follow(self, site: Site, args: Any, y: Tensor) -> Tensor:
-        shipped = self._results.get((site, self._runs[site]))
+        shipped = self._results.get(key := (site, self._runs[site]))
         self._runs[site] += 1
         if shipped is None:
             return y
@@ -220,7 +262,8 @@ class _Follower:
         wrong = (shipped < near.min(axis=0) - margin) | (shipped > near.max(axis=0) + margin)
         if wrong.any():
             raise ExportMismatchError(
-                f"they part at {site.info}, in {wrong.mean():.2%} of its values"
+                f"they part at {site.info}, in {wrong.mean():.2%} of its values, behind "
+                f"{self._ops_before(key)}"
             )
         self.last = site
         return paddle.to_tensor(shipped, place=y.place).astype(y.dtype)

@@ -79,5 +79,9 @@ class Format:
         """The outputs of the target's integer kernels, where ``run`` only simulates those."""
         return None
 
+    def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
+        """The same for a copy that ends at that marker."""
+        raise NotImplementedError
+
     def kernels(self) -> Kernels:
         return Kernels(set(), {})

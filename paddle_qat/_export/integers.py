@@ -130,9 +130,18 @@ def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> Intege
     return weight
 
 
-def ship(layer: WeightedWrapper, site: Site, weights: Weights, calls: list[Call]) -> Shipped:
-    """For those calls of the layer, which have the same folds. One of them is the current call."""
-    shipped, gain = ship_weight(site, weights), _output_gain(layer)
+def ship(
+    layer: WeightedWrapper,
+    site: Site,
+    weights: Weights,
+    calls: list[Call],
+    gains: paddle.Tensor | None = None,
+) -> Shipped:
+    """For those calls of the layer, which have the same folds. One of them is the current call.
+
+    The kernel's result is the layer's times ``gains``.
+    """
+    shipped, gain = ship_weight(site, weights), _output_gain(layer, gains)
     weight = shipped.weight
     factor = None if gain is None else as_array(layer._spread(gain))
     if weights.factor is not None and layer._is_aqt_mode():  # It folded the input's scales in.
@@ -150,19 +159,20 @@ def ship(layer: WeightedWrapper, site: Site, weights: Weights, calls: list[Call]
         shipped.factor = factor
     for call in calls:
         layer._ports.current = call
-        shipped.biases.append(_bias(layer, weights))
+        shipped.biases.append(_bias(layer, weights, gains))
     if isinstance(weight, IntegerWeight) and shipped.is_direct:
         weight.widen(_scale_for(shipped.biases, weight))
     return shipped
 
 
-def _output_gain(layer: WeightedWrapper) -> paddle.Tensor | None:
+def _output_gain(layer: WeightedWrapper, last: paddle.Tensor | None) -> paddle.Tensor | None:
     """All folded factors that the weight was quantized without."""
     fold, after = layer._fold, layer._affines.after
     gains = [
         fold.factor() if fold is not None and fold.commutes else None,
         layer._scalar_gain(),
         None if after is None else after.affine().gain,
+        last,
     ]
     present = [gain for gain in gains if gain is not None]
     return functools.reduce(operator.mul, present) if present else None
@@ -183,7 +193,7 @@ def _scale_for(biases: list[Bias | None], weight: IntegerWeight) -> ndarray:
     return least
 
 
-def _bias(layer: WeightedWrapper, weights: Weights) -> Bias | None:
+def _bias(layer: WeightedWrapper, weights: Weights, gains: paddle.Tensor | None) -> Bias | None:
     values = layer._folded_bias(weights)
     if values is None:
         return None
@@ -191,8 +201,9 @@ def _bias(layer: WeightedWrapper, weights: Weights) -> Bias | None:
     if (after := layer._affines.after) is not None:
         gain, shift = after.affine()
         values, step = values * gain + shift, None if step is None else step * gain.abs()
+    values = values if step is None else round_bias(values, step)
     return Bias(
-        as_array(values if step is None else round_bias(values, step)),
+        as_array(values if gains is None else values * gains),
         None if scale is None else scale.item(),
         step is not None,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import types
 from collections import Counter
@@ -28,11 +29,13 @@ from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..wrappers._batch_norm import Fold, Handover, QuantizedBatchNorm
 from ..wrappers._embedding import QuantizedEmbedding
+from ..wrappers._merged import MergedConv2D
 from ..wrappers._recurrent import CellWrapper
 from ..wrappers._weighted import WeightedWrapper, Weights
 from .capture import MARKER_ATTRIBUTE, Captured, Marker
 from .chains import Chains
 from .emitters import AffineParams, PlainEmitter
+from .gains import Gains
 from .integers import IntegerWeight, Shipped, ship, ship_weight
 
 Probe = tuple[Union[Site, str], int]
@@ -41,6 +44,8 @@ Probe = tuple[Union[Site, str], int]
 
 @dataclass
 class Lowered:
+    chains: Chains
+    gains: Gains
     float_sites: dict[str, str] = field(default_factory=dict)
     """Why each site that does not ship as integers does not."""
     probes: dict[Probe, tuple[str, Any]] = field(default_factory=dict)
@@ -74,23 +79,25 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
 
 def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
     """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
-    lowered, layers = Lowered(), named_layers(model)
-    chains = Chains(layers)
+    layers = named_layers(model)
+    lowered = Lowered(Chains(layers), Gains(layers))
     for name, layer in layers.items():
         if isinstance(layer, WeightedWrapper):
-            _lower_wrapper(name, layer, emitter, lowered, chains)
-    of_weights = {
+            _lower_wrapper(name, layer, emitter, lowered)
+    for site in (site for site in sites_of(model) if site.repairs.is_float):
+        lowered.float_sites[str(site.info)] = "calibrate left it float, since it did outsize harm"
+    done = {
         plugin
         for site in sites_of(model)
-        if site.info.role == "weight"
-        for plugin in site.sublayers()
+        if site.info.role == "weight" or site.repairs.is_float
+        for plugin in site.sublayers(include_self=True)
     }
-    for layer in model.sublayers(include_self=True):
-        if isinstance(layer, PACT) and layer not in of_weights:
+    for layer in (x for x in model.sublayers(include_self=True) if x not in done):
+        if isinstance(layer, PACT):
             layer.__dict__["transform"] = _constant_clip(layer)
-        elif isinstance(layer, Quantizer) and layer not in of_weights and layer._prepared:
+        elif isinstance(layer, Quantizer) and layer._prepared:
             _lower_quantizer(layer, emitter, lowered)
-        elif isinstance(layer, Site) and layer.info.role != "weight":
+        elif isinstance(layer, Site):
             _lower_site(layer, emitter, lowered)
     return lowered
 
@@ -151,6 +158,7 @@ def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
         else:
             _replace_forward(quantizer, emitter.activation(grid))
 
+    lowered.gains.lower(site)
     runs: Counter[Site] = Counter()
     markers: list[Marker] = []
 
@@ -212,13 +220,17 @@ def _lower_own_weight(
 
 
 def _lower_wrapper(
-    name: str, layer: WeightedWrapper, emitter: PlainEmitter, lowered: Lowered, chains: Chains
+    name: str, layer: WeightedWrapper, emitter: PlainEmitter, lowered: Lowered
 ) -> None:
+    if isinstance(layer, MergedConv2D):
+        layer.__dict__["_replaces_branches"] = layer._pass.holds
+    site = layer.weight_site
+    if site is not None and site.repairs.is_float:
+        return
     for key, hook in list(layer._forward_pre_hooks.items()):
         is_baked = isinstance(hook, (WeightNorm, SpectralNorm))
         if is_baked and f"{hook.name}_site" in layer._sub_layers:
             del layer._forward_pre_hooks[key]
-    site = layer.weight_site
     if isinstance(layer, CellWrapper):
         makers = {
             key: _lower_own_weight(name, each, getattr(layer, key), emitter, lowered)
@@ -228,58 +240,56 @@ def _lower_wrapper(
     elif site is not None and isinstance(layer, QuantizedEmbedding):
         layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, emitter, lowered)
     elif site is not None:
-        _lower_product(name, layer, site, emitter, lowered, chains)
+        _lower_product(name, layer, site, emitter, lowered)
 
 
 def _lower_product(
-    name: str,
-    layer: WeightedWrapper,
-    site: Site,
-    emitter: PlainEmitter,
-    lowered: Lowered,
-    chains: Chains,
+    name: str, layer: WeightedWrapper, site: Site, emitter: PlainEmitter, lowered: Lowered
 ) -> None:
-    ports, kernels = layer._ports, {}
-    is_alike = not any(call.affines for call in ports.calls)
-    for calls in [ports.calls] if is_alike else [[call] for call in ports.calls]:
+    ports, chains, gains, kernels = layer._ports, lowered.chains, lowered.gains, {}
+    every_call = [*ports.calls, ports.stray] if len(ports.calls) > 1 else ports.calls
+    is_alike, behind = not any(call.affines for call in ports.calls), gains.site_behind.get(layer)
+    for calls in [every_call] if is_alike else [[call] for call in every_call]:
         ports.current = calls[0]
-        weights, kernel_input = layer._weights(site), chains.kernel_input(layer, emitter)
-        shipped = ship(layer, site, weights, calls)
+        operands, kernel_input = layer._operands(site), chains.kernel_input(layer, emitter)
+        if (source := layer._equalised_source()) is not None:
+            kernel_input = functools.partial(gains.scaled, source)
+        unfolded = {}
+        if layer._fold is not None or layer._affines.after is not None:
+            unfolded = {key: emitter.floats(as_array(x)) for key, x in operands.shadows.items()}
+            unfolded["weight"] = lowered.unfolded_weight(site, unfolded["weight"])
+        shipped = ship(layer, site, operands.weights, calls, behind and behind.repairs.gains)
         weight = _weight_maker(name, site, shipped, layer.weight, emitter, lowered)
-        is_folded = layer._fold is not None or layer._affines.after is not None
-        unfolded = None
-        if is_folded:
-            unfolded = lowered.unfolded_weight(site, emitter.floats(as_array(weights.unfolded)))
         integers: Any = shipped.weight
         for call, bias in zip(calls, shipped.biases):
-            stored = None
+            folded = {"weight": weight}
             if bias is not None:
-                stored = (
-                    emitter.bias(bias, integers)
-                    if shipped.is_direct
-                    else emitter.floats(bias.values)
+                is_direct = shipped.is_direct
+                folded["bias"] = (
+                    emitter.bias(bias, integers) if is_direct else emitter.floats(bias.values)
                 )
-            kernels[id(call)] = _Kernel(kernel_input, weight, stored, unfolded)
+            kernels[id(call)] = _Kernel(kernel_input, folded, unfolded)
     dtype, fold = layer.weight.dtype, layer._fold
     if fold is not None:
-        _lower_folded_norm(fold)
+        _lower_folded_norm(fold, chains)
 
-    def run(args: Any, kwargs: Any, **operands: Any) -> Any:
-        values = {key: make().astype(dtype) for key, make in operands.items() if make}
+    def run(args: Any, kwargs: Any, operands: _Operands) -> Any:
+        values = {key: make().astype(dtype) for key, make in operands.items()}
         return layer._float_forward(values, args, kwargs)
 
     def compute(args: Any, kwargs: Any) -> Any:
         kernel, affines, inputs = kernels[id(ports.current)], layer._affines, (args, kwargs)
-        if affines.before is not None:
+        if affines.before is not None or layer._equalised_source() is not None:
             inputs = (kernel.input(first_argument(args, kwargs)),), {}
-        y = run(*inputs, weight=kernel.weight, bias=kernel.bias)
-        if fold is None and affines.after is None:
+        y = run(*inputs, kernel.folded)
+        y = y if behind is None else gains.unscaled(behind, y)
+        if not kernel.unfolded:
             return y
         # The last folded op answers with the folded result. Unless something else reads the
         # unfolded one, its ops are dead and are left out of the file.
-        unfolded = run(args, kwargs, weight=kernel.unfolded_weight)
+        unfolded = run(args, kwargs, kernel.unfolded)
         if affines.after is not None:
-            chains.end_with(affines.after, y)
+            chains.begin(affines.after, unfolded, y)
         elif fold is not None:
             fold.handover = Handover(unfolded, y)
         return unfolded
@@ -287,21 +297,26 @@ def _lower_product(
     layer.__dict__["_compute"] = compute
 
 
+_Operands = dict[str, Callable[[], Tensor]]
+
+
 class _Kernel(NamedTuple):
     """What one call of a layer traces."""
 
     input: Callable[[Tensor], Tensor]
-    weight: Callable[[], Tensor]
-    bias: Callable[[], Tensor] | None
-    unfolded_weight: Callable[[], Tensor] | None
+    folded: _Operands
+    unfolded: _Operands
 
 
-def _lower_folded_norm(fold: Fold) -> None:
+def _lower_folded_norm(fold: Fold, chains: Chains) -> None:
     norm, own_forward = fold.norm, fold.norm.forward
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
-        if handover := fold.take(first_argument(args, kwargs)):
+        x = first_argument(args, kwargs)
+        if handover := fold.take(x):
             return activation_of(norm, handover.other_output)
-        return own_forward(*args, **kwargs)
+        y = own_forward(*args, **kwargs)
+        chains.pass_through(x, y)
+        return y
 
     _replace_forward(norm, forward)

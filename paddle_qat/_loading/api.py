@@ -58,7 +58,12 @@ def _load(file: Path) -> InferenceModel:
     # A recurrent layer's dropout state has no data outside training, and is not in the file.
     empty = {name: np.zeros((), np.uint8) for name in shapes if "__non_persistable" in name}
     stored = {name: shape for name, shape in shapes.items() if name not in empty}
-    tensors = Tensors(read_parameters(file, stored) | empty)
+    try:
+        tensors = Tensors(read_parameters(file, stored) | empty)
+    except ValueError:
+        if not empty:
+            raise
+        tensors = Tensors(read_parameters(file, shapes))  # ``export`` stores a byte for it.
     feeds, fetches = _in_order(ops, "data", "feed"), _in_order(ops, "fetch")
     if not feeds or not fetches:
         raise ValueError(

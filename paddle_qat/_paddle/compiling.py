@@ -6,15 +6,56 @@ bytecode and cannot follow this code, so there each quantized layer runs eagerly
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.program_translator import ProgramCache
 from paddle.jit.sot.psdb import fallback
+from paddle.pir.core import _convert_into_value
 
 
 def is_tracing() -> bool:
     return not paddle.in_dynamic_mode()
+
+
+_CACHES: weakref.WeakSet[ProgramCache] = weakref.WeakSet()
+"""Those that hold programs with this package's decisions traced into them."""
+
+
+def _note_program_cache() -> None:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code is not ProgramCache.__getitem__.__code__:
+        frame = frame.f_back
+    if frame is not None:
+        _CACHES.add(frame.f_locals["self"])
+
+
+def forget_programs() -> None:
+    """Have ``to_static`` trace again, after a change that a traced program would not see."""
+    for cache in list(_CACHES):
+        cache.clear()
+
+
+@contextmanager
+def with_other_programs() -> Iterator[None]:
+    """The same for a change that lasts only as long as the context."""
+    earlier = {cache: cache._caches for cache in _CACHES}
+    forget_programs()
+    try:
+        yield
+    finally:
+        forget_programs()
+        for cache, programs in earlier.items():
+            cache._caches = programs
+
+
+def live(value: Any) -> Any:
+    """A stored tensor as ops can take it here. Paddle lifts one only in code that it rewrites."""
+    return _convert_into_value(value) if is_tracing() else value
 
 
 def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,6 +68,8 @@ def entry_point(method: Callable[..., Any]) -> Any:
 
     # No functools.wraps: Paddle would follow ``__wrapped__`` past this function.
     def entered(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            _note_program_cache()
         # This holds for one frame. Its ``recursive`` option does nothing on Python 3.13.
         fallback()
         simulator = paddle.base.core.set_eval_frame(None)

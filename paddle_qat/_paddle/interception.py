@@ -302,19 +302,26 @@ def locate(frame: FrameType) -> tuple[Place, FrameType]:
     place = []
     while frame.f_code not in _BOUNDARIES and frame.f_back is not None:
         if _is_the_users(frame):
-            place.append(_position(frame.f_code, frame.f_lasti, frame.f_lineno))
+            place.append(position_of(frame))
         frame = frame.f_back
     return tuple(place), frame
 
 
-def callers(frame: FrameType | None, last: FrameType | None = None) -> Place:
-    """The user's code on the way from ``last``, or from the top, down to ``frame``."""
-    place = []
+def users_frames(frame: FrameType | None, last: FrameType | None = None) -> Iterator[FrameType]:
+    """The user's code on the way from ``frame`` up to ``last``, or to the top."""
     while frame is not None and frame is not last:
         if _is_the_users(frame):
-            place.append(_position(frame.f_code, frame.f_lasti, frame.f_lineno))
+            yield frame
         frame = frame.f_back
-    return tuple(place)
+
+
+def position_of(frame: FrameType) -> tuple[Any, ...]:
+    return _position(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+def callers(frame: FrameType, count: int) -> Place:
+    """The innermost positions in the user's code that lead to ``frame``."""
+    return tuple(map(position_of, itertools.islice(users_frames(frame), count)))
 
 
 def _is_the_users(frame: FrameType) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import paddle
@@ -50,6 +50,41 @@ def operands(op: Operation) -> list[Value]:
     """All that ``op`` reads, in the branches and bodies of control flow too."""
     values = [value for value in op.operands_source() if value.initialized()]
     return values + [value for inner in _inner_ops(op) for value in operands(inner)]
+
+
+def ops_behind(values: Iterable[Value], stops: Callable[[Operation], bool]) -> list[Operation]:
+    """The ops that ``values`` are computed by, up to those that ``stops``, the last one first."""
+    found: dict[int, Operation] = {}
+    pending = list(values)
+    while pending:
+        op = pending.pop().get_defining_op()
+        if op is not None and op.id() not in found and not stops(op):
+            found[op.id()] = op
+            pending += operands(op)
+    return [found[number] for number in sorted(found, reverse=True)]
+
+
+def depends_on_inputs(value: Value) -> bool:
+    """Or on the turn of a loop, or on what is written in place."""
+    ops = ops_behind([value], lambda _: False)
+    values = [value, *(x for op in ops for x in operands(op))]
+    is_written = any(
+        (target := overwritten_value(op)) is not None and target.is_same(x)
+        for x in values
+        for op in x.all_used_ops()
+    )
+    makers = (x.get_defining_op() for x in values)
+    return is_written or any(op is None or op.name() == "pd_op.data" for op in makers)
+
+
+def is_same_value(first: Value, second: Value) -> bool:
+    """A trace has ops for some copies and casts that eager mode leaves out."""
+    while not first.is_same(second):
+        op = second.get_defining_op()
+        if op is None or op.name() not in ("pd_op.assign", "pd_op.cast"):
+            return False
+        second = op.operand_source(0)
+    return True
 
 
 def _inner_ops(op: Operation) -> list[Operation]:

@@ -53,7 +53,8 @@ def statistics(layers: Iterable[nn.Layer]) -> list[paddle.Tensor]:
     return [
         tensor
         for layer in layers
-        for tensor in (*layer._buffers.values(), *layer._parameters.values())
+        for key, tensor in (*layer._buffers.items(), *layer._parameters.items())
+        if key not in getattr(type(layer), "STEADY_BUFFERS", ())
         if tensor is not None and tensor._is_initialized()
         if tensor.stop_gradient or isinstance(layer, ExactState)
     ]

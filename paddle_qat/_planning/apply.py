@@ -13,6 +13,7 @@ from .._config.settings import Settings
 from .._paddle.layers import is_batch_norm
 from .._plugin import SiteInfo
 from .._runtime.banking import Banking
+from .._runtime.dataflow import record_dataflow
 from .._runtime.input_mean import InputMean
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.passes import ForwardPass, StepCounter
@@ -33,6 +34,7 @@ from .folding import LateFolds, link_fold
 from .hosting import Hosting
 from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
+from .repairs import make_room_for_repairs
 from .scope import Scope, children, walk
 from .target_checks import check_site
 
@@ -79,6 +81,10 @@ class Applier:
             self._layers[name]._ports.calls[0].sole_maker = self._layers[maker]
         layers = self._layers
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
+        if self._request.recipe.repairs:
+            make_room_for_repairs(plan, sites, layers)
+        for key, dataflow in plan.dataflows.items():
+            record_dataflow(layers[key] if isinstance(key, str) else sites[key], dataflow)
         self._watch_parameters(sites)
         if self._pass is not None:
             self._pass.folds = folds
@@ -145,13 +151,13 @@ class Applier:
         host, (keeper, key) = self._layers[owner.layer], self._home(planned.role, owner)
         settings, target = planned.settings, self._request.target
         info = self._site_info(planned)
-        if target is not None and target.zero_points != "any" and not planned.is_rectified:
+        if target is not None and target.zero_points != "any":
             info = dataclasses.replace(info, symmetric=True, bounds=None)
         if planned.recipe_decides:
             settings = Settings(act_quantize_layer=self._request.recipe.functional_result)
         site = self._builder.build(info, settings, self._like(keeper), host.training)
         site.key, site.forward_pass, site.delay = str(index), self._pass, self._request.quant_delay
-        site.is_shared = len(planned.ports) > 1
+        site.is_shared = len(planned.readers or planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
         if target is not None:
             check_site(target, site)
@@ -171,6 +177,7 @@ class Applier:
             self._store(*self._home(planned.role, port), SiteAlias(site))
         if owner.op:
             site.notes["op"] = owner.op
+        if owner.op or planned.readers:
             self._hosting.bind(planned, site)
         elif planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):
             host._bind_input(owner.path, site)
@@ -211,7 +218,8 @@ class Applier:
                 info,
                 may_saturate=may_saturate,
                 pairs_channels=target.pairs_channels,
-                may_widen=target.keeps_weight_scales,
+                may_widen=not target.halves_weights,
+                may_be_halved=target.halves_weights and not is_depthwise,
             )
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):

@@ -46,6 +46,10 @@ class Hosting:
                 layers[name]._ports.calls[call].program = Program(events)
 
     def bind(self, planned: PlannedSite, site: Site) -> None:
+        if planned.readers:
+            for port in planned.readers:
+                self._steps[port._replace(path=())].operands.append((0, site))
+            return
         port = planned.ports[0]
         step = self._steps[port._replace(path=())]
         if planned.role == "input":

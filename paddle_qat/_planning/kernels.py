@@ -100,15 +100,6 @@ class Kernels:
             kind = "matmul" if isinstance(self._layer(kernel.head), nn.Linear) else "convolution"
         return kind in self._target.float_results
 
-    def is_rectified(self, tensor: Node) -> bool:
-        """Whether the tensor is never negative, and the target makes use of that."""
-        if self._target.zero_points != "behind_relu" or tensor not in self.of:
-            return False
-        if tensor.op in ("avg_pool", "concat", "mean") and None not in tensor.inputs:
-            return all(self.is_rectified(source) for _, source in self.of[tensor].operands())
-        act = getattr(self._layer(tensor), "_act", None) if tensor.kind == "batch_norm" else None
-        return tensor.op in ("relu", "relu6") or act == "relu"
-
     def sole_reader(self, kernel: Kernel) -> Kernel | None:
         """The next layer, if a scale for each channel can move between the two."""
         uses = [self.uses(node) for node in kernel.nodes]

@@ -9,6 +9,7 @@ from .._config.settings import Settings
 from .._paddle.structure import Path
 from .._plugin import Role
 from .._runtime.affine import Term
+from .._runtime.dataflow import Dataflow
 
 ALREADY_QUANTIZED = "already quantized"
 FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"
@@ -44,9 +45,8 @@ class PlannedSite:
     """The ends that the tensor is known to lie between."""
     window: tuple[float, float] | None = None
     """The ends beyond which its readers cannot tell values apart."""
-    is_rectified: bool = False
-    """Whether the target sees that a ReLU made the tensor, and holds it unsigned."""
-
+    readers: list[Port] = field(default_factory=list)
+    """With a window, those operands. Only they are rounded, so no other reader sees a clip."""
     aliases: list[Port] = field(default_factory=list)
     """Where each of the students that share it would have it, if it were quantized alone."""
 
@@ -108,6 +108,8 @@ class Plan:
     chains: list[PlannedChain] = field(default_factory=list)
     sightings: dict[tuple[str, int], list[Any]] = field(default_factory=dict)
     """As in the trace."""
+    dataflows: dict[int | str, Dataflow] = field(default_factory=dict)
+    """By the index of a site, or the name of a twin."""
     skipped: list[Skip] = field(default_factory=list)
     _noted: set[Skip] = field(default_factory=set)
 

@@ -22,6 +22,7 @@ from ..wrappers._base import Wrapper
 from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
+from .dataflow import describe_dataflow
 from .folding import find_folds
 from .graph import Trace
 from .placement import Placer
@@ -247,6 +248,7 @@ def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) 
             Placer(flow, scope, plan, quantizes_output).place()
         else:
             TargetPlacer(flow, scope, plan, target, quantizes_output).place()
+        describe_dataflow(plan, flow)
 
 
 def fold_candidates(plan: Plan, scope: Scope) -> tuple[set[str], set[str]]:

@@ -90,8 +90,6 @@ class TargetPlacer:
             port = reader.port._replace(path=(index,))
             site = self._add("input", reader, port, [reader.name, kernel.head.name], reason)
             self._plan.sites[site].shape = operand.shape if operand and operand.shape else None
-            is_rectified = operand is not None and self._kernels.is_rectified(operand.origin)
-            self._plan.sites[site].is_rectified = is_rectified
             self._widen_unless_multiplied(site, [kernel])
             self._operand_sites[reader, index] = site
         return self._operand_sites[reader, index]
@@ -149,13 +147,13 @@ class TargetPlacer:
         self._widen_unless_multiplied(self._grids[tail], takers)
         site = self._plan.sites[-1]
         site.shape = site.shape or self._outlets(tail)[0].shape
-        site.is_rectified = self._kernels.is_rectified(tail)
         if tail.op in _PROBABILITIES:
             site.bounds = (0.0, 1.0)
         windows = [reader.head.window for reader in readers if reader.is_integer]
         if len(windows) == len(readers) and windows and all(windows):
             lows, highs = zip(*filter(None, windows))
             site.window = min(lows), max(highs)
+            site.readers = [reader.head.port._replace(path=(0,)) for reader in readers]
 
     def _outlets(self, layer: Node) -> list[Node]:
         return [node for node in layer.consumers if node.kind == "outlet"]

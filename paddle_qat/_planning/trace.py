@@ -21,7 +21,7 @@ from .._checks import add_context
 from .._config.ops import BY_GRAD_NODE, OPS
 from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
 from .._paddle.hooks import add_hook
-from .._paddle.interception import Place, callers
+from .._paddle.interception import Place, position_of, users_frames
 from .._paddle.layers import is_batch_norm
 from .._paddle.replacing import replaced
 from .._paddle.snapshot import borrowed, eager
@@ -40,7 +40,9 @@ class Recorder:
         self.layers = layers
         self.nodes: list[Node] = []
         self.calls: Counter[str] = Counter()
-        self._places: dict[str, list[Place]] = defaultdict(list)
+        self._stacks: dict[str, list[dict[object, Any]]] = defaultdict(list)
+        """For each call of each layer, a token for each frame of the user's, and its position."""
+        self._tokens: dict[FrameType, object] = {}
         self._top: FrameType | None = None
         self.alive: list[Any] = []
         """What an address below stands for must outlive it, or the address is used again."""
@@ -68,8 +70,9 @@ class Recorder:
             with replaced(pools):
                 self.layers[""](*args, **kwargs)
         finally:
-            self._top = None
-        return Trace(self.nodes, dict(self.calls), dict(self._places))
+            self._top, self._tokens = None, {}
+        places = {name: _places(stacks) for name, stacks in self._stacks.items()}
+        return Trace(self.nodes, dict(self.calls), places)
 
     def _pool(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Maximum and average pooling have the same grad node, so their calls are watched."""
@@ -132,7 +135,9 @@ class Recorder:
     def enter(self, name: str, layer: nn.Layer, args: Any, kwargs: Any) -> Any:
         call, inlets = self.calls[name], []
         self.calls[name] += 1
-        self._places[name].append(callers(sys._getframe(), self._top))
+        frames = users_frames(sys._getframe(), self._top)
+        self._tokens = {frame: self._tokens.get(frame) or object() for frame in frames}
+        self._stacks[name].append({token: position_of(at) for at, token in self._tokens.items()})
 
         def mark(path: Path, x: Any) -> Any:
             if not is_float_tensor(x):
@@ -176,6 +181,13 @@ class Recorder:
         output = map_leaves(output, mark, _ALL_CONTAINERS if is_model else (tuple,))
         self._open.pop()
         return output
+
+
+def _places(stacks: list[dict[object, Any]]) -> list[Place]:
+    """Each call's way from the innermost frame that makes them all. What calls that may change."""
+    common = next((token for token in stacks[0] if all(token in each for each in stacks)), None)
+    depths = (len(each) if common is None else [*each].index(common) + 1 for each in stacks)
+    return [tuple(each.values())[:depth] for each, depth in zip(stacks, depths)]
 
 
 def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:

@@ -36,7 +36,10 @@ class Affine(NamedTuple):
 
 
 class Term:
-    """One op between a tensor and a constant."""
+    """One op between a tensor and what the trace took for a constant."""
+
+    fits = True
+    """Whether it had one of that size in its last call. If not, it counts as changing nothing."""
 
     def __init__(self, call: OpCall, index: int, axis: int | None, is_stored: bool) -> None:
         self.op, self.index = call.op, index
@@ -46,8 +49,8 @@ class Term:
         self.is_stored = is_stored
         """Whether the constant is a number, parameter or buffer, and not computed in the pass."""
         self._traced: tuple[Any, Any] | None = None
+        self._size = self._size_of(call.operands[1 - index])
         self.note(call)
-        self._size = self._size_of(self.constant)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_traced": None}
@@ -56,17 +59,19 @@ class Term:
     def _size_of(constant: Any) -> int:
         return int(constant.size) if isinstance(constant, Tensor) else 1
 
-    def fits(self, call: OpCall) -> bool:
-        return is_tracing() or self._size_of(call.operands[1 - self.index]) == self._size
-
-    def note(self, call: OpCall) -> None:
+    def note(self, call: OpCall) -> bool:
         constant = call.operands[1 - self.index]
         if is_tracing():
             self._traced = paddle.static.default_main_program(), constant
-            return
-        is_computed = isinstance(constant, Tensor) and not self.is_stored
-        self.constant = constant.detach() if is_computed else constant
-        self.bias, self._is_bias_last = call.attributes[:2] if self.op == "scale" else (0.0, True)
+            return True
+        self.fits = self._size_of(constant) == self._size
+        if self.fits:
+            is_computed = isinstance(constant, Tensor) and not self.is_stored
+            self.constant = constant.detach() if is_computed else constant
+            self.bias, self._is_bias_last = (
+                call.attributes[:2] if self.op == "scale" else (0.0, True)
+            )
+        return self.fits
 
     @property
     def shifts(self) -> bool:
@@ -74,7 +79,7 @@ class Term:
 
     @property
     def scales_channels(self) -> bool:
-        return self.axis is not None and self.op not in ("add", "subtract")
+        return self.fits and self.axis is not None and self.op not in ("add", "subtract")
 
     def _vector(self) -> Tensor:
         constant, traced = self.constant, self._traced
@@ -87,6 +92,8 @@ class Term:
         return plain.detached(constant).astype("float32").reshape([-1])
 
     def after(self, earlier: Affine) -> Affine:
+        if not self.fits:
+            return earlier
         (gain, shift), constant = earlier, self._vector()
         if self.op == "add":
             return Affine(gain, shift + constant)

@@ -46,7 +46,7 @@ class Banking:
         members: dict[Any, list[Quantizer]] = defaultdict(list)
         for site in self._sites:
             quantizer = site._sub_layers["quantizer"]
-            if site.enabled and type(quantizer) is Quantizer and (kind := kind_of(quantizer)):
+            if site.is_on and type(quantizer) is Quantizer and (kind := kind_of(quantizer)):
                 members[kind].append(quantizer)
         self._banks = [kind[0](quantizers) for kind, quantizers in members.items()]
 

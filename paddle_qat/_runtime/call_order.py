@@ -1,68 +1,105 @@
-"""Which of the traced calls of a layer each call of a pass is.
+"""Which of the traced calls of a layer each call is, so that it gets that call's ranges.
 
-Counting tells, unless training makes calls that evaluation does not, as an auxiliary head that
-borrows the model's ReLU does. Those come from other places in the source.
+A call is known by its place in the source, and by its turn among the calls from that place. One
+that the trace did not see has no ranges: another call's could clip it.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
+from collections import Counter
 from collections.abc import Sequence
+from types import FrameType
+from typing import Any
 
 from .._paddle.compiling import is_tracing
-from .._paddle.interception import Place, callers
+from .._paddle.interception import Place, callers, users_frames
 from .._paddle.recompute import is_in_recompute
 from .._paddle.threads import PerThread
 
+_ALONE = "alone"
+
 
 class CallOrder:
-    made = PerThread(lambda _: 0)
-    _seen: PerThread[list[Place | None]] = PerThread(lambda _: [])
+    _turns: PerThread[Counter[Place]] = PerThread(lambda _: Counter())
+    _script: PerThread[list[int | None]] = PerThread(lambda _: [])
+    _strays: PerThread[Counter[Place]] = PerThread(lambda _: Counter())
+    _caller: PerThread[FrameType | None] = PerThread(lambda _: None)
+    """Outside a pass, the frame whose calls are being counted."""
 
     def __init__(self, count: int, places: Sequence[Place] = ()) -> None:
         self._count, self._places = count, list(places)
-        self._depth: int | None = None
-        """Once training has made extra calls: how many callers, from the innermost, tell them."""
-        self._is_plain = False
-        """Whether the last training pass made just the traced calls, so places need no look."""
-        self._last_extras: list[bool] = []
+
+    @functools.cached_property
+    def _calls_from(self) -> dict[Place, list[int]]:
+        """The longest places first."""
+        places = self._places or [()] * self._count
+        return {
+            place: [index for index, own in enumerate(places) if own == place]
+            for place in sorted(places, key=len, reverse=True)
+        }
+
+    @functools.cached_property
+    def _scripts(self) -> dict[Any, list[int | None]]:
+        """The last eager pass of each mode. A traced program has no places, so it repeats that."""
+        return {}
+
+    @functools.cached_property
+    def _aliases(self) -> dict[Place, Place]:
+        """Loops that training runs in place of a traced one, as a head that is written twice."""
+        return {}
 
     def begin(self) -> None:
-        self.made, self._seen = 0, []
+        self._turns, self._script, self._strays = Counter(), [], Counter()
+        self._caller = None
 
-    def is_extra(self, is_training: bool) -> bool:
-        """For each call of a whole pass, before it is counted."""
-        if not is_training or not self._places:
-            return False
-        seen, is_over = self._seen, self.made == self._count
-        if is_tracing():  # A traced program has no places, so it repeats the last eager pass.
-            seen.append(None)
-            return len(seen) <= len(self._last_extras) and self._last_extras[len(seen) - 1]
-        is_skipped = (self._is_plain and not is_over) or is_in_recompute()
-        seen.append(None if is_skipped else callers(sys._getframe(1)))
-        if self._depth is not None:
-            return not self._is_traced(seen[-1], self._depth)
-        return is_over and not all(self._is_traced(place, None) for place in seen)
+    def find(self, is_training: bool | None) -> int | None:
+        """``is_training`` is ``None`` outside a pass of the whole model."""
+        script = self._script
+        if is_tracing():
+            known = self._scripts.get(_ALONE if is_training is None else is_training)
+            known = known or [*range(self._count)]
+            script.append(known[len(script) % len(known)])
+        else:
+            script.append(self._by_place(is_training))
+        index = script[-1]
+        if is_training is None and len(script) == 64 * self._count:  # No pass ends it.
+            script.clear()
+        return index
 
-    def _is_traced(self, place: Place | None, depth: int | None) -> bool:
-        return place is None or any(
-            own[:depth] == place[: len(own[:depth])] for own in self._places
-        )
+    def _by_place(self, is_training: bool | None) -> int | None:
+        here = callers(sys._getframe(), max(len(next(iter(self._calls_from))), 1))
+        place = next((own for own in self._calls_from if here[: len(own)] == own), None)
+        if is_training is None:
+            if not place:
+                return None
+            *_, caller = itertools.islice(users_frames(sys._getframe()), len(place))
+            if caller is not self._caller:
+                self._turns, self._caller = Counter(), caller
+        if place is None and is_training:
+            if is_in_recompute():  # The trace came without it, and so by another way.
+                return next((i for i in range(self._count) if i not in self._script), None)
+            self._strays[here] += 1
+            place = self._aliases.get(here)
+        if place is None:
+            return None
+        self._turns[place] += 1
+        calls, turn = self._calls_from[place], self._turns[place]
+        return calls[turn - 1] if turn <= len(calls) else None
 
-    def finish(self, succeeded: bool) -> int:
-        """The number of traced calls that the pass made."""
-        made, seen = self.made, self._seen
+    def finish(self, is_training: bool | None) -> bool:
+        """Whether the calls since ``begin`` were other ones than those that have ranges."""
+        script, strays, turns = self._script, self._strays, self._turns
         self.begin()
-        if not succeeded or all(place is None for place in seen):
-            return made
-        self._is_plain = len(seen) == made == self._count
-        if self._is_plain:
-            self._last_extras = []
-            return made
-        # Training may reach the same calls by another way, and then fewer callers match.
-        for depth in range(max(map(len, self._places)), 0, -1):
-            extras = [not self._is_traced(place, depth) for place in seen]
-            if extras.count(False) == self._count:
-                self._depth, self._last_extras = depth, extras
-                return made
-        return len(seen)
+        if not script:
+            return False
+        self._scripts[_ALONE if is_training is None else is_training] = script
+        idle = [place for place in self._calls_from if not turns[place]]
+        loops = [place for place in strays if place not in self._aliases]
+        if len(idle) == len(loops) == 1 and 1 < strays[loops[0]] == len(self._calls_from[idle[0]]):
+            self._aliases[loops[0]] = idle[0]
+            return False
+        is_whole = set(script) >= set(range(self._count))
+        return not is_whole or (None in script and not is_training)

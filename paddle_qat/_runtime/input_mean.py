@@ -13,11 +13,10 @@ import numpy as np
 import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
-from paddle.pir.core import _convert_into_value
 
 from .._kernels import plain
 from .._paddle import places
-from .._paddle.compiling import is_tracing
+from .._paddle.compiling import live
 from .._paddle.state import ExactState
 
 
@@ -54,8 +53,7 @@ class InputMean(ExactState):
 
     def correction(self, weight: Tensor, rounded: Tensor) -> Tensor:
         """The mean of each output in float, less that with the rounded weight and input."""
-        state: Any = (self._buffers[name] for name in ("sums", "drift", "share"))
-        sums, drift, share = map(_convert_into_value, state) if is_tracing() else state
+        sums, drift, share = (live(self._buffers[name]) for name in ("sums", "drift", "share"))
         weight, rounded = (plain.detached(x).astype("float32") for x in (weight, rounded))
         return (self._response(weight - rounded, sums) + self._response(weight, drift)) / share
 

@@ -10,6 +10,7 @@ from paddle import nn
 
 from .._checks import check_model
 from .._config.targets import Target
+from .._paddle.compiling import forget_programs, with_other_programs
 from .._paddle.layers import freeze_statistics, is_batch_norm
 from .._plugin import Plugin
 from .site import Site
@@ -27,7 +28,7 @@ def notice_edits(model: nn.Layer) -> None:
     """Catch up with layers that the user has replaced, as each pass does."""
     for layer in model.sublayers(include_self=True):
         for forward_pass in vars(layer).get("_forward_passes", ()):
-            forward_pass.notice_edits()
+            forward_pass.notice_edits(layer)
 
 
 def require_quantized(model: nn.Layer, action: str) -> None:
@@ -58,6 +59,7 @@ def freeze(model: nn.Layer) -> nn.Layer:
             layer.freeze()
         elif is_batch_norm(layer):
             freeze_statistics(layer)
+    forget_programs()
     return model
 
 
@@ -80,7 +82,8 @@ def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
     for switch in switches:
         vars(switch)["enabled"] = False
     try:
-        yield model
+        with with_other_programs():
+            yield model
     finally:
         for switch, enabled in zip(switches, before):
             vars(switch)["enabled"] = enabled

@@ -15,6 +15,7 @@ from .._paddle.hooks import add_hook
 from .._paddle.recompute import is_recomputing
 from .._paddle.state import ExactState
 from .._paddle.threads import PerThread
+from .dataflow import realign_loaded
 from .sync import RangeSync
 
 
@@ -62,6 +63,7 @@ class ForwardPass(Switch):
     shared_results: PerThread[dict[str, tuple[Tensor, Tensor]]] = PerThread(lambda _: {})
     is_training = PerThread(lambda _: False)
     folds: Sequence[Any] = ()
+    was_loaded = False
 
     def __init__(self) -> None:
         self.counter: StepCounter | None = None
@@ -80,14 +82,17 @@ class ForwardPass(Switch):
         add_hook(model, self.begin, pre=True, first=True)
         add_hook(model, self.end, pre=False, first=False, always=True)
 
-    def notice_edits(self) -> None:
+    def notice_edits(self, model: nn.Layer) -> None:
+        if self.was_loaded and not is_tracing():
+            realign_loaded(model)
+            self.was_loaded = False
         for watch in self.watches:
             if message := watch():
                 self.warn_once(message)
 
     @entry_point
     def begin(self, model: nn.Layer, args: Any, kwargs: Any = None) -> None:
-        self.notice_edits()
+        self.notice_edits(model)
         self.is_open, self.is_training = self.enabled, model.training
         self.ran = {}
         for ports in self.repeated:
@@ -110,11 +115,12 @@ class ForwardPass(Switch):
             self.sync.end(succeeded)
         for fold in self.folds:
             if succeeded and fold.is_waiting and not model.training:
-                self.warn_once(fold.undo("the model no longer calls it"))
-        unfinished = [(ports, ports.order.finish(succeeded)) for ports in self.repeated]
-        for ports, calls_made in unfinished:
-            if succeeded and calls_made not in (0, len(ports.calls)):
-                raise ports.call_count_error(calls_made)
+                self.warn_once(fold.suspend())
+        for ports in self.repeated:
+            if not succeeded:
+                ports.order.begin()
+            elif ports.order.finish(self.is_training):
+                ports.warn_of_other_calls()
 
     def note_training_call(self, site: str) -> None:
         """Count steps when the model's hooks do not run: a step ends where a site comes again."""

@@ -143,34 +143,37 @@ class Ports:
         names = (*self._argument_names[key : key + 1], *(_INPUT_KEYWORDS if key == 0 else ()))
         return next((name for name in names if name in kwargs), None)
 
+    @functools.cached_property
+    def stray(self) -> Call:
+        """Stands for each call that the trace did not see."""
+        return Call()
+
     def _next_call(self) -> Call:
         if len(self.calls) == 1:
             return self.calls[0]
-        if is_tracing():
-            self.current = self._count_call()
-        else:  # Backward recomputes the calls in reverse, and they were counted already.
-            call = as_in_first_run(self, None if is_recomputing() else self._count_call())
-            self.current = call or self._count_call()
+        if not self.is_enabled:
+            self.current = self.calls[0]
+        elif is_tracing():
+            self.current = self._find_call()
+        else:  # Backward recomputes the calls in reverse, and they were found already.
+            call = as_in_first_run(self, None if is_recomputing() else self._find_call())
+            self.current = call or self._find_call()
         return self.current
 
-    def _count_call(self) -> Call:
-        order, forward_pass = self.order, self._forward_pass
-        is_in_pass = forward_pass is not None and forward_pass.is_open
-        if forward_pass is not None and is_in_pass and order.is_extra(forward_pass.is_training):
-            return Call()
-        if order.made == len(self.calls):
-            if is_in_pass:
-                raise self.call_count_error(order.made + 1)
-            order.made = 0
-        order.made += 1
-        return self.calls[order.made - 1]
+    def _find_call(self) -> Call:
+        forward_pass = self._forward_pass
+        is_training = forward_pass.is_training if forward_pass and forward_pass.is_open else None
+        index = self.order.find(is_training)
+        if index is None and is_training is None:
+            self.warn_of_other_calls()
+        return self.stray if index is None else self.calls[index]
 
-    def call_count_error(self, calls_made: int) -> RuntimeError:
-        return RuntimeError(
-            f"Layer {shown(self.name)} has a range for each of the {len(self.calls)} calls that "
-            f"the example inputs made, but this pass made {calls_made}, so the ranges cannot be "
-            "matched to the calls. Give each use its own layer, or first quantize the part whose "
-            "calls vary on its own, without example inputs, so that its calls share one range."
+    def warn_of_other_calls(self) -> None:
+        self.warn_once(
+            f"Layer {shown(self.name)} has ranges for each of the {len(self.calls)} calls that the "
+            "example inputs made, but is now called from elsewhere, or more or less often. Other "
+            "calls keep float activations. For one range that serves all calls, first quantize "
+            "that part on its own, without example inputs."
         )
 
     def _inputs_to_quantize(self, call: Call) -> list[tuple[Path, Site]]:

@@ -70,15 +70,23 @@ def describe_target(target: Target | None) -> list[int]:
     return [] if target is None else [target.number, target.revision]
 
 
+def stored_target(record: ndarray | None) -> tuple[int, int]:
+    """Its number and revision, or zeros for none."""
+    number, revision = (0, 0) if record is None else np.rint(record.astype(float).ravel()[:2])
+    return int(number), int(revision)
+
+
 def describe_other_target(stored: ndarray | None, own: Target | None) -> list[str]:
-    numbers = [] if stored is None else [round(float(number)) for number in stored.ravel()]
-    if numbers == describe_target(own):
-        return []
-    known = (target for target in (None, *TARGETS.values()) if describe_target(target) == numbers)
-    for saved in known:
-        names = [target and target.name for target in (saved, own)]
-        return ["It was saved with target={!r}, but the model has target={!r}".format(*names)]
-    return ["It was saved for a target that this version does not know. Upgrade paddle_qat"]
+    number, revision = stored_target(stored)
+    saved = next((target for target in TARGETS.values() if target.number == number), None)
+    if number and (saved is None or revision > saved.revision):
+        return ["It was saved for a target that this version does not know. Upgrade paddle_qat"]
+    names = [target and target.name for target in (saved, own)]
+    return (
+        []
+        if saved is own
+        else ["It was saved with target={!r}, but the model has target={!r}".format(*names)]
+    )
 
 
 def _grid_text(quantizer: Quantizer) -> str:

@@ -27,11 +27,13 @@ from .._paddle.structure import Path
 from .._plugin import Plugin, SiteInfo
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
+from ..quantizers._even import EvenLevels
 from ..quantizers._quantizer import Notice
 from .passes import ForwardPass, Switch
 from .records import describe, describe_target
+from .repairs import Repairable
 
-_OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary)}
+_OWN_PLUGINS = {"preprocess": (PACT,), "quantizer": (Quantizer, Binary, EvenLevels)}
 
 
 def site_key(role: str, path: Path) -> str:
@@ -80,7 +82,7 @@ def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
             holder[key] = tensor
 
 
-class Site(nn.Layer, Switch):
+class Site(Repairable, Switch):
     target: Target | None = None
     _written: dict[str, list[int]] | None = None
     _held: tuple[Tensor, ...] | None = None
@@ -110,6 +112,10 @@ class Site(nn.Layer, Switch):
         self.register_buffer("format", paddle.zeros([len(self.describe())], "float32"))
         self._state_dict_hooks["paddle_qat"] = self._refresh_format
 
+    @property
+    def is_on(self) -> bool:
+        return self.enabled and not self.repairs.is_float
+
     def describe(self) -> list[int]:
         return describe(self.quantizer, self.info.bits)
 
@@ -132,6 +138,12 @@ class Site(nn.Layer, Switch):
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         if is_loading(args, kwargs):
             self.__dict__["_written"] = None
+            if self.forward_pass is not None:
+                self.forward_pass.was_loaded = True
+        if not is_tracing() and (
+            self._written is None or places.is_on_cpu(self._buffers["format"])
+        ):
+            self.forget_repairs()
         return super()._state_dict_impl(*args, **kwargs)
 
     def freeze(self) -> None:
@@ -163,13 +175,16 @@ class Site(nn.Layer, Switch):
 
     def call(self, x: Tensor) -> Tensor:
         """``self(x)`` from within an entry point, without what Paddle spends on a call."""
-        return self(x) if has_hooks(self) else self._forward(x)
+        run = self if has_hooks(self) else self._forward
+        if self.has_gains_for(x) and self.is_on:
+            return self.unscaled(run(self.scaled(x))).astype(x.dtype)
+        return run(x)
 
     def _forward(self, x: Tensor) -> Tensor:
         y = self.try_fused(x)
         if y is not None:
             return y
-        return self.prepare_and_quantize(x)[1] if self.enabled else x
+        return self.prepare_and_quantize(x)[1] if self.is_on else x
 
     def has_only_builtin_plugins(self) -> bool:
         """Whether only the package's own code takes part, so that it may take short cuts."""
@@ -185,7 +200,8 @@ class Site(nn.Layer, Switch):
 
     def try_fused_after_relu(self, rectifier: Clip, x: Tensor) -> Tensor | None:
         """``forward`` of ``x`` after a ReLU or ReLU6, if the fused kernel can do that part."""
-        if not self._suits_fused_kernel(x) or (fused := fused_kernel_for(x)) is None:
+        fused = fused_kernel_for(x)
+        if fused is None or self.repairs.gains is not None or not self._suits_fused_kernel(x):
             return None
         y = self._fused(x, rectifier)
         if y is not None:
@@ -201,7 +217,7 @@ class Site(nn.Layer, Switch):
         return None if self._may_be_delayed() else plugins["quantizer"].try_fused_hardswish(x)
 
     def _suits_fused_kernel(self, x: Tensor) -> bool:
-        if not self.enabled or backend_for(x) is plain or not self.has_only_builtin_plugins():
+        if not self.is_on or backend_for(x) is plain or not self.has_only_builtin_plugins():
             return False
         return x.dtype == paddle.float32 and 0 not in x.shape
 
@@ -218,6 +234,7 @@ class Site(nn.Layer, Switch):
         if self._may_be_delayed():
             return None
         if "preprocess" not in plugins:
+            x = x + self.compensation_of(x) if self.repairs.is_compensated else x
             return plugins["quantizer"].try_fused(x, rectifier)
         clip = plugins["preprocess"].as_clip(x, rectifier)
         return None if clip is None else plugins["quantizer"].try_fused(x, clip)
@@ -227,6 +244,8 @@ class Site(nn.Layer, Switch):
         self._follow_if_weight(x)
         active = self._is_active()
         prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
+        if self.repairs.is_compensated:
+            prepared = prepared + self.compensation_of(x)
         if active is False:
             self._observe(folded(prepared, factor))
             return x, folded(x, factor)

@@ -85,23 +85,23 @@ class Step:
         x = operands[0]
         if self.layer is not None:
             y = self.layer.run(call, operands)
-            return self._refuse() if y is None else y
-        if self.gate is not None and self.gate.enabled:
+            if y is None:
+                self._warn(ports, "has other operands or attributes", "It computes in float")
+            return call.run(operands) if y is None else y
+        if self.gate is not None and self.gate.is_on:
             y = self.gate.try_fused_hardswish(x) if self.gate_op == "hardsigmoid" else None
             if y is not None:
                 return y
             return x * ports.apply(self.gate, getattr(functional, str(self.gate_op))(x))
-        if self.term is not None:
-            if not self.term.fits(call):
-                self._refuse()
-            self.term.note(call)
+        if self.term is not None and not self.term.note(call):
+            self._warn(ports, "has an operand of another shape", "No layer takes it in")
         y = call.run(operands)
         return y if self.ends is None else self.ends.finish(y)
 
-    def _refuse(self) -> Tensor:
-        raise RuntimeError(
-            f"The op {self.name!r} has other constants or attributes than it had with the example "
-            f"inputs. Quantize with Rule({self.name!r}, skip=True) to leave it float."
+    def _warn(self, ports: Any, change: str, outcome: str) -> None:
+        ports.warn_once(
+            f"The op {self.name!r} {change} than it had with the example inputs. {outcome} for as "
+            "long as that is so. To quantize it as it is now, quantize a float copy again."
         )
 
 
@@ -126,14 +126,6 @@ class Program:
         """The last eager pass in training mode, and in eval mode."""
 
 
-def _mismatch(steps: list[Step | None], problem: str, fix: str = "") -> RuntimeError:
-    names = [step.name for step in steps if step is not None]
-    return RuntimeError(
-        f"The sites of {first_few(map(repr, names))} cannot be matched to their ops: {problem}. "
-        f"{fix}To leave such an op float, quantize with Rule({names[0]!r}, skip=True)."
-    )
-
-
 class ByPlace:
     """Finds the steps of an eager pass."""
 
@@ -151,9 +143,7 @@ class ByPlace:
         steps = self._program.by_place.get(key, [])
         self._counts[key] += 1
         if any(steps):
-            if self._counts[key] > len(steps):
-                raise self._other_count(key)
-            step = steps[self._counts[key] - 1]
+            step = steps[self._counts[key] - 1] if self._counts[key] <= len(steps) else None
         elif not steps:
             step = self._by_operands(call)
         self._ran.add(step)
@@ -173,20 +163,13 @@ class ByPlace:
         return None
 
     def finish(self) -> list[Step]:
-        """The steps that did not run."""
-        missed = []
-        for key, steps in self._program.by_place.items():
-            if not self._counts[key]:
-                missed += [step for step in steps if step is not None and step not in self._ran]
-            elif self._counts[key] < len(steps) and any(steps):
-                raise self._other_count(key)
-        return missed
-
-    def _other_count(self, key: tuple[str, Place]) -> RuntimeError:
-        steps = self._program.by_place[key]
-        problem = f"the example inputs ran that {key[0]} {len(steps)} times, and this pass"
-        more = self._counts[key] > len(steps)
-        return _mismatch(steps, f"{problem} {'more often' if more else self._counts[key]}")
+        """The steps that did not run, or whose loop ran longer than it has steps for."""
+        return [
+            step
+            for key, steps in self._program.by_place.items()
+            for step in steps
+            if step is not None and (step not in self._ran or self._counts[key] > len(steps))
+        ]
 
 
 class ByScript:
@@ -209,8 +192,10 @@ class ByScript:
         return []
 
     def _other_ops(self) -> RuntimeError:
-        return _mismatch(
-            list(self._program.steps),
-            "a traced or recomputed pass ran other ops than the eager pass before it",
-            "Before to_static(full_graph=True), call the model once in the same mode. ",
+        names = [step.name for step in self._program.steps]
+        return RuntimeError(
+            f"The sites of {first_few(map(repr, names))} cannot be matched to their ops: a traced "
+            "or recomputed pass ran other ops than the eager pass before it. Before "
+            "to_static(full_graph=True), call the model once in the same mode. To leave such an "
+            f"op float, quantize with Rule({names[0]!r}, skip=True)."
         )

@@ -38,6 +38,7 @@ class Fold:
     is_waiting = PerThread(lambda _: False)
     """Whether the layer has run, and the BatchNorm not since."""
     is_undone = False
+    _is_suspended = False
 
     def __init__(self, norm: QuantizedBatchNorm, norm_name: str, commutes: bool) -> None:
         self.norm, self.norm_name = norm, norm_name
@@ -46,11 +47,22 @@ class Fold:
 
     def undo(self, reason: str) -> str:
         """From now on the layer is one without a BatchNorm. Returns a warning that says so."""
-        self.is_undone, self.is_waiting = True, False
+        self.is_undone, self.is_waiting, self._is_suspended = True, False, False
         return f"The BatchNorm {self.norm_name!r} is not folded any more: {reason}."
+
+    def suspend(self) -> str:
+        """The same, until a pass calls the BatchNorm behind the layer again."""
+        warning = self.undo("the model no longer calls it")
+        self._is_suspended = True
+        return warning
+
+    def expect(self) -> None:
+        self.is_waiting = not self.is_undone or self._is_suspended
 
     def take(self, x: Tensor) -> Handover | None:
         """What the layer left for the BatchNorm, if ``x`` is the output that it goes with."""
+        if self._is_suspended and self.is_waiting:
+            self.is_undone = self._is_suspended = False
         handover, self.handover, self.is_waiting = self.handover, None, False
         return handover if handover is not None and handover.output is x else None
 

@@ -47,13 +47,13 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
 
     def _table(self) -> Tensor:
         site = self.weight_site
-        if site is None or not site.enabled:
+        if site is None or not site.is_on:
             return self.weight
         return self._cached(site, lambda site: site(self.weight))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         # A sparse gradient cannot pass through a quantizer.
-        is_quantized = self.weight_site is not None and self.weight_site.enabled
+        is_quantized = self.weight_site is not None and self.weight_site.is_on
         shadows = {"weight": self._table(), "_sparse": False} if is_quantized else {}
         return self._float_forward(shadows, args, kwargs)
 

@@ -25,6 +25,9 @@ class Fingerprint:
     def add_values(self, *values: Any) -> None:
         self._numbers += [self._hash(x) if isinstance(x, Tensor) else x for x in values]
 
+    def add_objects(self, *objects: Any) -> None:
+        self._objects += objects
+
     def add_layer(self, layer: nn.Layer) -> None:
         attributes = vars(layer)
         if attributes.get("collector") or (attributes["training"] and isinstance(layer, Plugin)):

@@ -1,7 +1,8 @@
 """The one convolution that the parallel branches of a re-parameterised block amount to.
 
 The branches run in float as they were written, so their BatchNorms see the batch. At their sum
-this layer adds what quantizing the merged kernel changes or, on moving statistics, takes over.
+this layer adds what quantizing the merged kernel changes. Evaluation checks that the sum still is
+that kernel's result, and only then does export put the kernel in its place.
 """
 
 from __future__ import annotations
@@ -13,10 +14,9 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
-from paddle.pir.core import _convert_into_value
 
 from .._kernels import plain
-from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.compiling import entry_point, is_tracing, live
 from .._paddle.hooks import add_hook
 from .._paddle.interception import OpCall
 from .._paddle.precision import exact
@@ -24,10 +24,6 @@ from .._paddle.structure import as_array, first_argument
 from .._paddle.threads import PerThread, lock_of
 from ._base import Wrapper
 from ._twins import Twin
-
-
-def _live(value: Any) -> Any:
-    return _convert_into_value(value) if is_tracing() else value
 
 
 class Branch(NamedTuple):
@@ -40,19 +36,17 @@ class Branch(NamedTuple):
     def factor_and_bias(self) -> tuple[Tensor, Tensor]:
         factor, bias, norm = plain.constant(1.0), plain.constant(0.0), self.norm
         if self.conv is not None and self.conv.bias is not None:
-            bias = _live(self.conv.bias).astype("float32")
+            bias = live(self.conv.bias).astype("float32")
         if norm is not None:
             mean, variance = (
-                plain.detached(_live(x)).astype("float32") for x in (norm._mean, norm._variance)
+                plain.detached(live(x)).astype("float32") for x in (norm._mean, norm._variance)
             )
             factor = (variance + norm._epsilon).rsqrt()
-            factor = (
-                factor if norm.weight is None else factor * _live(norm.weight).astype("float32")
-            )
+            factor = factor if norm.weight is None else factor * live(norm.weight).astype("float32")
             bias = (bias - mean) * factor
-            bias = bias if norm.bias is None else bias + _live(norm.bias).astype("float32")
+            bias = bias if norm.bias is None else bias + live(norm.bias).astype("float32")
         for gain in self.gains:
-            gain = _live(gain).astype("float32").flatten() if isinstance(gain, Tensor) else gain
+            gain = live(gain).astype("float32").flatten() if isinstance(gain, Tensor) else gain
             factor, bias = factor * gain, bias * gain
         return factor, bias
 
@@ -66,11 +60,15 @@ class Branch(NamedTuple):
 class _Merging:
     _input: PerThread[Any] = PerThread(lambda _: None)
     _sum: PerThread[Any] = PerThread(lambda _: None)
+    holds = True
+    """Whether the sum was the merged kernel's result when that was last checked."""
 
 
 class MergedConv2D(Twin, nn.Conv2D):
     _heir: nn.Conv2D | None = None
     """The convolution that the model's own merge method has filled, and calls from then on."""
+    _replaces_branches = False
+    """Set by export."""
 
     def merge(self, branches: list[Branch]) -> MergedConv2D:
         shape = vars(self)["_parameters"].pop("weight").shape
@@ -93,7 +91,7 @@ class MergedConv2D(Twin, nn.Conv2D):
         if "_branches" not in vars(self):  # It is being built.
             return vars(self)["_parameters"]["weight"]
         if self._heir is not None:
-            return _live(self._heir.weight)
+            return live(self._heir.weight)
         kernels = (
             self._kernel(b) * b.factor_and_bias()[0].reshape([-1, 1, 1, 1]) for b in self._branches
         )
@@ -110,7 +108,7 @@ class MergedConv2D(Twin, nn.Conv2D):
         if "_branches" not in vars(self):
             return None
         if self._heir is not None:
-            return _live(self._heir.bias)
+            return live(self._heir.bias)
         zeros = paddle.zeros([self._out_channels], "float32")
         dtype = next(b.conv.weight.dtype for b in self._branches if b.conv is not None)
         return sum((branch.factor_and_bias()[1] for branch in self._branches), zeros).astype(dtype)
@@ -126,18 +124,22 @@ class MergedConv2D(Twin, nn.Conv2D):
                 paddle.eye(inputs, dtype="float32").tile([outputs // inputs, 1]).unsqueeze([2, 3])
             )
         else:
-            kernel = _live(branch.conv.weight).astype("float32")
+            kernel = live(branch.conv.weight).astype("float32")
         rows, columns = ((size - own) // 2 for size, own in zip(sizes, kernel.shape[2:]))
         return functional.pad(kernel, [columns, columns, rows, rows]) if rows or columns else kernel
 
     def run(self, call: OpCall, operands: list[Any]) -> Tensor | None:
         x, self._pass._input = self._pass._input, None
         if x is None:
+            self._pass.holds = False
             return None
-        if not any(branch.sees_the_batch() for branch in self._branches):
+        if self._replaces_branches:
             return self.on(x)
-        self._pass._sum = call.run(operands)
-        return self.on(x)
+        if is_tracing() and not self._pass.holds:
+            return None
+        total = self._pass._sum = call.run(operands)
+        y = self.on(x)
+        return y if self._pass.holds or y is not total else None
 
     def on(self, x: Tensor) -> Tensor:
         """Call the layer, and merge the branches once for all that reads its weight."""
@@ -160,8 +162,25 @@ class MergedConv2D(Twin, nn.Conv2D):
             return compute()
         learns = any(not parameter.stop_gradient for parameter in self.parameters())
         with paddle.set_grad_enabled(paddle.is_grad_enabled() and (learns or is_tracing())):
-            change = compute() - self._float_forward({}, (x,), {})
+            merged = self._float_forward({}, (x,), {})
+            if not is_tracing() and not self._accounts_for(total, merged):
+                return total
+            change = compute() - merged
         return total + change
+
+    def _accounts_for(self, total: Tensor, merged: Tensor) -> bool:
+        """In training, batch statistics and drop-path make the two differ, which does no harm."""
+        if total.shape != merged.shape:
+            self._pass.holds = False
+            return False
+        if self.training or any(branch.sees_the_batch() for branch in self._branches):
+            return True
+        is_exact = total.dtype == paddle.float32 and total.place.is_cpu_place()
+        gap, size = (
+            plain.finite_part(y.detach().astype("float32")).norm() for y in (total - merged, total)
+        )
+        self._pass.holds = bool(gap <= size * (1e-4 if is_exact else 2e-2))
+        return self._pass.holds
 
     def is_succeeded_by(self, conv: nn.Conv2D, host: nn.Layer) -> bool:
         if self._heir is None and not is_tracing():
@@ -175,7 +194,9 @@ class MergedConv2D(Twin, nn.Conv2D):
     def could_pass_to(self, layer: nn.Layer) -> bool:
         if type(layer) is not nn.Conv2D or any(layer is branch.conv for branch in self._branches):
             return False
-        return layer.weight.shape == self._shape and layer._stride == self._stride
+        settings = ("_stride", "_updated_padding", "_dilation", "_groups", "_padding_mode")
+        is_alike = all(np.array_equal(getattr(layer, key), getattr(self, key)) for key in settings)
+        return is_alike and layer.weight.shape == self._shape
 
 
 class _Heir(Wrapper):

@@ -24,7 +24,7 @@ class _Watch:
         old, new = self._norm, self._parent._sub_layers.get(self._key)
         if new is old:
             return None
-        if "_ports" in vars(old) and new is not None and "_ports" not in vars(new):
+        if new is not None and "_ports" not in vars(new):
             self._move_sites(old, new)
         if not isinstance(old, QuantizedBatchNorm):
             return None
@@ -37,7 +37,8 @@ class _Watch:
         return None
 
     def _move_sites(self, old: nn.Layer, new: nn.Layer) -> None:
-        old._ports.attach_as_hooks(new)
+        if "_ports" in vars(old):
+            old._ports.attach_as_hooks(new)
         is_container = isinstance(new, (nn.Sequential, nn.LayerList, nn.LayerDict))
         siblings = (layer for layer in self._parent.sublayers() if "weight_site" in dir(layer))
         keeper = next(siblings, new) if is_container else new

@@ -231,18 +231,21 @@ class WeightedWrapper(Wrapper):
                 y = self.with_the_branches(
                     args[0], lambda: self._compute(*ports.quantize_inputs(args, {}))
                 )
+                if y is self._pass._sum:
+                    return y
             else:
                 y = self._compute(*ports.quantize_inputs(args, kwargs))
             return made_by(ports.name, ports.quantize_outputs(y))
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold
-        if site is None or not site.enabled:
+        if site is None or not site.is_on:
             return self._float_forward({}, args, kwargs)
-        if fold is not None:
-            fold.is_waiting = True
+        if (link := vars(self).get("_fold")) is not None:
+            link.expect()
         affines = self._ports.current.affines
         is_plain = (affines is None or not affines.changes_training) and not self._corrects_bias()
+        is_plain = is_plain and self._equalised_source() is None
         if self.training and is_plain and (fold is None or fold.commutes):
             weight = None if self._is_aqt_mode() else site.try_fused(self.weight)
             if weight is not None:
@@ -269,7 +272,9 @@ class WeightedWrapper(Wrapper):
 
     @exact
     def _bias_correction(self, weights: Weights) -> Tensor:
-        return self.input_mean_site.correction(weights.prepared, weights.unfolded)
+        site, weight = self._sub_layers["weight_site"], weights.prepared
+        weight = self.weight if site.repairs.is_compensated else weight
+        return self.input_mean_site.correction(weight, weights.unfolded)
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
         self._ports.current.cached = None
@@ -332,6 +337,7 @@ class WeightedWrapper(Wrapper):
         found.add_values(weight, getattr(self, "bias", None), fold)
         for plugin in site._sub_layers.values():
             found.add_plugin(plugin)
+        found.add_objects(site.repairs, source and source.repairs)
         if source is not None and (self._rounds_bias or affines or self._is_aqt_mode()):
             found.add_values(source.enabled)
             found.add_plugin(source._sub_layers["quantizer"])
@@ -339,7 +345,7 @@ class WeightedWrapper(Wrapper):
             if layer is not None:
                 found.add_layer(layer)
         for term in affines.before.terms if affines and affines.before else ():
-            found.add_values(term.constant, term.bias)
+            found.add_values(term.constant, term.bias, term.fits)
         return found if found.is_steady else None
 
     def _weights(self, site: Site) -> Weights:
@@ -353,11 +359,11 @@ class WeightedWrapper(Wrapper):
 
     def _weight_factor(self) -> Tensor | None:
         """What the weight is multiplied by before it is quantized."""
-        factor, before = None, self._affines.before
+        factor = None
         if self._fold is not None and not self._fold.commutes:
             factor = self._spread(self._fold.factor())
-        if before is not None and before.scales_channels:
-            gain = self._spread_over_inputs(before.affine().gain)
+        if (gain := self._input_gains()) is not None:
+            gain = self._spread_over_inputs(gain)
             factor = gain if factor is None else factor * gain
         if factor is None:
             return None
@@ -365,6 +371,18 @@ class WeightedWrapper(Wrapper):
         is_ours = self.weight_site is not None and isinstance(self.weight_site.quantizer, Plugin)
         is_half = self.weight.dtype in (paddle.float16, paddle.bfloat16)
         return factor if is_ours and is_half else factor.astype(self.weight.dtype)
+
+    def _equalised_source(self) -> Site | None:
+        source = self._ports.current.source
+        has_gains = source is not None and source.repairs.gains is not None
+        return source if has_gains and not source.repairs.is_float else None
+
+    def _input_gains(self) -> Tensor | None:
+        """What each channel of the kernel's integers is multiplied by on its way to the layer."""
+        before, source = self._affines.before, self._equalised_source()
+        if source is not None:
+            return 1 / source.gains()
+        return before.affine().gain if before is not None and before.scales_channels else None
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -384,7 +402,7 @@ class WeightedWrapper(Wrapper):
     def _zero_point_move(self) -> Tensor | None:
         """The whole steps of the input's grid that come nearest to the shift in front."""
         before, source = self._affines.before, self._ports.current.source
-        if before is None or source is None or not source.enabled or source.quantizer.collector:
+        if before is None or source is None or not source.is_on or source.quantizer.collector:
             return None
         ops = backend_for(self.weight)
         scale, low, high = map(ops.as_tensor, source.quantizer.lattice(ops))
@@ -431,7 +449,7 @@ class WeightedWrapper(Wrapper):
     def _input_scale(self, ops: Backend) -> Array | None:
         """The step of the input, if it is one constant."""
         source = self._ports.current.source
-        quantizer = None if source is None else source.quantizer
+        quantizer = None if source is None or source.repairs.is_float else source.quantizer
         if quantizer is None or not _is_integer(quantizer) or quantizer.collector:
             return None
         is_constant = not (quantizer.per_channel or quantizer.range.dynamic)

@@ -17,6 +17,7 @@ from ..capture import Captured
 from ..formats import OnnxUnavailableError, list_ops
 from . import ops  # noqa: F401
 from .graph import IR_VERSION, MARKER_DOMAIN, MARKER_OP, Graph, Tensor
+from .ops.spectral import ON_BOTH_PARTS, ON_EACH_PART, Complex, on_both_parts
 from .registry import CONVERTERS, Unsupported, require
 
 _DTYPES = (
@@ -53,6 +54,8 @@ def convert(captured: Captured) -> ir.Model:
             if captured.layer_of(op) not in layers:
                 layers.append(captured.layer_of(op))
             walk.skip(op)
+    if any(map(_is_complex, captured.outputs)):
+        problems["a complex output", "return paddle.as_real of it"].append("")
     if problems:
         raise UnsupportedOpsError(dict(problems))
     inputs = [walk.inputs[name] for name in captured.input_names]
@@ -108,17 +111,27 @@ class _Walk:
         name, graph = self.graph.op, self.graph
         if name == "data":
             key = op.str_attr("name")
+            require(not _is_complex(op.result(0)), "complex numbers")
             self.inputs[key] = Tensor(ir.val(key), _dtype(op.result(0)))
             return self.inputs[key]
         if name == "builtin.parameter":
             key = op.str_attr("parameter_name")
+            require(not _is_complex(op.result(0)), "complex numbers")
             return graph.stored(key, self.captured.parameters[key].view(_dtype(op.result(0))))
         if name in ("if", "while"):
             return tuple(self._control_flow(op))
+        reads = [self.read(x) for x in op.operands_source()]
+        if reads and isinstance(reads[0], Complex) and name in ON_BOTH_PARTS:
+            return (on_both_parts(graph, reads[0]),)
         require(name in CONVERTERS, "no converter")
         if op.result(0).is_dense_tensor_type():
             graph.result_dtype, graph.result_rank = _dtype(op.result(0)), op.result(0).ndim
-        return CONVERTERS[name](graph, [self.read(x) for x in op.operands_source()], op.attrs())
+        if any(_is_complex(x) for x in [*op.operands_source(), op.result(0)]) and name != "fft_r2c":
+            is_linear = name in ON_EACH_PART and not op.attrs().get("bias")
+            require(is_linear and isinstance(reads[0], Complex), "complex numbers")
+            parts = [CONVERTERS[name](graph, [part, *reads[1:]], op.attrs()) for part in reads[0]]
+            return (Complex(*(y[0] if isinstance(y, tuple) else y for y in parts)),)
+        return CONVERTERS[name](graph, reads, op.attrs())
 
     def _control_flow(self, op: Operation) -> list[Tensor]:
         graph, layer = self.graph, self.graph.layer
@@ -167,6 +180,8 @@ class _Walk:
         # The tensors of a list get their types when builtin.split takes them out.
         if isinstance(result, list):
             return result
+        if isinstance(result, Complex):
+            return Complex(*(self._typed(part, value) for part in result))
         result = self.graph.cast(result, _dtype(value))
         if result.data is None:
             result.shape = _shape(value)
@@ -182,9 +197,16 @@ def _short_name(op: Operation) -> str:
 
 
 def _dtype(value: Any) -> np.dtype:
+    """Of a complex tensor, that of each part."""
     name = value.dtype.name.lower()
+    name = {"complex64": "float32", "complex128": "float64"}.get(name, name)
     require(name in _DTYPES, f"dtype {name}")
     return np.dtype(name)
+
+
+def _is_complex(value: Value) -> bool:
+    is_tensor = value.initialized() and value.is_dense_tensor_type()
+    return is_tensor and value.dtype.name.lower().startswith("complex")
 
 
 def _shape(value: Any) -> tuple[int | None, ...]:

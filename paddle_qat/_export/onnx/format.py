@@ -43,7 +43,7 @@ class OnnxFormat(Format):
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._graph = insert_qdq(
-            convert(captured), self._emitter.marks, self._storage, self._target
+            self._convert(captured), self._emitter.marks, self._storage, self._target
         )
         weights = (
             mark.weight for mark in self._emitter.marks.values() if isinstance(mark, WeightMark)
@@ -63,6 +63,9 @@ class OnnxFormat(Format):
         written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
         return written
+
+    def _convert(self, captured: Captured) -> ir.Model:
+        return convert(captured)
 
     def _lower_opset(self) -> None:
         model = self._graph.model

@@ -86,6 +86,8 @@ def _respell(node: ir.Node, opset: int) -> None:
     if "axes" in known and node.op_type.startswith("Reduce") and len(node.inputs) > 1:
         node.attributes.add(ir.AttrInt64s("axes", constant_of(operand(node, 1)).tolist()))
         node.resize_inputs(1)
+    if node.op_type == "DFT" and opset < 20:  # The default was the second axis.
+        node.attributes.add(ir.AttrInt64("axis", -2))
     if node.op_type == "GridSample" and opset < 20 and attributes.get("mode") in _GRID_SAMPLE_MODES:
         node.attributes.add(ir.AttrString("mode", _GRID_SAMPLE_MODES[attributes["mode"]]))
 

@@ -5,22 +5,58 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
 from numpy import ndarray
 
 from ..capture import Captured
 from ..formats import Kernels
 from ..runners.isolated import run_apart
+from . import files
+from .editing import Editor, attributes_of, operand, with_outputs
 from .format import OnnxFormat
 from .tensorrt_rules import check_tensorrt_rules
+
+
+def _count_padding_apart(editor: Editor, pool: ir.Node) -> None:
+    """OpenVINO moves a shift behind an average, which is wrong if that counts its padding.
+
+    So the average leaves the padding out, and is multiplied by the share of each window inside.
+    """
+    x, attributes = operand(pool), attributes_of(pool)
+    zero, one, two, end = (editor.constant(pool, "index", np.array([n])) for n in (0, 1, 2, 9))
+    sizes = editor.add("Slice", [editor.add("Shape", [x], pool), two, end, zero], pool)
+    shape = editor.add("Concat", [one, one, sizes], pool, axis=0)
+    ones = editor.add(
+        "Expand", [editor.constant(pool, "one", np.ones((), pool.meta["dtype"])), shape], pool
+    )
+    shares = editor.add("AveragePool", [ones], pool, **attributes)
+    means = editor.add("AveragePool", [x], pool, **attributes | {"count_include_pad": 0})
+    editor.change(pool, "Mul", [means, shares])
 
 
 class OpenVinoFormat(OnnxFormat):
     runtime = "OpenVINO"
 
+    def _convert(self, captured: Captured) -> ir.Model:
+        model = super()._convert(captured)
+        editor = Editor(model)
+        for node in editor.nodes("AveragePool"):
+            attributes = attributes_of(node)
+            if attributes.get("count_include_pad") and any(attributes.get("pads", [1])):
+                _count_padding_apart(editor, node)
+        model.graph.sort()
+        return model
+
     def run_deployed(self, feeds: list[ndarray]) -> list[ndarray]:
         named = dict(zip(self._input_names, feeds))
         outputs, self._kernels = run_apart("openvino", os.path.abspath(self._path), named)
         return outputs
+
+    def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
+        path = self._path.absolute().with_name(".probed.onnx")
+        files.save(with_outputs(self._graph.model, [self._graph.tensors[mark]]), path)
+        return run_apart("openvino", str(path), dict(zip(self._input_names, feeds)))[0][0]
 
     def kernels(self) -> Kernels:
         """Read from the precision that OpenVINO gives each of its kernels."""
@@ -37,13 +73,13 @@ class OpenVinoFormat(OnnxFormat):
 
 class TensorRTFormat(OnnxFormat):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
-        files = super().write(captured, path, feeds)
+        written = super().write(captured, path, feeds)
         check_tensorrt_rules(self._shipped)
         self.remark = (
             "The file keeps TensorRT's rules, and was run in ONNX Runtime, not in TensorRT. "
             f"Build it with: trtexec --onnx={path.name} --stronglyTyped"
         )
-        return files
+        return written
 
     def kernels(self) -> Kernels:
         """By its rules, a product of two dequantized operands is one of integers."""

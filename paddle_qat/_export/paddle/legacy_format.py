@@ -23,6 +23,7 @@ from ..lowering import Probe
 from ..runners.isolated import run_apart
 from .json_format import save_parameters
 from .program import Variable
+from .steering import fence
 from .translator import translate
 
 _SUFFIXES = (".pdmodel", ".pdiparams")
@@ -105,6 +106,12 @@ class LegacyFormat(Format):
         folder.mkdir(exist_ok=True)
         outputs, self._optimized = run_apart("paddle_on_integers", self._files, feeds, str(folder))
         return outputs
+
+    def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
+        folder = self._prefix.absolute().parent / "probed"
+        last = self._program.add(fence(self._program, self._pairs.tensors[mark])).result
+        files = self._save(folder / "model", [last])
+        return run_apart("paddle_on_integers", files, feeds, str(folder))[0][0]
 
     def kernels(self) -> Kernels:
         """Read from the program that the runtime makes of the file."""

@@ -23,7 +23,12 @@ PASS_RANGES = (
     "transpose2",
 )
 """The ops through which the runtime hands a range on."""
-_PAIR = ("quantize_linear", "dequantize_linear")
+ACTIVATIONS = (
+    *("abs", "clip", "gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "mish", "relu", "relu6"),
+    *("sigmoid", "sqrt", "swish", "tanh"),
+)
+"""Those that the runtime takes into the kernel in front."""
+_LAYOUTS = ("data_format", "data_layout")
 _WEIGHT_LEVELS = 127
 
 
@@ -31,20 +36,13 @@ def keeps_grid(op: Op) -> bool:
     return op.type in _KEEP_GRID or op.attributes.get("pooling_type") == "max"
 
 
-def is_unsigned(x: Variable) -> bool:
-    """As the runtime sees it."""
-    while op := x.made_by(*_PAIR, *PASS_RANGES):
-        if op.type not in _PAIR and not keeps_grid(op):
-            return False
-        x = op.operands[0]
-    return x.made_by("relu", "relu6") is not None
-
-
 def _before_idle_clip(x: Variable, grid: AffineParams) -> Variable:
     """PACT's clip would keep the kernel in front from writing integers."""
     clip = x.made_by("clip")
     if clip is None or len(clip.reads) > 1:
         return x
+    if (relu := clip.reads[0].made_by("relu")) and clip.attributes["min"] <= 0:
+        clip.inputs["X"], clip.attributes["min"] = [relu.reads[0]], 0.0  # One activation of two.
     low, high = (np.rint(clip.attributes[end] / grid.scale) for end in ("min", "max"))
     return clip.reads[0] if low <= grid.low and grid.high <= high else x
 
@@ -61,10 +59,14 @@ class Pairs:
         self._weights: dict[tuple[int, bool], tuple[Variable, Variable]] = {}
         self._weight_marks: dict[Variable, WeightMark] = {}
         self._planes: dict[Variable, Variable] = {}
-        """For the result of each Linear, that of the convolution in its place."""
+        """For a tensor whose channels come last, the same with channels first. The runtime's
+        integer kernels are right only for convolutions in that layout."""
 
     def mark(self, key: str, x: Variable) -> Variable:
         mark = self._marks.get(key)
+        if isinstance(mark, AffineParams) and x in self._planes:
+            planes = self._pair(_before_idle_clip(self._planes[x], mark), mark)
+            return self._from_planes(planes, self.program.like(x))
         if isinstance(mark, AffineParams):
             return self._pair(_before_idle_clip(x, mark), mark)
         if isinstance(mark, WeightMark):
@@ -82,8 +84,6 @@ class Pairs:
 
     def _pair(self, x: Variable, grid: AffineParams) -> Variable:
         """The op's scale is the value of its highest level."""
-        if grid.low == 0 and not is_unsigned(x):
-            x = self.program.add(Op("relu", {"X": [x]}, {"Out": [self.program.like(x)]})).result
         bound = self.program.constant("bound", np.array([grid.scale * grid.high], np.float32))
         limits = {"qmin": grid.low, "qmax": grid.high}
         levels = self._linear("quantize_linear", x, bound, **limits)
@@ -110,8 +110,10 @@ class Pairs:
         return y
 
     def add(self, op: Op) -> None:
-        if self._add_as_convolution(op):
+        if self._add_as_convolution(op) or self._add_on_planes(op):
             return
+        if op.type == "pool2d":
+            self._pad_apart(op)
         is_convolution = op.type in CONVOLUTIONS
         for slot, operands in op.inputs.items():
             if not (is_convolution and slot == "Filter"):
@@ -126,20 +128,10 @@ class Pairs:
             y.grid = op.operands[0].grid
 
     def _add_as_convolution(self, op: Op) -> bool:
-        """A Linear, or the sum with its bias. Paddle's integer fc mixes up its weight's scales."""
-        if op.type not in ("elementwise_add", "matmul_v2"):
+        """A Linear. Paddle's integer fc mixes up its weight's scales."""
+        if op.type != "matmul_v2":
             return False
         (x, other), y = op.reads, op.result
-        if op.type == "elementwise_add":
-            if x not in self._planes or other.data is None or other.shape != y.shape[-1:]:
-                return False
-            inputs, planes = (
-                {"X": [self._planes[x]], "Y": [other]},
-                self.program.like(self._planes[x]),
-            )
-            self.program.add(Op("elementwise_add", inputs, {"Out": [planes]}, {"axis": 1}))
-            self._from_planes(planes, y)
-            return True
         mark = self._weight_marks.get(other)
         is_plain = not (op.attributes.get("trans_x") or op.attributes.get("trans_y"))
         if mark is None or x.grid is None or not is_plain or len(other.shape) != 2:
@@ -147,11 +139,68 @@ class Pairs:
         if not 2 <= len(x.shape) <= 4 or mark.weight.axis == 0:
             return False
         inputs = {"Input": [self._to_planes(x)], "Filter": [self._weight(mark, as_kernel=True)]}
-        planes = self._planes[y] = self.program.like(inputs["Input"][0])
+        planes = self.program.like(inputs["Input"][0])
         planes.shape = (planes.shape[0], y.shape[-1], *planes.shape[2:])
         self.add(Op("conv2d", inputs, {"Output": [planes]}))
         self._from_planes(planes, y)
         return True
+
+    def _add_on_planes(self, op: Op) -> bool:
+        """An op on channels that come last, or what the convolution in front can take in."""
+        key = next((key for key in _LAYOUTS if op.attributes.get(key) == "NHWC"), None)
+        if key is not None and len(op.operands[0].shape) == 4:
+            op.attributes[key] = "NCHW"
+        elif not op.reads or op.reads[0] not in self._planes:
+            return False
+        elif op.type == "elementwise_add":
+            x, bias = op.reads
+            if (
+                bias.data is None
+                or bias.shape[-1:] != (bias.data.size,)
+                or op.result.shape != x.shape
+            ):
+                return False
+            if bias.shape[-1] != x.shape[-1]:
+                return False
+            op.inputs["Y"] = [self.program.constant(bias.name, bias.values.ravel())]
+            op.attributes["axis"] = 1
+        elif op.type not in ACTIVATIONS or len(op.reads) > 1:
+            return False
+        op.operands[0], y = self._to_planes(op.operands[0]), op.result
+        sizes = y.shape[1:-1] if len(y.shape) == 4 else op.operands[0].shape[2:]
+        planes = self.program.like(y, (y.shape[0], y.shape[-1], *sizes))
+        op.outputs = {
+            slot: [planes if x is y else x for x in own] for slot, own in op.outputs.items()
+        }
+        self.add(op)
+        self._from_planes(planes, y)
+        return True
+
+    def _pad_apart(self, pool: Op) -> None:
+        """Under oneDNN an average that counts its padding counts what ceil_mode adds too."""
+        attributes, x = pool.attributes, pool.operands[0]
+        if (
+            attributes["pooling_type"] != "avg"
+            or attributes["exclusive"]
+            or not attributes["ceil_mode"]
+        ):
+            return
+        pads = attributes["paddings"]
+        if attributes["padding_algorithm"] != "EXPLICIT" or len(pads) != 2:
+            return
+        attributes.update(exclusive=True, paddings=[0, 0])
+        if any(pads):
+            sizes = (size if size < 0 else size + 2 * pad for size, pad in zip(x.shape[2:], pads))
+            pool.operands[0] = self.program.like(x, (*x.shape[:2], *sizes))
+            self._pad(x, pool.operands[0], *pads)
+
+    def _pad(self, x: Variable, y: Variable, rows: int, columns: int) -> None:
+        """The op for four axes crashes the runtime."""
+        deep, padded = (self.program.like(v, (*v.shape[:2], 1, *v.shape[2:])) for v in (x, y))
+        self._move("unsqueeze2", x, deep, axes=[2])
+        attributes = {"paddings": [columns, columns, rows, rows, 0, 0]}
+        self.program.add(Op("pad3d", {"X": [deep]}, {"Out": [padded]}, attributes))
+        self._move("squeeze2", padded, y, axes=[2])
 
     def _move(self, op_type: str, x: Variable, y: Variable, **attributes: Any) -> Variable:
         outputs = {"Out": [y], "XShape": [self.program.like(x)]}
@@ -159,6 +208,8 @@ class Pairs:
         return y
 
     def _to_planes(self, x: Variable) -> Variable:
+        if x in self._planes:
+            return self._planes[x]
         *leading, width = x.shape
         if len(leading) == 1:
             return self._move(
@@ -171,13 +222,15 @@ class Pairs:
         shape = (x.shape[0], width, *x.shape[1:3])
         return self._move("transpose2", x, self.program.like(x, shape), axis=[0, 3, 1, 2])
 
-    def _from_planes(self, planes: Variable, y: Variable) -> None:
+    def _from_planes(self, planes: Variable, y: Variable) -> Variable:
+        self._planes[y] = planes
         rank, (batch, width, *sizes) = len(y.shape), planes.shape
         if rank > 2:
             rows = y if rank == 4 else self.program.like(y, (batch, *sizes, width))
             planes = self._move("transpose2", planes, rows, axis=[0, 2, 3, 1])
         if rank < 4:
             self._move("reshape2", planes, y, shape=[0] * (rank - 1) + [width])
+        return y
 
     def _without_pair(self, x: Variable) -> Variable:
         """Paddle takes ``dequantize_linear`` off any weight, and makes up for that in few ops."""

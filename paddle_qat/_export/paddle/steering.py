@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..emitters import AffineParams
-from .pairs import CONVOLUTIONS, PASS_RANGES, Pairs, is_unsigned, keeps_grid
+from .pairs import ACTIVATIONS, CONVOLUTIONS, PASS_RANGES, Pairs, keeps_grid
 from .program import Op, Program, Variable
 
 _MAY_ROUND = (
@@ -36,6 +36,14 @@ def _is_convolved(x: Variable) -> bool:
     return x.made_by(*CONVOLUTIONS) is not None
 
 
+def _keep_signed(op: Op) -> None:
+    """Behind a ReLU the runtime takes unsigned integers, whose sums saturate without VNNI."""
+    if op.type == "relu":
+        op.type, op.attributes = "leaky_relu", {"alpha": 0.0}
+    elif op.type == "relu6":
+        op.type, op.attributes = "clip", {"min": 0.0, "max": 6.0}
+
+
 class _Steering:
     def __init__(self, pairs: Pairs) -> None:
         self._pairs, self._program = pairs, pairs.program
@@ -57,7 +65,25 @@ class _Steering:
             is_exact = op in self._on_integers or (keeps_grid(op) and op.result.grid)
             if op.type in _MAY_ROUND and not is_exact:
                 op.attributes["skip_quant"] = 1
+        for op in self._ops:
+            if self._must_stay_apart(op):
+                self._fence_off(op, 0)
+        for op in self._ops:
+            _keep_signed(op)
         self._program.ops = [each for op in self._ops for each in (*self._before[op], op)]
+
+    def _fence_off(self, op: Op, index: int) -> None:
+        self._before[op].append(fence(self._program, op.operands[index]))
+        op.operands[index] = self._before[op][-1].result
+
+    def _must_stay_apart(self, op: Op) -> bool:
+        """A kernel that takes ops in loses a second activation, a scale, and a computed shape."""
+        if op.type in ACTIVATIONS:
+            return op.operands[0].made_by(*ACTIVATIONS) is not None
+        if op.type == "scale":
+            return op.operands[0].maker is not None and op.result.dtype.kind == "f"
+        is_computed = op.type == "reshape2" and len(op.reads) > 1
+        return is_computed and op.operands[0].made_by("transpose2", "elementwise_add") is not None
 
     def _confine_range(self, op: Op, grid: AffineParams) -> None:
         """Ranges are handed on in both directions, so that of an average would clip its terms."""
@@ -68,12 +94,10 @@ class _Steering:
             is_exact = maker.type == "concat" or (keeps_grid(maker) and maker.type != "split")
             is_shared = len(self._readers[x]) > 1 and op.type != "quantize_linear"
             if x.grid or is_shared or (passes and not is_exact):
-                self._before[op].append(fence(self._program, x))
-                op.operands[index] = self._before[op][-1].result
+                self._fence_off(op, index)
             elif passes:
                 self._confine_range(maker, grid)
-                if len(set(map(is_unsigned, maker.operands))) == 1:  # A mixed concat raises.
-                    self._on_integers.add(maker)
+                self._on_integers.add(maker)
 
     def _has_range(self, x: Variable) -> bool:
         return x.grid is not None or any(
@@ -83,10 +107,7 @@ class _Steering:
         )
 
     def _would_fuse_wrongly(self, add: Op) -> bool:
-        """A convolution that takes in a sum writes its result in the other operand's type.
-
-        Where their signs differ, that clips it. Where either has no range, it falls back to float.
-        """
+        """A convolution that takes in a sum falls back to float where either has no range."""
         operands, y = add.reads, add.result
         if any(x.data is not None or x.shape != y.shape for x in operands):
             return False
@@ -96,5 +117,4 @@ class _Steering:
         other = operands[operands[0] is fusable[0]]
         if [op.type for op in self._readers[y]] in (["relu"], ["relu6"]):
             y = self._readers[y][0].result
-        has_ranges = self._has_range(y) and self._has_range(other)
-        return not has_ranges or is_unsigned(y) != is_unsigned(other)
+        return not (self._has_range(y) and self._has_range(other))

@@ -14,5 +14,6 @@ from . import (  # noqa: F401
     reduction,
     resampling,
     shape,
+    spectral,
     suppression,
 )

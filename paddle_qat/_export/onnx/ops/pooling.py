@@ -91,7 +91,10 @@ def _average_with_padding(g: Graph, x: Tensor, window: dict[str, Any], pads: Pad
     )
     counted = [(before, min(before, after)) for before, after in pads]
     uncounted = [(0, max(after - before, 0)) for before, after in pads]
-    padded = g.emit("Pad", x, onnx_order([(0, 0), (0, 0), *counted]))
+    padded = x
+    if any(map(any, counted)):
+        # ONNX Runtime would merge the two, and its integer kernel then counts the overhang too.
+        padded = g.emit("Sum", g.emit("Pad", x, onnx_order([(0, 0), (0, 0), *counted])))
     return g.emit("AveragePool", padded, **window, **pad_attribute(uncounted))
 
 

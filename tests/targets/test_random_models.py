@@ -1,0 +1,105 @@
+"""Rounding is all that is added, and the file is the model. PADDLE_QAT_SEEDS=0:1000 tries more."""
+
+import copy
+import os
+
+import numpy as np
+import onnxruntime
+import paddle
+import pytest
+from helpers import relative_error
+from paddle.static import InputSpec
+from random_models import RandomModel, SharedTower, random_inputs
+
+import paddle_qat
+from paddle_qat._config.targets import TARGETS
+from paddle_qat._export.runners.isolated import run_apart
+from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
+
+SEEDS = range(*map(int, os.environ.get("PADDLE_QAT_SEEDS", "0:8").split(":")))
+CASES = [(target, 4 * seed + index) for seed in SEEDS for index, target in enumerate(TARGETS)]
+SPEC = [InputSpec([None, 3, None, None]), InputSpec([None, 5], "int64")]
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.parametrize(("target", "seed"), CASES),
+]
+
+
+def outputs_and_gradients(model, inputs, parameters):
+    outputs = paddle.utils.flatten(model(*inputs))
+    paddle.seed(0)
+    loss = sum((y * paddle.randn(y.shape)).mean() for y in outputs)
+    gradients = paddle.grad([loss], parameters, allow_unused=True)
+    return outputs, np.concatenate([g.numpy().ravel() for g in gradients if g is not None])
+
+
+def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
+    for name, value in (
+        ("weight_bits", range(17)),
+        ("activation_bits", range(17)),
+        ("gate_bits", 16),
+    ):
+        monkeypatch.setitem(vars(TARGETS[target]), name, value)
+    monkeypatch.setitem(vars(TARGETS[target]), "pair_sum_bits", None)
+    model, inputs = RandomModel(seed), random_inputs()
+    reference = copy.deepcopy(model)
+    parameters = model.parameters(), reference.parameters()
+    grid = IntGrid(16, symmetric=TARGETS[target].zero_points == "none")
+    fine = Quantizer(grid, MovingAverage(0.0), gradient="rounded")
+    example = [x[:1] for x in inputs]
+    paddle_qat.quantize(model, example, target=target, weight_bits=16, act_quantize_layer=fine)
+
+    def compare():
+        (actual, gradients), (expected, wanted) = (
+            outputs_and_gradients(each, inputs, own)
+            for each, own in zip((model, reference), parameters)
+        )
+        assert max(map(relative_error, actual, expected)) < 0.01
+        assert relative_error(gradients, wanted) < 0.15  # Ties in a maximum fall either way.
+
+    for is_edited in (False, True):
+        for each in (model, reference):
+            each.train()
+            if is_edited:
+                each.edit()
+        compare()
+        paddle_qat.calibrate(model, [inputs], method="minmax").eval()
+        reference.eval()
+        compare()
+        assert relative_error(*(each.features(*inputs, []) for each in (model, reference))) < 0.01
+    for pair in zip(model.blocks, reference.blocks):
+        if isinstance(pair[0], SharedTower):
+            x = 20 * paddle.randn([2, 8, 4, 4])
+            assert relative_error(*(each.embed(x) for each in pair)) < 0.01
+
+
+def run_file(target, path, inputs):
+    feeds = [x.numpy() for x in inputs]
+    named = dict(zip(("x", "ids"), feeds))
+    if target == "paddle":
+        files = [f"{path}.pdmodel", f"{path}.pdiparams"]
+        return run_apart("paddle_on_integers", files, feeds, str(path.parent))[0][0]
+    if target == "openvino":
+        return run_apart("openvino", str(path), named)[0][0]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    if target == "tensorrt":  # Only its arithmetic can be run here.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options).run(None, named)[0]
+
+
+def test_the_file_is_the_model_on_other_inputs(target, seed, tmp_path):
+    model = RandomModel(seed)
+    batches = [random_inputs() for _ in range(3)]
+    paddle_qat.quantize(model, [x[:1] for x in batches[0]], target=target)
+    if seed % 3 == 0:
+        model.edit()
+    paddle_qat.calibrate(model, batches, adapt_weights=seed % 5 == 0).eval()
+    path = tmp_path / ("model" if target == "paddle" else "model.onnx")
+    paddle_qat.export(model, path, SPEC)
+    inputs = random_inputs(5, 15, 10)
+    expected = model(*inputs)
+    with paddle_qat.disabled(model):
+        noise = relative_error(expected, model(*inputs))
+    assert relative_error(run_file(target, path, inputs), expected) < 0.002 + 1.5 * min(noise, 0.04)
