@@ -1,4 +1,4 @@
-"""``calibrate(adapt_weights=True)``: weights and biases that suit their grid and the data."""
+"""Which weights can be adapted to their grid and the data, and adapting each on its own."""
 
 from __future__ import annotations
 
@@ -48,6 +48,17 @@ def adaptable_layers(model: nn.Layer) -> list[WeightedWrapper]:
     return found
 
 
+def compensated_layers(model: nn.Layer) -> list[WeightedWrapper]:
+    """Those that can be adapted and keep their float weights, unless training has fitted them."""
+    return [
+        layer
+        for layer in named_layers(model).values()
+        if isinstance(layer, WeightedWrapper) and (site := layer.weight_site) is not None
+        if site.can_repair("compensation") and _obstacle(layer, Counter()) is None
+        if not any(parameter.numpy().any() for parameter in site.parameters())
+    ]
+
+
 def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
     if not isinstance(layer, WeightedWrapper) or layer.weight_site is None:
         return "it is recurrent"
@@ -56,7 +67,8 @@ def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
         return "it has a forward of its own"
     if layer.weight_site.info.shards is not None:
         return "its weight is split over ranks"
-    if weight is None or owners[id(weight)] > 1:
+    is_own = weight is not None and owners[id(weight)] <= 1
+    if not (is_own or layer.weight_site.can_repair("compensation")):
         return "its weight is computed or tied"
     if layer.weight_site.preprocess is not None:
         return "its weight is preprocessed"
@@ -71,6 +83,7 @@ def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
 def adapt(
     model: nn.Layer, layers: list[WeightedWrapper], calls: Callable[[], Iterable[Arguments]]
 ) -> None:
+    """Each layer on its own, from the inputs that float weights give it."""
     for share in _within_budget(layers):
         moments = {layer: Moments(layer) for layer in share}
         with borrowed(model), eager(), paddle.no_grad():

@@ -39,19 +39,25 @@ class BiasCorrection:
         self._in_float = {layer: mean for layer, mean in found.items() if mean is not None}
         self._is_single = {layer: means[layer].calls == 1 for layer in self._in_float}
 
-    def apply(self) -> None:
+    def apply_means(self) -> None:
+        """For the rounding of the weights alone."""
         for layer, mean in self._in_float.items():
             layer.input_mean_site.store(mean, mean)
+
+    def apply(self) -> bool:
+        """Whether there is anything to correct."""
+        self.apply_means()
         verdicts = gather_objects([*self._is_single.values()], replica_groups())
         # A layer that runs twice has one bias for both inputs.
         layers = [layer for layer, *each in zip(self._is_single, *verdicts) if all(each)]
         if not layers or self._call is None:
-            return
+            return bool(self._in_float)
         states = [layer for layer in self._model.sublayers() if isinstance(layer, InputMean)]
         with borrowed(self._model, keeping=states), eager(), paddle.no_grad():
             for layer in layers:
                 watch_input(layer, functools.partial(self._correct, layer))
             run_batch(self._model, 0, self._call)
+        return True
 
     def _correct(self, layer: WeightedWrapper, x: Tensor) -> None:
         mean = Mean(layer)

@@ -21,15 +21,24 @@ from .rounding import Levels, Rounder, nearest
 _WIDTHS = (1.0, 1.2, 1.45, 1.75)
 
 
-def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
-    assert layer.weight_site is not None
-    quantizer, original = layer.weight_site.quantizer, as_array(layer.weight)
+def adapt_layer(
+    layer: WeightedWrapper,
+    moments: Moments,
+    change: ndarray | None = None,
+    float_mean: ndarray | None = None,
+) -> None:
+    """Round the weight plus ``change``, and keep the mean output that ``float_mean`` gives."""
+    site = layer.weight_site
+    assert site is not None
+    quantizer, original = site.quantizer, as_array(layer.weight)
     if isinstance(quantizer.range, TunedMinMax):  # This rounding does better than any widening.
         quantizer.range.widening.zero_()
     factor = layer._weight_factor()
-    seen = (layer.weight if factor is None else layer.weight * factor).astype("float32")
-    offset = offset_of(layer)
-    seconds = [moments.second(index, offset is not None) for index in range(len(moments.blocks))]
+    seen = original if change is None else original + as_weight(layer, change)
+    seen = paddle.to_tensor(
+        seen if factor is None else seen * as_array(factor), place=layer.weight.place
+    )
+    seconds = [moments.second(index, keeps_mean(layer)) for index in range(len(moments.blocks))]
     seconds = before_channel_scales(layer, seconds, moments.blocks)
     is_learned = isinstance(quantizer.range, Learned)
     if is_learned:
@@ -57,9 +66,30 @@ def adapt_layer(layer: WeightedWrapper, moments: Moments) -> None:
             np.divide(part, divisor, out=original.copy(), where=divisor != 0)
             for part in (adapted, latent)
         )
+    mean = moments.mean()
+    float_mean = mean if float_mean is None else float_mean
+    corrects = "input_mean_site" in layer._sub_layers
+    if corrects:
+        layer.input_mean_site.store(mean, float_mean)
+    if site.can_repair("compensation"):
+        site.repair("compensation", latent - original)
+        return
     layer.weight.set_value(paddle.to_tensor(latent).astype(layer.weight.dtype))
-    lost = np.einsum("goi,gi->go", as_matrices(layer, original - adapted), moments.mean())
-    move_offset(layer, lost)
+    wanted, given = (
+        np.einsum("goi,gi->go", as_matrices(layer, weight), inputs)
+        for weight, inputs in (
+            (original, float_mean),
+            (latent, float_mean) if corrects else (adapted, mean),
+        )
+    )
+    _move_offset(layer, wanted - given)
+
+
+def keeps_mean(layer: WeightedWrapper) -> bool:
+    """Whether a shift of the layer's outputs can be taken back."""
+    if layer._sub_layers["weight_site"].can_repair("compensation"):
+        return "input_mean_site" in layer._sub_layers
+    return offset_of(layer) is not None
 
 
 def offset_of(layer: WeightedWrapper) -> Tensor | None:
@@ -67,7 +97,7 @@ def offset_of(layer: WeightedWrapper) -> Tensor | None:
     return layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
 
 
-def move_offset(layer: WeightedWrapper, lost: ndarray) -> None:
+def _move_offset(layer: WeightedWrapper, lost: ndarray) -> None:
     if (offset := offset_of(layer)) is not None:
         shift = paddle.to_tensor(lost.ravel(), offset.dtype, offset.place)
         offset.set_value(offset + shift if layer._fold is None else offset - shift)

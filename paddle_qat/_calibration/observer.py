@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -11,7 +12,7 @@ from paddle import Tensor
 
 from .._kernels import plain
 from .._paddle.ranks import gather_objects
-from ..quantizers import GetBounds, IntGrid, Learned, Quantizer
+from ..quantizers import GetBounds, IntGrid, Learned, MovingAverage, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
 from ..quantizers._shards import AcrossShards
@@ -66,8 +67,13 @@ class Observer:
         self._summaries = [summary for rank in summaries for summary in rank]
         self._tally, self._importance = _merged(tallies), _merged(importances)
 
-    def set_range(self, percentile: float) -> None:
+    @property
+    def has_choices(self) -> bool:
+        return isinstance(self._tally, Tiers)
+
+    def set_range(self, percentile: float, method: str | None = None) -> None:
         source, grid, tally = self.quantizer.range, self.quantizer.grid, self._tally
+        method = method or self._method
         seeks_least_error = self._method in ("mse", "output")
         if isinstance(source, GetBounds):
             for summary in self._summaries:
@@ -75,14 +81,17 @@ class Observer:
             source.update_bounds()
         elif self._weight is not None:
             source.set_ends(self._weight, *self._weight_ends(self._weight, seeks_least_error), 1)
-        elif isinstance(tally, Quantiles):
-            source.set_ends(None, *tally.percentile(percentile), tally.batches)
         elif tally is not None:
-            histogram = tally.combined(without_odd=seeks_least_error)
-            is_searched = seeks_least_error and isinstance(grid, IntGrid)
-            ends = histogram.low, histogram.high
-            ends = histogram.least_error(grid, self._importance) if is_searched else ends
+            tiers = tally.tiers if isinstance(tally, Quantiles) else tally
+            histogram = tiers.combined(without_odd=seeks_least_error)
+            ends = extremes = histogram.low, histogram.high
+            if isinstance(tally, Quantiles):
+                ends = tally.percentile(percentile)
+            elif method != "minmax" and isinstance(grid, IntGrid):
+                ends = histogram.least_error(grid, self._importance if method == "output" else None)
             source.set_ends(None, *ends, tally.batches)
+            if isinstance(source, MovingAverage) and source.keeps_profile:
+                source.set_profile(ends, extremes, histogram.typical_magnitude())
 
     def _weight_ends(self, weight: Tensor, seeks_least_error: bool) -> tuple[ndarray, ndarray]:
         source = self.quantizer.range
@@ -101,3 +110,16 @@ def _merged(parts: Iterable[Any]) -> Any:
     for other in others:
         whole.merge(other)
     return whole
+
+
+@contextmanager
+def collecting(collectors: dict[Any, Any]) -> Iterator[None]:
+    """Each quantizer hands its tensors to its collector, and rounds nothing."""
+    quantizers = [each for each in collectors if isinstance(each, Quantizer)]
+    for quantizer in quantizers:
+        quantizer.collector = collectors[quantizer]
+    try:
+        yield
+    finally:
+        for quantizer in quantizers:
+            del quantizer.collector

@@ -31,6 +31,7 @@ from .batches import Arguments, bytes_of, run_batch
 PIECE_COST = 8_000_000
 """A call's cost is the number of values that its layers make. Backward keeps 40 bytes of each."""
 _SHORTEST_TILE, _TILE_STEP = 64, 32
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 2e7
 _MOST_PIECES, _MOST_BYTES = 256, 128 << 20
 
 Window = tuple[slice, ...]
@@ -238,3 +239,20 @@ def _runs(model: nn.Layer, call: Arguments) -> bool:
     except Exception:  # It has a fixed size, or that axis is not what it seemed.
         return False
     return True
+
+
+def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+    """Pieces to fit to, and a tenth to judge the fit on. A lone example serves for both."""
+    wanted = min(sum(piece.cost for piece in pieces) / _HELD_OUT_SHARE, _MOST_HELD_OUT)
+    fitting, held = list(pieces), []
+    while fitting and wanted > 0:
+        call, cost = last = fitting.pop()
+        shape, cutter = main_shape(call), Cutter(model)
+        count = math.ceil(sum(shape[:1]) * wanted / cost) if cost else 0
+        if 0 < count < sum(shape[:1]) and not cutter.is_masked and cutter.takes(call, [count]):
+            share = cost * count / shape[0]
+            fitting.append(Piece(cut(call, (slice(count, None),)), cost - share))
+            last = Piece(cut(call, (slice(count),)), share)
+        held.append(last)
+        wanted -= last.cost * 1.5
+    return fitting or held, held or fitting

@@ -10,6 +10,7 @@ import functools
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -20,32 +21,38 @@ from tqdm.auto import tqdm
 from .._paddle.ranks import gather_objects, replica_groups, total
 from .._paddle.snapshot import borrowed, eager, evaluating
 from .._paddle.structure import as_array
-from .._runtime.modes import disabled
+from .._runtime.modes import unrounded
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adapt, watch_input
-from .batches import Arguments, Spool, bytes_of, calls_from, run_batch
-from .layer_rounding import adapt_layer, move_offset, offset_of
-from .moments import Moments, as_matrices, as_weight
+from .batches import Arguments, Spool, bytes_of, run_batch
+from .layer_rounding import adapt_layer, keeps_mean
+from .moments import Moments, as_matrices
 from .pieces import Piece, cost_per_byte, joined, main_shape
 
-_MOST_EXAMPLES, _MOST_COST = 256, 5e8
+_MOST_EXAMPLES, MOST_COST = 256, 5e8
 """Of the joined batch."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
 _ASIDE = 10
 
 
-def refit(model: nn.Layer, layers: list[WeightedWrapper], batches: Spool) -> None:
-    """Layers that one joined pass cannot serve are adapted on their own."""
+def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
+    """As many as a fit has use for, in random order."""
     pieces, rate = [], cost_per_byte(model, batches[0])
     examples = cost = 0.0
     for index in np.random.default_rng(0).permutation(len(batches)):
         pieces.append(Piece(call := batches[index], rate * bytes_of(call)))
         examples, cost = examples + sum(main_shape(call)[:1]), cost + pieces[-1].cost
-        if examples >= _MOST_EXAMPLES or cost > _MOST_COST:
+        if examples >= _MOST_EXAMPLES or cost > MOST_COST:
             break
-    whole = joined(model, pieces, _MOST_COST)
+    return pieces
+
+
+def refit(model: nn.Layer, layers: list[WeightedWrapper], pieces: list[Piece]) -> None:
+    """Layers that one joined pass cannot serve are adapted on their own."""
+    layers = [layer for layer in layers if layer._sub_layers["weight_site"].is_on]
+    whole = joined(model, pieces, MOST_COST)
     # With too few examples, the fit would be to their own rounding errors.
     if whole is not None and 4 * bytes_of(whole) < sum(bytes_of(piece.call) for piece in pieces):
         whole = None
@@ -54,33 +61,42 @@ def refit(model: nn.Layer, layers: list[WeightedWrapper], batches: Spool) -> Non
         verdicts = gather_objects([layer in wanted for layer in layers], replica_groups())
         in_turn = [layer for layer, *can in zip(layers, *verdicts) if all(can)]
         rest = [layer for layer in layers if layer not in in_turn]
-        adapt(model, rest, functools.partial(calls_from, model, batches))
+        adapt(model, rest, lambda: [piece.call for piece in pieces])
         if whole is not None and in_turn:
             _fit_in_turn(model, {layer: wanted[layer] for layer in in_turn}, whole)
 
 
+class _Wanted(NamedTuple):
+    outputs: Spool
+    """What the float weight gives at the positions that are sampled."""
+    input_sums: ndarray
+
+
 def _float_outputs(
     model: nn.Layer, layers: list[WeightedWrapper], whole: Arguments, spool: Spool
-) -> dict[WeightedWrapper, Spool]:
-    """For each layer that runs once, what its weight gives at the positions that are sampled."""
-    spans: dict[WeightedWrapper, range] = {}
+) -> dict[WeightedWrapper, _Wanted]:
+    """For each layer that runs once."""
+    found: dict[WeightedWrapper, _Wanted] = {}
     calls: Counter[WeightedWrapper] = Counter()
 
     def record(layer: WeightedWrapper, x: Tensor) -> None:
         start, weight = len(spool), as_matrices(layer, as_array(layer.weight))
-        for _, rows in _parts(layer, x):
+        sums = np.zeros(Moments.sizes(layer))
+        for is_aside, rows in _parts(layer, x):
             spool.append(rows @ weight.swapaxes(1, 2))
-        spans[layer], calls[layer] = range(start, len(spool)), calls[layer] + 1
+            sums += 0 if is_aside else rows.sum(axis=1, dtype=np.float64)
+        found[layer] = _Wanted(spool.part(range(start, len(spool))), sums)
+        calls[layer] += 1
 
-    with borrowed(model), disabled(model), eager(), paddle.no_grad():
+    with borrowed(model), unrounded(model), eager(), paddle.no_grad():
         for layer in layers:
             if not isinstance(layer, QuantizedEmbedding):
                 watch_input(layer, functools.partial(record, layer))
         run_batch(model, 0, whole)
-    return {layer: spool.part(span) for layer, span in spans.items() if calls[layer] == 1}
+    return {layer: wanted for layer, wanted in found.items() if calls[layer] == 1}
 
 
-def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, Spool], whole: Arguments) -> None:
+def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, _Wanted], whole: Arguments) -> None:
     def fit(layer: WeightedWrapper, x: Tensor) -> None:
         _fit(layer, x, wanted[layer])
         progress.update()
@@ -104,39 +120,44 @@ def _parts(layer: WeightedWrapper, x: Tensor) -> Iterator[tuple[bool, ndarray]]:
             yield from ((bool(is_aside), rows) for rows in Moments(layer).rows_of(part))
 
 
-def _fit(layer: WeightedWrapper, x: Tensor, wanted: Spool) -> None:
+def _fit(layer: WeightedWrapper, x: Tensor, wanted: _Wanted) -> None:
     moments, weight = Moments(layer), as_matrices(layer, as_array(layer.weight))
-    products, lack, aside = np.zeros(weight.shape), np.zeros(weight.shape[:2]), []
+    products, aside, float_sums = np.zeros(weight.shape), [], wanted.input_sums
+    is_aligned, seen = True, 0
     for index, (is_aside, rows) in enumerate(_parts(layer, x)):
         outputs = rows @ weight.swapaxes(1, 2)
-        is_aligned = index < len(wanted) and (y := wanted[index]).shape == outputs.shape
+        is_aligned &= (
+            index < len(wanted.outputs) and (y := wanted.outputs[index]).shape == outputs.shape
+        )
         residuals = y - outputs if is_aligned else np.zeros_like(outputs)
         if is_aside:
             aside.append((rows, residuals))
             continue
         moments.add_rows(rows)
-        products += residuals.swapaxes(1, 2) @ rows
-        lack += residuals.sum(axis=1, dtype=np.float64)
+        products, seen = products + residuals.swapaxes(1, 2) @ rows, seen + rows.shape[1]
+    is_aligned &= seen == moments.count  # Rows with NaN are left out of the moments.
     if groups := replica_groups():
         moments.merge(groups)
-        products, lack = (total(paddle.to_tensor(a), groups).numpy() for a in (products, lack))
+        is_aligned = all(gather_objects(is_aligned, groups))
+        products, float_sums = (
+            total(paddle.to_tensor(a), groups).numpy() for a in (products, float_sums)
+        )
     if not moments.count:
         return
-    if len(moments.blocks) == 1 and np.isfinite(products).all():
-        has_offset = offset_of(layer) is not None
-        mean, lack = moments.mean() * has_offset, lack / moments.count * has_offset
+    if not (is_aligned and np.isfinite(products).all() and np.isfinite(float_sums).all()):
+        adapt_layer(layer, moments)
+        return
+    change, float_mean = None, float_sums / moments.count
+    if len(moments.blocks) == 1:
+        is_centred = keeps_mean(layer)
+        mean = moments.mean() * is_centred
+        lack = np.einsum("goi,gi->go", weight, float_mean - moments.mean()) * is_centred
         products = products / moments.count - lack[:, :, None] * mean[:, None]
-        change = _ridge(moments.second(0, has_offset), products, moments.count) * (weight != 0)
+        change = _ridge(moments.second(0, is_centred), products, moments.count) * (weight != 0)
         change *= _share_that_holds(
             change, ((a - mean[:, None], b - lack[:, None]) for a, b in aside)
         )
-        layer.weight.set_value(
-            paddle.to_tensor(as_weight(layer, weight + change)).astype(layer.weight.dtype)
-        )
-        move_offset(layer, lack - np.einsum("goi,gi->go", change, mean))
-    adapt_layer(layer, moments)
-    if (mean := layer._sub_layers.get("input_mean_site")) is not None:
-        mean.drift.zero_()  # The fit has made up for it.
+    adapt_layer(layer, moments, change, float_mean)
 
 
 def _share_that_holds(change: ndarray, aside: Iterable[tuple[ndarray, ndarray]]) -> float:

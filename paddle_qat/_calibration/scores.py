@@ -47,6 +47,13 @@ class Scores:
             _end_of_kernel(name, layers[name]) for name in last if name in reached or self._choices
         ]
         """Those whose results count."""
+        self.flattened = {
+            path
+            for path, y in outputs.items()
+            if self.layers and y.grad_fn is not None
+            if not any(True for _ in graph.layers_behind([y.grad_fn], set(), FLATTENING_GRAD_NODES))
+        }
+        """The outputs that those stand for."""
 
     def run(self, model: nn.Layer, index: int, call: Arguments) -> dict[Path, Tensor]:
         """``model`` is the one that they were found on, or a copy of it."""

@@ -20,7 +20,9 @@ from ..quantizers._histogram import Histogram, by_channel
 
 _OCTAVES_PER_TIER = 4
 _ODD_TIERS = 2
-"""A batch is odd if its peak is over so many tiers above the median: from 256 to 4,096 times."""
+_ODD_SHARE = 0.02
+"""A few batches are odd if their peaks are so many tiers above the rest: 256 to 4,096 times. More
+of them are the signal, as speech is among silence."""
 _KEPT_BITS = 18
 _BODY_SIZE, _TAIL_SHARE = 1 << 14, 512
 
@@ -73,7 +75,7 @@ class Tiers:
     def add(self, rows: ndarray, counts: ndarray) -> None:
         magnitudes = np.abs(rows)
         peak = magnitudes.max(where=magnitudes < LARGEST, initial=0)
-        # A batch of zeros has no size, and no say in the median.
+        # A batch of zeros has no size, and no say in what is usual.
         tier = int(np.frexp(peak)[1]) // _OCTAVES_PER_TIER if peak else -1000
         self._batches[tier] += bool(peak)
         self.batches += 1
@@ -90,7 +92,8 @@ class Tiers:
 
     def _last_usual_tier(self) -> int:
         tiers = sorted(self._batches.elements()) or [0]
-        return tiers[len(tiers) // 2] + _ODD_TIERS
+        most_odd = min(max(int(len(tiers) * _ODD_SHARE), 1), (len(tiers) - 1) // 2)
+        return tiers[-1 - most_odd] + _ODD_TIERS
 
     def count_odd(self) -> int:
         return sum(count for tier, count in self._batches.items() if tier > self._last_usual_tier())
@@ -111,9 +114,11 @@ class Quantiles:
         self._keys: ndarray = np.zeros(0, np.int64)
         self._counts: ndarray = np.zeros(0)
         self._channels = self.batches = 0
+        self.tiers = Tiers()
 
     def add(self, rows: ndarray, counts: ndarray) -> None:
         self._channels, self.batches = len(rows), self.batches + 1
+        self.tiers.add(rows, counts)
         leading = np.ascontiguousarray(rows, np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
         keys = leading + (np.arange(len(rows), dtype=np.int64)[:, None] << _KEPT_BITS)
         is_counted = (np.abs(rows) < LARGEST) & (rows != 0)
@@ -125,6 +130,7 @@ class Quantiles:
 
     def merge(self, other: Quantiles) -> None:
         self.batches = max(self.batches, other.batches)
+        self.tiers.merge(other.tiers)
         self._add(other._keys, other._counts)
 
     def percentile(self, percent: float) -> tuple[ndarray, ndarray]:

@@ -31,7 +31,7 @@ class Widening:
     @staticmethod
     def suits(layer: WeightedWrapper) -> bool:
         site = layer.weight_site
-        if site is None or site.preprocess is not None:
+        if site is None or site.preprocess is not None or not layer._is_stock():
             return False
         is_tuned = isinstance(getattr(site.quantizer, "range", None), TunedMinMax)
         return is_tuned and Moments.sizes(layer)[1] <= _MOST_INPUTS

@@ -58,7 +58,9 @@ def _default_activation(site: SiteInfo, momentum: float = 0.9) -> Quantizer:
     if site.bits < 8:
         return Binary() if site.bits == 1 else Quantizer(grid, Learned())
     # Nudging the zero point can push a batch's own extreme half a step out of the range.
-    quantizer = Quantizer(grid, MovingAverage(momentum), gradient="rounded")
+    source = MovingAverage(momentum)
+    source.keeps_profile = True
+    quantizer = Quantizer(grid, source, gradient="rounded")
     quantizer.may_lag = True
     return quantizer
 

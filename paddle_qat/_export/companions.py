@@ -42,8 +42,8 @@ def own_spec(model: nn.Layer) -> Any:
     check_not_translated("", model)
     if not isinstance(model, InferenceModel):
         raise TypeError(
-            "input_spec must list the inputs, such as [paddle.static.InputSpec([None, 3, 224, 224])]"
-            ". Only a model from load_inference_model knows its own."
+            "input_spec must list the inputs, such as [paddle.static.InputSpec([None, 3, 224, "
+            "224])]. Only a model from load_inference_model knows its own."
         )
     return model.input_spec
 

@@ -20,8 +20,10 @@ from .._config.rules import Rule
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import borrowed, eager, evaluating
 from .._paddle.structure import map_leaves, tensors_in
+from .._planning.scope import named_layers
 from .._report.sensitivity import Metric, value_of
 from .._runtime.modes import disabled, require_quantized
+from .._runtime.originals import keep_originals, with_originals
 from .budget import Promotion, origin_of, requantize
 from .recovery import Recovery, spread, state_of
 
@@ -77,8 +79,7 @@ def finetune(
     """Train a quantized model in place towards its own float self, without labels.
 
     It calibrates if need be, solves for each layer's weights in turn, and then takes gradient
-    steps. A tenth of the batches is held out, and the state that is best on them is kept. Call it
-    before anything that overwrites the float weights, such as ``calibrate(adapt_weights=True)``.
+    steps. A tenth of the batches is held out, and the state that is best on them is kept.
     An error leaves the model as it was, and Ctrl-C at its best state so far.
 
     Args:
@@ -161,6 +162,10 @@ def _split(spool: Spool) -> tuple[Spool, Spool]:
     return spool.part([1]), spool.part([2])
 
 
+def _values(layer: nn.Layer) -> dict[str, paddle.Tensor]:
+    return {key: p.detach() for key, p in layer._parameters.items() if p is not None}
+
+
 def _rules_of(model: nn.Layer) -> list[Rule]:
     request = getattr(vars(model).get("_origin"), "request", None)
     return [] if request is None else list(request.rules)
@@ -176,7 +181,7 @@ class _Run:
             count = max(gather_objects(len(training), replica_groups()))
             steps = min(max(_STEPS_PER_BATCH * count, _FEWEST_STEPS), _MOST_STEPS)
         given_rules = len(_rules_of(self._model))
-        with disabled(self._model):
+        with disabled(self._model), with_originals(self._model):
             self._in_float = self._score("in float")
         recovery = Recovery(self._model, training, held_out)
         before = self._score("before finetune")
@@ -186,6 +191,9 @@ class _Run:
             recovery.restore_best()
             self.has_improved = recovery.error < 1
             raise
+        finally:
+            own, floats = named_layers(self._model), named_layers(recovery.teacher.model)
+            keep_originals({own[name]: _values(floats[name]) for name in own if name in floats})
         rules = _rules_of(self._model)
         found = recovery.error, rules, rules[given_rules:]
         if self._metric is None:

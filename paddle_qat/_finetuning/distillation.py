@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import paddle
@@ -12,6 +11,7 @@ from paddle.nn import functional
 from .._checks import check_choice, check_model, check_number
 from .._paddle.structure import is_float_tensor
 from .._runtime.modes import disabled
+from .._runtime.originals import float_copy
 
 _TINY = 1e-12
 
@@ -23,8 +23,8 @@ def are_probabilities(y: Tensor, axis: int = -1) -> bool:
 class Distillation:
     """The distance of a model's output from what it gave in float when this object was made.
 
-    It keeps a copy of the model as the teacher, so make it before training changes the weights,
-    and before ``calibrate(adapt_weights=True)``. It may be made before or after ``quantize``.
+    It keeps a copy of the model as the teacher, so make it before your training changes the
+    weights. It may be made before or after ``quantize``, ``calibrate`` and ``finetune``.
 
     Args:
         loss: ``"kl"`` for logits or a softmax: the KL divergence along ``axis`` at
@@ -45,7 +45,7 @@ class Distillation:
         self._loss = check_choice("loss", loss, ("kl", "mse"))
         self._temperature = check_number("temperature", temperature, "above 0", 1e-6)
         self._axis = axis
-        self._teacher = copy.deepcopy(model)
+        self._teacher = float_copy(model)
         for layer in self._teacher.sublayers(include_self=True):
             layer.training = False  # ``eval()`` would also flip a process-wide flag.
 

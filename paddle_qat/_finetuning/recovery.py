@@ -15,9 +15,8 @@ from tqdm.auto import tqdm
 
 from .._calibration.adapting import adapt, adaptable_layers
 from .._calibration.batches import Arguments, Spool, calls_from
-from .._calibration.calibrate import calibrate
-from .._calibration.equalising import equalisable, equalise
-from .._calibration.refitting import refit
+from .._calibration.calibrate import calibrate_for_fitting
+from .._calibration.refitting import pieces_of, refit
 from .._calibration.scores import Scores
 from .._paddle.snapshot import Snapshot
 from .._paddle.structure import tensors_in
@@ -96,17 +95,17 @@ class Recovery:
             self.error, self._best = float(np.mean(ratios)), state_of(self.model)
 
     def _prepare(self) -> None:
-        """The float weights, evened out, with ranges for them."""
-        model = self.model
-        equalise(model, equalisable(self._from_float()), lambda: calls_from(model, self._few))
-        self.teacher = Teacher(model, self._scores)  # The same function, with other features.
-        calibrate(model, self.training, method="output")
+        """The float weights, with ranges and gains for them."""
+        self._from_float()
+        calibrate_for_fitting(self.model, self.training)
         self._is_prepared = True
 
     def _from_float(self) -> list[WeightedWrapper]:
         """Put the float weights back, and return the layers that can be solved for."""
         for parameter, original in own_parameters(self.model, self.teacher.model):
             parameter.set_value(original)
+        for site in (site for site in sites_of(self.model) if site.repairs.is_compensated):
+            site.repair("compensation", 0)
         with warnings.catch_warnings():  # Gradient steps serve the layers that it names.
             warnings.simplefilter("ignore")
             return adaptable_layers(self.model)
@@ -116,7 +115,7 @@ class Recovery:
         if not self._is_prepared:
             self._prepare()
         self._is_prepared, layers, error = False, self._from_float(), self.error
-        refit(self.model, layers, self.training)
+        refit(self.model, layers, pieces_of(self.model, self.training))
         self.keep_if_better()
         self._solved = layers if self.error < error else []
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.structure import is_float_tensor
 from .._planning.scope import named_layers
 from .._runtime.modes import disabled
+from .._runtime.originals import float_copy
 from ..wrappers._catalog import is_in_dataflow
 from .distillation import are_probabilities
 
@@ -32,7 +32,7 @@ Distances = dict[str, Any]
 
 class Teacher:
     def __init__(self, model: nn.Layer, scores: Scores) -> None:
-        self.model, self._scores = copy.deepcopy(model), scores
+        self.model, self._scores = float_copy(model), scores
         layers = named_layers(model)
         weighted = {name: layer for name, layer in layers.items() if is_in_dataflow(layer)}
         folds = {name: getattr(layer, "_fold", None) for name, layer in weighted.items()}

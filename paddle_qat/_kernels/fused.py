@@ -17,7 +17,7 @@ from .._paddle import autograd
 from . import loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
-from .spec import STRAIGHT_THROUGH, Clip, Lattice, Learning, Rounding, learned_clip
+from .spec import LARGEST, STRAIGHT_THROUGH, Clip, Lattice, Learning, Rounding, learned_clip
 
 NAME = "fused (numba)"
 
@@ -114,6 +114,13 @@ class Job:
         layout = self._layout
         sums = threads.run(loops.magnitude_sums, layout, self._data.data_ptr(), merge=np.add)
         return ranges.means(sums, layout[0] * layout[2])
+
+    def typical_magnitude(self, low: float = -math.inf, high: float = math.inf) -> ndarray:
+        if self.clip is not None:
+            low, high = max(low, self.clip.bottom), min(high, self.clip.top or math.inf)
+        arguments = self._data.data_ptr(), low, high
+        first, second = threads.run(loops.magnitude_moments, self._layout, *arguments, merge=np.add)
+        return np.array([second / first if 0 < second < first * LARGEST else 0], float32)
 
     def quantize(self, lattice: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
         x, clip, margin = self.x, self.clip, rounding.margin
@@ -228,6 +235,10 @@ def extremes(x: Tensor, axis: int | None) -> ndarray:
 
 def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
     return Job(x, axis).mean_magnitude()
+
+
+def typical_magnitude(x: Tensor) -> ndarray:
+    return Job(x, None).typical_magnitude()
 
 
 def quantize(

@@ -115,6 +115,23 @@ def magnitude_sums(x: int, layout: Layout, share: Share) -> ndarray:
     return sums
 
 
+@compiled(reorder_sums=True)
+def magnitude_moments(x: int, low: float, high: float, layout: Layout, share: Share) -> ndarray:
+    """Of all values clipped to those ends: the sums of the magnitudes and of the squares."""
+    sums, bottom, top = np.zeros(2, np.float64), float32(low), float32(high)
+    for index in _runs(layout, share):
+        start, length, _ = _run(layout, index)
+        values, first, second = words(x, start, length, float32), ZERO, ZERO
+        for k in range(length):
+            value = values[k] if abs(values[k]) < float32(LARGEST) else ZERO
+            value = min(max(value, bottom), top)
+            first += abs(value)
+            second += value * value
+        sums[0] += first
+        sums[1] += second
+    return sums
+
+
 @inlined
 def _clip_to(
     x: float32, bottom: float, top: float | None, edge: float, zeroes_nan: bool | None

@@ -225,6 +225,13 @@ def largest(x: Tensor, axis: int | None) -> Tensor:
     return reduce(finite_part(x).abs_(), axis, "max")
 
 
+def typical_magnitude(x: Tensor) -> Tensor:
+    """The sum of the squares over that of the magnitudes."""
+    magnitudes = finite_part(detached(x)).abs()
+    ratio = (magnitudes.square().sum() / magnitudes.sum()).reshape([1])
+    return where(ratio < LARGEST, ratio, 0.0)
+
+
 def quantize_to_largest(x: Tensor, bound: Tensor, axis: int | None, last: float) -> Tensor:
     """``quantize`` to ``-last..last`` over ``bound``, in eager mode and fewer ops.
 

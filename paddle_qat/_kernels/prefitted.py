@@ -44,6 +44,13 @@ def raw_extremes(x: Tensor) -> tuple[Tensor, Tensor]:
     return finite.min(), finite.max()
 
 
+def extremes_and_moments(x: Tensor) -> tuple[Tensor, ...]:
+    """With the sums of the magnitudes and of the squares."""
+    finite = finite_part(x.detach())
+    low, high, magnitudes = finite.min(), finite.max(), finite.abs_()
+    return low, high, magnitudes.sum(), magnitudes.square().sum()
+
+
 def largest_magnitude(x: Tensor) -> Tensor:
     finite = finite_part(x.detach())
     if places.is_on_cpu(x):  # Its norms are slow.

@@ -51,6 +51,11 @@ class InputMean(ExactState):
         self.share.set_value(np.ones(1, np.float32))
         self.host_copies.clear()
 
+    def clear(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.set_value(np.zeros(buffer.shape, np.float32))
+        self.host_copies.clear()
+
     def correction(self, weight: Tensor, rounded: Tensor) -> Tensor:
         """The mean of each output in float, less that with the rounded weight and input."""
         sums, drift, share = (live(self._buffers[name]) for name in ("sums", "drift", "share"))

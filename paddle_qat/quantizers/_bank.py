@@ -15,10 +15,11 @@ from paddle import Tensor
 
 from .._kernels import Array, Backend, plain, prefitted
 from .._kernels.prefitted import Fitted
-from .._kernels.spec import SMALLEST_SCALE
+from .._kernels.spec import LARGEST, SMALLEST_SCALE
 from .._paddle.recompute import as_in_first_run, is_recomputing
 from ._grids import IntGrid
 from ._learned import Learned
+from ._profile import follow
 from ._ranges import MovingAverage
 
 
@@ -41,8 +42,8 @@ def quantize_from_bank(quantizer: Any, x: Tensor) -> Tensor | None:
     return None if entry is None else entry[0].quantize(entry[1], x)
 
 
-def states_of(ops: Backend, ranges: Sequence[Any]) -> Array:
-    states = [source._buffers["state"] for source in ranges]
+def states_of(ops: Backend, ranges: Sequence[Any], name: str = "state") -> Array:
+    states = [source._buffers[name] for source in ranges]
     with paddle.no_grad():
         return ops.read(paddle._C_ops.concat(states, 1))
 
@@ -73,6 +74,7 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
         _PaddleBank if updates and is_paddles else _AverageBank,
         source.momentum,
         source.start,
+        source.has_profile(),
         *common,
     )
 
@@ -145,7 +147,10 @@ class _AverageBank(Bank):
         return True
 
     def _observe(self, x: Tensor) -> tuple[Tensor, ...]:
-        return prefitted.raw_extremes(x)
+        if not self._ranges[0].has_profile():
+            return prefitted.raw_extremes(x)
+        x = self._first.window.clip(x) if self._first.window else x
+        return prefitted.extremes_and_moments(x)
 
     def quantize(self, index: int, x: Tensor) -> Tensor:
         return prefitted.quantize(x, self._fitted[index], self._margin)
@@ -158,15 +163,24 @@ class _AverageBank(Bank):
     def _update(self, seen: dict[int, tuple[Tensor, ...]]) -> None:
         ranges, ends = [self._ranges[index] for index in seen], self._ends([*seen.values()])
         low, high = self._grid.cover(plain, *ends)
+        state = states_of(plain, ranges)
+        if ranges[0].has_profile():
+            first, second = (paddle.stack([each[at] for each in seen.values()]) for at in (2, 3))
+            typical = plain.where(second < first * LARGEST, second / first, 0.0)
+            profile, stored = (
+                states_of(plain, ranges, "profile"),
+                ranges[0]._stored_ends(plain, state),
+            )
+            low, high = follow(plain, profile, stored, low, high, typical)
         summary = [low, high, plain.full_like(low, 1)]
-        state = ranges[0].updated(plain, states_of(plain, ranges), summary)
+        state = ranges[0].updated(plain, state, summary)
         plain.write_columns([source._buffers["state"] for source in ranges], state)
         if any("pending" in source._buffers for source in ranges):
             for source, *own in zip(ranges, *(row.split(len(ranges)) for row in summary)):
                 source._add_pending(plain, own)
 
     def _ends(self, seen: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-        lows, highs = (paddle.stack(list(ends)) for ends in zip(*seen))
+        lows, highs = (paddle.stack([each[at] for each in seen]) for at in (0, 1))
         return lows.clip(max=0.0), highs.clip(min=0.0)
 
 

@@ -53,8 +53,12 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
     ends = job.extremes() if quantizer.is_updating() else None
-    if window is not None and ends is not None and not source.is_known():
+    follows = ends is not None and source.has_profile()
+    if window is not None and ends is not None and (follows or not source.is_known()):
         ends = ends.clip(window.low, window.high)
+    if follows:
+        typical = job.typical_magnitude(*(() if window is None else (window.low, window.high)))
+        ends = np.array(source.followed(ops, *source.grid.cover(ops, *ends), typical))
     if seen is not None and ends is not None:
         seen.append(ends)
     settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers

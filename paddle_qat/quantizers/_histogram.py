@@ -86,6 +86,10 @@ class Histogram:
     def _means(self) -> ndarray:
         return (self._sums / np.where(self._counts > 0, self._counts, 1)).astype(np.float32)
 
+    def typical_magnitude(self) -> float:
+        """The sum of the squares over that of the magnitudes."""
+        return float((self._sums * self._means()).sum() / max(np.abs(self._sums).sum(), 1e-300))
+
     def least_error(
         self, grid: IntGrid, importance: Callable[[ndarray], ndarray] | None = None
     ) -> tuple[ndarray, ndarray]:

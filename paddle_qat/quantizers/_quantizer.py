@@ -259,8 +259,8 @@ class Quantizer(Plugin):
         # A padded token has a range of its own, so there is nothing for it to move.
         sample = values if self.padding is None or self.layout else self.unpadded(x)
         source, grid = self.range, self.grid
-        if self.window and not is_tracing() and (self.collector or not source.is_known()):
-            sample = self.window.clip(sample)  # A range is about to be searched for.
+        if self.window and self._sees_only_its_window():
+            sample = self.window.clip(sample)
         if self.collector is not None:
             return self.collector(x, sample)
         ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
@@ -278,6 +278,13 @@ class Quantizer(Plugin):
         else:
             y = self._quantize_to_bound(grid, values, sample)
         return self.restore(y, x)
+
+    def _sees_only_its_window(self) -> bool:
+        """A range is about to be searched for, or follows one that was."""
+        source = self.range
+        if isinstance(source, MovingAverage) and self.is_updating() and source.has_profile():
+            return True
+        return not is_tracing() and bool(self.collector or not source.is_known())
 
     def _as_in_first_run(self, fitted: Any) -> Any:
         """By the time that a block is recomputed, later calls may have moved the range."""
@@ -321,6 +328,8 @@ class Quantizer(Plugin):
         if self.per_channel:
             self._check_channels(x)
         sample = self.arrange(self.unpadded(x.astype("float32")))
+        if self.window and self._sees_only_its_window():
+            sample = self.window.clip(sample)
         self.range.observe(self.range.backend(x), sample, quantizing=False)
 
     def lattice(self, ops: Backend, x: Tensor | None = None) -> Lattice:

@@ -15,10 +15,12 @@ from .._checks import check_number
 from .._kernels import Array, Backend, Learning, backend_for, host, plain
 from .._kernels.average import average_in
 from .._kernels.spec import LARGEST_JUMP, SMALLEST_SHARE
+from .._paddle import places
 from .._paddle.compiling import is_tracing
 from .._paddle.state import ExactState
 from .._plugin import is_set
 from ._grids import Grid
+from ._profile import follow, profile_of
 from ._shards import AcrossShards
 
 
@@ -329,10 +331,44 @@ class MovingAverage(StoredRange):
         [0.0, 1.0, 3.0]
     """
 
+    keeps_profile = False
+    """Whether a calibrated range keeps its place among the values, as those grow or shrink."""
+
     def __init__(self, momentum: float = 0.9, *, start: float | None = None) -> None:
         super().__init__()
         self.momentum = check_number("momentum", momentum, "a number from 0 to 1", 0, 1)
         self.start = None if start is None else check_number("start", start, "None or >= 0", 0)
+
+    def prepare(self, grid: Grid, axis: int | None, channels: int, of_weight: bool) -> None:
+        super().prepare(grid, axis, channels, of_weight)
+        if self.keeps_profile:
+            self.register_buffer("profile", paddle.zeros([5, 1], "float32"))
+
+    def has_profile(self) -> bool:
+        if not self.keeps_profile:
+            return False
+        profile = self._buffers["profile"]
+        known = {} if places.is_on_cpu(profile) else self.host_copies
+        if "profile" not in known:
+            known["profile"] = bool(profile.numpy()[-1, 0] > 0)
+        return bool(known["profile"])
+
+    def set_profile(self, ends: Any, extremes: Any, typical: float) -> None:
+        """The calibrated ends, and the extremes and the typical magnitude of their data."""
+        ends, extremes = (np.array(self.grid.cover(host, *each)) for each in (ends, extremes))
+        self.profile.set_value(profile_of(ends, extremes, typical))
+        self.host_copies.pop("profile", None)
+
+    def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
+        low, high, batches = super().summarise(ops, x, quantizing)
+        if self.has_profile():
+            low, high = self.followed(ops, low, high, ops.typical_magnitude(x))
+        return [low, high, batches]
+
+    def followed(
+        self, ops: Backend, low: Array, high: Array, typical: Array
+    ) -> tuple[Array, Array]:
+        return follow(ops, ops.read(self.profile), self._stored_ends(ops), low, high, typical)
 
     @property
     def weight_of_one_batch(self) -> float:

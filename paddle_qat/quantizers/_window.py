@@ -21,7 +21,7 @@ class Window:
 
     def clip(self, x: Tensor) -> Tensor:
         is_open = math.isinf(self.low) and math.isinf(self.high)
-        return x if is_open else x.detach().clip(self.low, self.high)
+        return x if is_open else plain.detached(x).clip(self.low, self.high)
 
     def numbers(self) -> tuple[float, float, float, float]:
         """For the compiled ranges: its ends, and those of the anchors and zero."""

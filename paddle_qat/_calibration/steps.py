@@ -1,0 +1,201 @@
+"""The steps of ``calibrate`` that follow the ranges. Each is kept only if it helps.
+
+A distance is the error of the model's scores over their spread. The repairs come cheapest first,
+and only for a model that is far from float, so a healthy one stays wholly on integers.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+
+from paddle import Tensor, nn
+
+from .._checks import first_few
+from .._paddle.snapshot import Snapshot
+from .._runtime.input_mean import InputMean
+from .._runtime.modes import sites_of
+from .._runtime.site import Site
+from ..wrappers._weighted import WeightedWrapper
+from .bias_correction import BiasCorrection
+from .equalising import propose_gains
+from .judge import Judge
+from .layer_rounding import offset_of
+from .pieces import PIECE_COST, Piece, hold_out, joined, within
+from .ranges import Ranges
+from .refitting import refit
+from .scores import Scores
+
+COST_TO_CORRECT, _COST_FOR_GAINS = 1.6e8, 8e7
+_HEALTHY, _AILING, _FAR, _FAR_AT_LOW_BITS = 0.04, 0.1, 0.25, 0.5
+"""Distances: nothing is tried below the first, and nothing is left float below the second."""
+_NOT_WORSE, _BETTER, _MUCH_BETTER = 1.2, 0.95, 0.7
+"""What a step may multiply the distance by. Few pieces show a small change only roughly."""
+_OUTSIZE = 0.38
+"""Of the distance, what one site gives alone: a seventh of the squared error."""
+_LEAST_BENEFIT = 2.0
+
+
+class Steps:
+    def __init__(
+        self, model: nn.Layer, pieces: list[Piece], method: str, percentile: float
+    ) -> None:
+        self._model, self._method, self._percentile = model, method, percentile
+        self.fitting, held_out = hold_out(model, pieces)
+        self.scores = Scores(model, pieces[0].call) if pieces else None
+        self._judge = Judge(model, self.scores, [piece.call for piece in held_out])
+        # A repair cannot fit itself to the data, so a small model may show it more.
+        more = within([*held_out, *self.fitting], PIECE_COST)
+        is_same = len(more) == len(held_out)
+        self._scout = self._judge if is_same else Judge(model, self.scores, more)
+        self._sites = sites_of(model)
+        self._coarse = [site for site in self._sites if site.info.bits < 8]
+        self._correction = BiasCorrection(model, joined(model, self.fitting, COST_TO_CORRECT))
+
+    def _snapshot(self, layers: list[WeightedWrapper]) -> Snapshot:
+        """Of all that steps change, with the weights of ``layers``."""
+        holders = [x for x in self._model.sublayers() if isinstance(x, (Site, InputMean))]
+        parts = [part for holder in holders for part in holder.sublayers(include_self=True)]
+        tensors = [
+            x for part in parts for x in (*part._buffers.values(), *part._parameters.values())
+        ]
+        return Snapshot(parts, [x for x in (*tensors, *overwritten(layers)) if x is not None])
+
+    def _try(
+        self,
+        step: Callable[[], object],
+        distance: Callable[[], float],
+        before: float,
+        most: float,
+        layers: list[WeightedWrapper] | None = None,
+    ) -> float:
+        """Returns the distance that the model is left at."""
+        earlier = self._snapshot(layers or [])
+        if step() is not False and (after := distance()) <= before * most:
+            return after
+        earlier.restore()
+        return before
+
+    def finish(self, ranges: Ranges | None, compensated: list[WeightedWrapper]) -> float:
+        """``ranges`` may be chosen in other ways. Returns the distance."""
+        start = self._snapshot([])
+        # Below 8 bits, the error is the grid's, and rounding weights well is the remedy.
+        distance = self._judge.distance() if compensated else self._correct_biases()
+        if distance > _HEALTHY:
+            corrected = self._snapshot([])
+            start.restore()
+            if not self._repair(ranges):
+                corrected.restore()
+            elif not compensated:
+                distance = self._correct_biases()
+        if not compensated:
+            return distance
+        before = self._judge.distance()
+        distance = self._try(lambda: self._round(compensated), self._judge.distance, before, 1)
+        return distance if distance < before else self._correct_biases()
+
+    def _correct_biases(self) -> float:
+        before = self._judge.distance()
+        return self._try(self._correction.apply, self._judge.distance, before, _NOT_WORSE)
+
+    def _round(self, layers: list[WeightedWrapper]) -> None:
+        self._correction.apply_means()
+        refit(self._model, layers, self.fitting)
+        self._correction.apply()
+
+    def _repair(self, ranges: Ranges | None) -> bool:
+        """Whether anything changed."""
+        weights = [site for site in self._coarse if site.info.role == "weight"]
+
+        def measure() -> float:
+            return self._scout.distance(weights)
+
+        first = distance = measure()
+        for method in ("mse", "minmax") if ranges and distance > _HEALTHY else ():
+            if ranges and method != self._method:
+                step = functools.partial(ranges.choose_again, method)
+                distance = self._try(step, measure, distance, _MUCH_BETTER)
+        if distance > _HEALTHY:
+            distance = self._try(lambda: self.equalise(False), measure, distance, _MUCH_BETTER)
+        fine = distance if weights == self._coarse else self._scout.distance(self._coarse)
+        if fine > _AILING:
+            step = functools.partial(self._leave_float, fine)
+            left = self._try(step, lambda: self._scout.distance(self._coarse), fine, _MUCH_BETTER)
+            return left < fine or distance < first
+        return distance < first
+
+    def equalise(self, only_free: bool) -> bool:
+        calls = within(self.fitting, _COST_FOR_GAINS)
+        proposals = propose_gains(self._model, calls, only_free)
+        least = 1 if only_free else _LEAST_BENEFIT
+        sites = [site for site, proposal in proposals.items() if proposal.benefit > least]
+        if not sites:
+            return False
+        for site in sites:
+            site.repair("log_gains", proposals[site].log_gains)
+        readers = [
+            layer.weight_site
+            for layer in self._model.sublayers(include_self=True)
+            if isinstance(layer, WeightedWrapper) and layer._ports.calls[0].source in sites
+        ]
+        ranges = Ranges(self._model, self._method, [*sites, *readers])
+        ranges.count(piece.call for piece in self.fitting)
+        ranges.weigh(self.fitting, self.scores, [])
+        ranges.choose(self._percentile)
+        return True
+
+    def _leave_float(self, distance: float) -> bool:
+        suspects = [site for site in self._sites if site.can_repair("left_float")]
+        others = [site for site in self._sites if site not in suspects]
+        room, start = min(max(4, len(suspects) // 16), len(suspects) - 1), distance
+        while distance > _HEALTHY and room > 0:
+            on = [site for site in suspects if site.is_on]
+            found = self._scout.culprits(on, others, distance * _OUTSIZE)[:room]
+            after = self._scout.distance([*self._coarse, *found]) if found else distance
+            if after >= distance * _BETTER:
+                break
+            for site in found:
+                site.repair("left_float", 1)
+            distance, room = after, room - len(found)
+        return distance < start
+
+    def adapt(self, layers: list[WeightedWrapper], is_rounded: bool, distance: float) -> float:
+        """All that ``adapt_weights`` adds, and if that does not help, the rounding alone."""
+
+        def round_evenly() -> bool:
+            if not self.equalise(True):
+                return False
+            self._round(layers)
+            return True
+
+        after = self._try(round_evenly, self._judge.distance, distance, _BETTER, layers)
+        if after < distance or is_rounded:
+            return after
+        return self._try(
+            lambda: self._round(layers), self._judge.distance, distance, _BETTER, layers
+        )
+
+    def warn_if_far(self, distance: float) -> None:
+        if distance <= (_FAR_AT_LOW_BITS if self._coarse else _FAR):
+            return
+        on = [site for site in self._sites if site.is_on]
+        worst = self._scout.culprits(on, [], max(self._scout.distance(), _FAR) * 0.7)
+        where = "No one site causes that. Call"
+        if worst:
+            where = (
+                f"Most harm is done at {first_few(str(site.info) for site in worst)}. Give those "
+                "more bits or skip them with a Rule, call"
+            )
+        warnings.warn(
+            f"After calibrate, the model's error is still {distance:.0%} of the spread of its "
+            f"float outputs. {where} paddle_qat.finetune(model, batches), or train it, before you "
+            "ship it.",
+            stacklevel=3,
+        )
+
+
+def overwritten(layers: list[WeightedWrapper]) -> list[Tensor]:
+    """The model's own parameters that adapting those layers writes to."""
+    own = [x for x in layers if not x._sub_layers["weight_site"].can_repair("compensation")]
+    return [x for layer in own for x in (layer.weight, offset_of(layer)) if x is not None]
