@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import signal
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -90,3 +91,13 @@ def _back_up(path: Path, backup: Path) -> Path | None:
     except OSError:
         shutil.copy2(path, backup)
     return backup
+
+
+@contextmanager
+def ascii_folder() -> Iterator[Path]:
+    """A temporary folder for Paddle, which on Windows opens only paths in ASCII."""
+    # The usual one lies under the user's name.
+    roots = (tempfile.gettempdir(), os.environ.get("PUBLIC"), os.environ.get("PROGRAMDATA"))
+    root = next((root for root in roots if root and root.isascii()), None)
+    with tempfile.TemporaryDirectory(prefix="paddle_qat-", dir=root) as name:
+        yield Path(name)

@@ -160,7 +160,9 @@ class Plugin(ExactState):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        return without_auto_cast(self._in_float32, x)
+        holders = (self, *self._sub_layers.values())
+        own = (x for each in holders for x in (*each._parameters.values(), *each._buffers.values()))
+        return without_auto_cast(self._in_float32, places.beside(x, next(own, None)))
 
     def _in_float32(self, x: Tensor) -> Tensor:
         if x.dtype == paddle.float32:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ import paddle
 from paddle import nn
 
 from .._checks import check_model, check_not_translated, first_few
-from .._files import publish, staging_folder
+from .._files import ascii_folder, publish, staging_folder
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
@@ -66,6 +68,10 @@ class ExportResult:
     """The same for the model's difference from its float self."""
     checked_on: str = ""
     """The inputs that those two were measured on."""
+    equalised_sites: list[str] = field(default_factory=list)
+    """Those whose channels ``calibrate`` gave gains, which the weights behind them make up for."""
+    oldest_runtime: str | None = None
+    """The oldest version that loads the file, such as ``"ONNX Runtime 1.18"``, if it is known."""
 
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
@@ -86,6 +92,8 @@ class ExportResult:
             causes = first_few(f"{op} ({count})" for op, count in self.conversions.items())
             total = sum(self.conversions.values())
             lines.append(f"conversions between integers and float: {total}, for {causes}")
+        lines += [f"equalised: {first_few(self.equalised_sites)}"] if self.equalised_sites else []
+        lines += [f"it needs {self.oldest_runtime} or later"] if self.oldest_runtime else []
         lines += [self.advice] if self.advice else []
         lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()][:5]
         if len(self.float_sites) > 5:
@@ -185,10 +193,7 @@ def _export_all(
             check_stateless(model, arguments, checks[0].feeds)
             rehearse(model, arguments, checks[0].feeds)
         job = _Job(model, arguments, checks, companions)
-        results = [_write(job, target, staging / name) for name, target in targets.items()]
-        for (name, target), result in zip(targets.items(), results):
-            if isinstance(target, PaddleFormat) and target.emitter.stores_kernels:
-                _add_legacy_form(job, target, result, staging / name)
+        results = [_stage(job, target, staging / name) for name, target in targets.items()]
         stems = [name.removesuffix(".onnx") for name in targets]
         results[-1].files += companions.stage_configs(staging, folder, stems)
         stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
@@ -238,6 +243,24 @@ class _Job(NamedTuple):
     arguments: list[Any]
     checks: list[samples.Check]
     companions: Companions
+
+
+def _stage(job: _Job, target: Format, path: Path) -> ExportResult:
+    if not target.needs_ascii_path or str(path.absolute()).isascii():
+        return _write_all_forms(job, target, path)
+    with ascii_folder() as folder:
+        result = _write_all_forms(job, target, folder / "model")
+        copies = [path.with_name(path.name + file.suffix) for file in result.files]
+        result.files = [*map(shutil.copyfile, result.files, copies)]
+    result.advice = result.advice and re.sub(r"\bmodel(?=\.pd)", lambda _: path.name, result.advice)
+    return result
+
+
+def _write_all_forms(job: _Job, target: Format, path: Path) -> ExportResult:
+    result = _write(job, target, path)
+    if isinstance(target, PaddleFormat) and target.emitter.stores_kernels:
+        _add_legacy_form(job, target, result, path)
+    return result
 
 
 def _write(job: _Job, target: Format, path: Path) -> ExportResult:
@@ -292,6 +315,10 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
         float_layers=[name for name in weighted if name not in integer],
         float_sites={k: why for k, why in lowered.float_sites.items() if k not in unused},
         conversions=conversions,
+        equalised_sites=[
+            str(x.info) for x in sites_of(model) if x.repairs.gains is not None and x.is_on
+        ],
+        oldest_runtime=target.oldest_runtime,
         advice="\n".join(filter(None, (target.caution, target.remark)))
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )

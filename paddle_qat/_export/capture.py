@@ -30,6 +30,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
+from .._paddle.builds import as_the_cpu_build
 from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import borrowed
@@ -106,7 +107,7 @@ def capture(
         specs = _named_specs(model, arguments)
         log = _LayerLog(model)
         try:
-            with _tracer_repaired():
+            with _tracer_repaired(), as_the_cpu_build():
                 traced = _trace(model, arguments, specs)
         except Exception as error:
             raise CaptureError(_explain(error, log.failed_layer)) from error

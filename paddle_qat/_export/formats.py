@@ -54,6 +54,8 @@ class Format:
     metadata: Mapping[str, str] = MappingProxyType({})
     runtime = ""
     """The name of what ``run_deployed`` runs."""
+    oldest_runtime: str | None = None
+    needs_ascii_path = False
     stale_suffixes: tuple[str, ...] = ()
     """What an earlier export may have left, which the loaders would pick up."""
 

@@ -39,6 +39,9 @@ def blank(shape: Sequence[int]) -> Tensor:
 
 
 def contiguous(x: Tensor) -> Tensor:
+    """Every tensor whose memory a loop reads comes through here. A gradient may be on a device."""
+    if not x.place.is_cpu_place():
+        x = x.detach().cpu()
     # ``x.contiguous()`` would change ``x`` itself, and detach it from the tensor that it views.
     return x if x.is_contiguous() else x.detach().contiguous()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import shutil
 import struct
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +16,7 @@ from paddle.base import core
 from paddle.base.proto import framework_pb2
 
 from .._checks import first_few, gist
+from .._files import ascii_folder
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 _PARAMETER_SUFFIX = ".pdiparams"
@@ -75,7 +77,8 @@ def _read_json(path: Path) -> paddle.static.Program:
     if not isinstance(content, dict) or not {"base_code", "program"} <= content.keys():
         raise ValueError("it is some other JSON file")
     program = paddle.pir.Program()
-    core.deserialize_pir_program(str(path), program)
+    with ascii_folder() as folder:
+        core.deserialize_pir_program(str(shutil.copyfile(path, folder / "model.json")), program)
     return program
 
 

@@ -23,6 +23,7 @@ import paddle
 from paddle import Tensor, _C_ops, nn
 
 from .._config.ops import OPS, WITH_OPERANDS
+from .builds import functions_in_parts
 from .compiling import entry_point, is_tracing
 from .replacing import Replacement, SharedReplacements
 from .structure import is_float_tensor, made_by, maker_of
@@ -247,6 +248,7 @@ def _eager_replacements() -> list[Replacement]:
     reentrant = recompute.RecomputeFunction
     return [
         *replacements,
+        *functions_in_parts(),
         *_operators(Tensor),
         (Tensor, "_use_gpudnn", _keeping_maker(Tensor._use_gpudnn)),
         (reentrant, "apply", staticmethod(_recomputing(reentrant.apply))),

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+import paddle
 from paddle import Tensor
+
+from .compiling import is_tracing
 
 
 def is_on_cpu(x: Tensor) -> bool:
     return x.place.is_cpu_place()
+
+
+def beside(x: Tensor, state: Tensor | None) -> Tensor:
+    """A batch on the host, moved to the device that ``state`` is on, as Paddle's own ops do."""
+    if state is None or is_tracing() or state.place.is_cpu_place() or not x.place.is_cpu_place():
+        return x
+    # A copy to another place would end the gradient.
+    return x * paddle.ones([], x.dtype)._copy_to(state.place, True)

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from .builds import true_float32
 from .state import ExactState
 
 
@@ -89,7 +90,7 @@ def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None
 
 @contextmanager
 def evaluating(model: nn.Layer) -> Iterator[None]:
-    """Eval mode, after which each layer has its own mode again, and the random state is back."""
+    """Eval mode in true float32. Afterwards the modes and the random state are as they were."""
     modes = {layer: layer.training for layer in model.sublayers(include_self=True)}
     states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
     # ``Layer.eval`` also flips a process-wide flag that some functional ops read.
@@ -97,7 +98,8 @@ def evaluating(model: nn.Layer) -> Iterator[None]:
     tracer_was_training = tracer._train_mode
     try:
         model.eval()
-        yield
+        with true_float32():
+            yield
     finally:
         for layer, training in modes.items():
             vars(layer)["training"] = training

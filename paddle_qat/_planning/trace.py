@@ -20,6 +20,7 @@ from paddle import Tensor, nn
 from .._checks import add_context
 from .._config.ops import BY_GRAD_NODE, OPS
 from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
+from .._paddle.builds import as_the_cpu_build
 from .._paddle.hooks import add_hook
 from .._paddle.interception import Place, position_of, users_frames
 from .._paddle.layers import is_batch_norm
@@ -67,7 +68,7 @@ class Recorder:
         ]
         self._top = sys._getframe()
         try:
-            with replaced(pools):
+            with replaced(pools), as_the_cpu_build():
                 self.layers[""](*args, **kwargs)
         finally:
             self._top, self._tokens = None, {}

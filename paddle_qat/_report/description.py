@@ -17,7 +17,7 @@ from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._weighted import WeightedWrapper
-from .inventory import bits_of, granularity_of, has_lattice, steps_of, weights_of
+from .inventory import bits_of, granularity_of, has_lattice, named_sites, steps_of, weights_of
 
 
 def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
@@ -34,12 +34,22 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
         "grid": repr(quantizer.grid) if is_composed else None,
         "granularity": granularity_of(quantizer),
         "range": _range(layer, site),
-        "unseen": _is_unseen(site),
+        "unseen": _is_unseen(site) and not site.repairs.is_float,
+        "repair": _repair(site),
         "call": 0,
         "op": None,
         "reason": "built directly",
         "rule": None,
     } | site.notes
+
+
+def _repair(site: Site) -> str | None:
+    is_float, gains, is_compensated = site.repairs
+    if is_float:
+        return "left float"
+    if gains is not None:
+        return f"channels equalised by up to {(gains.max() / gains.min()).item():.0f} times"
+    return "rounded with error compensation" if is_compensated else None
 
 
 def _is_unseen(site: Site) -> bool:
@@ -65,7 +75,7 @@ def _range(layer: nn.Layer, site: Site) -> list[float] | None:
 
 
 def _unrounded_weight(layer: nn.Layer, site: Site) -> Tensor | None:
-    if layer._weight_factor() is not None:
+    if layer._weight_factor() is not None or site.repairs.is_compensated:
         return layer._weights(site).unrounded
     weight = next(w.parameter for w in weights_of(layer) if w.site is site)
     return weight if weight is None or site.preprocess is None else site.preprocess(weight)
@@ -118,6 +128,9 @@ def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
             # A later call of ``quantize`` may have taken a layer that an earlier one skipped.
             if skip.reason in (NOT_REACHED, FUSED_STATES) or not _is_wrapped(layers.get(name)):
                 notes[name, skip.reason] = None
+    for name, site in named_sites(layers):
+        if site.repairs.is_float:
+            notes[name, f"calibrate left {site.info} float, since it did outsize harm"] = None
     explained = {name for name, _ in notes}
     for name, layer in layers.items():
         if name in explained:

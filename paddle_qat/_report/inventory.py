@@ -96,7 +96,7 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
 
 
 def bits_of(site: Site | None) -> int:
-    if site is None:
+    if site is None or site.repairs.is_float:
         return FLOAT_BITS
     bits = getattr(site.quantizer, "bits", None)
     return bits if isinstance(bits, int) else site.info.bits

@@ -84,6 +84,7 @@ def sites(data: Row) -> Table:
         "preprocess": _preprocess,
         "quantizer": lambda row: row["quantizer"],
         "range": _range,
+        "calibrate": lambda row: row["repair"],
         "SNR": lambda row: quality(row).get("SNR"),
         "clipped": lambda row: quality(row).get("clipped"),
         "levels": lambda row: quality(row).get("levels"),

@@ -175,7 +175,10 @@ class Site(Repairable, Switch):
 
     def call(self, x: Tensor) -> Tensor:
         """``self(x)`` from within an entry point, without what Paddle spends on a call."""
-        run = self if has_hooks(self) else self._forward
+        run, x = (
+            self if has_hooks(self) else self._forward,
+            places.beside(x, self._buffers["format"]),
+        )
         if self.has_gains_for(x) and self.is_on:
             return self.unscaled(run(self.scaled(x))).astype(x.dtype)
         return run(x)

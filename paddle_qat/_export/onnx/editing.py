@@ -88,12 +88,17 @@ class Editor:
         return value
 
     def add(
-        self, op_type: str, inputs: Sequence[ir.Value | None], like: ir.Node, **attributes: Any
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        like: ir.Node,
+        graph: ir.Graph | None = None,
+        **attributes: Any,
     ) -> ir.Value:
-        """The result of a new node in the layer, and in the branch, that ``like`` is in."""
+        """The result of a new node in the layer, and by default in the branch, of ``like``."""
         name = self._names.claim(f"{layer_of(like)}/{op_type}")
         result = ir.val(self._names.claim(f"{name}:0"))
-        ir.node(op_type, inputs, attributes, outputs=[result], graph=like.graph, name=name)
+        ir.node(op_type, inputs, attributes, outputs=[result], graph=graph or like.graph, name=name)
         return result
 
     def change(

@@ -6,19 +6,17 @@ import contextlib
 import functools
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from numpy import ndarray
 
 from ..._checks import first_few
 from ..._config.targets import ONNX_RUNTIME, Target
 from ..capture import Captured
-from ..emitters import MarkedEmitter, WeightMark
+from ..emitters import MarkedEmitter
 from ..formats import Format, Kernels, Probes
 from ..lowering import Probe
-from . import abilities, convert, files
+from . import convert, files, versions
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
 from .editing import with_outputs
@@ -33,10 +31,9 @@ class OnnxFormat(Format):
     def __init__(self, signed_weights: bool | None, target: Target, opset: int | None) -> None:
         self._signed_weights, self._target = signed_weights, target
         self._opset, self._is_opset_chosen = opset or target.opset or OPSET, opset is not None
-        self._may_pack = self._opset == OPSET and target.zero_points == "any"
         self._storage = Storage(
             signed=signed_weights is not False,
-            packed=self._may_pack and abilities.can_unpack(),
+            packed=target.zero_points == "any",
             moves_zero=target is ONNX_RUNTIME,
         )
         self.emitter = self._emitter = MarkedEmitter()
@@ -45,21 +42,14 @@ class OnnxFormat(Format):
         self._graph = insert_qdq(
             self._convert(captured), self._emitter.marks, self._storage, self._target
         )
-        weights = (
-            mark.weight for mark in self._emitter.marks.values() if isinstance(mark, WeightMark)
-        )
-        could_pack = self._may_pack and any(np.ptp(weight.levels) < 16 for weight in weights)
-        if could_pack and not self._storage.packed:
-            self.caution = (
-                f"onnxruntime {onnxruntime.__version__} cannot read packed 4-bit weights, so they "
-                "take a byte each. For half the size, run: pip install --upgrade onnxruntime"
-            )
         self._lower_opset()
         self._path, self._input_names = path, captured.input_names
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
         self._shipped = with_outputs(self._graph.model, self._graph.outputs)
         self._shipped.metadata_props.update(self.metadata)
+        if self._target is ONNX_RUNTIME:
+            self.oldest_runtime = versions.oldest_runtime(self._shipped)
         written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
         return written
@@ -71,7 +61,7 @@ class OnnxFormat(Format):
         model = self._graph.model
         if self._is_opset_chosen or self._target is not ONNX_RUNTIME:
             lower_opset(model, self._opset)
-        elif not (self._storage.packed or abilities.has_integer_matmul()):
+        elif versions.has_integer_matmul(model):
             with contextlib.suppress(UnsupportedOpsError):  # Then it needs the newest.
                 lower_opset(model, OPSET - 1)
 

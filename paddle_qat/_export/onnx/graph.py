@@ -127,6 +127,7 @@ class Graph:
             graph=self._block,
             name=name,
         )
+        node.meta["rank"] = self.result_rank
         node.meta["dtype"] = dtype = np.dtype(_RESULT_DTYPES.get(op_type, dtype))
         return [Tensor(value, dtype, operands=tensors) for value in node.outputs]
 

@@ -75,6 +75,7 @@ class TensorRTFormat(OnnxFormat):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         written = super().write(captured, path, feeds)
         check_tensorrt_rules(self._shipped)
+        self.oldest_runtime = "TensorRT 9.0"  # For --stronglyTyped. Its ops need 8.6.
         self.remark = (
             "The file keeps TensorRT's rules, and was run in ONNX Runtime, not in TensorRT. "
             f"Build it with: trtexec --onnx={path.name} --stronglyTyped"

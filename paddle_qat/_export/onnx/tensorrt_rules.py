@@ -15,7 +15,11 @@ from .converter import UnsupportedOpsError
 from .editing import array_of, layer_of, made_by, operand
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
-_NOT_PARSED = ("Col2Im", "Compress")
+_NOT_PARSED = (
+    *("AffineGrid", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Col2Im"),
+    *("Compress", "DFT", "Det", "MaxUnpool", "Unique"),
+)
+_LARGEST_K = 3839
 _BYTES_OR_LESS = ("int4", "int8", "uint4", "uint8")
 
 
@@ -41,6 +45,15 @@ def broken_rules(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
             yield node, "its parser lacks this op"
         if node.op_type == "MaxPool" and len(node.outputs) > 1:
             yield node, "it gives no indices"
+        if node.op_type == "TopK" and (_bound(operand(node, 1)) or 0) > _LARGEST_K:
+            yield node, f"it takes at most {_LARGEST_K} values; lower k, nms_top_k or keep_top_k"
+        if node.op_type == "GridSample" and node.meta.get("rank", 4) != 4:
+            yield node, "it takes only images, with four axes"
+        if (
+            node.op_type == "ScatterND"
+            and node.attributes.get_string("reduction", "none") != "none"
+        ):
+            yield node, "it can only overwrite"
         axis = _output_axis(node)
         if axis is not None and (weight := made_by(node.inputs[1], "DequantizeLinear")):
             scale = array_of(weight.inputs[1])
@@ -50,6 +63,17 @@ def broken_rules(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
                 and weight.attributes.get_int("axis", 1) != axis
             ):
                 yield node, "a weight's scales must run over the output channels"
+
+
+def _bound(count: ir.Value) -> int | None:
+    """The most that it can be, if the graph says."""
+    if (values := array_of(count)) is not None:
+        return int(values.max())
+    node = count.producer()
+    if node is None or node.op_type not in ("Cast", "Concat", "Min", "Reshape"):
+        return None
+    operands = node.inputs if node.op_type == "Min" else node.inputs[:1]
+    return min(filter(None, (_bound(x) for x in operands if x is not None)), default=None)
 
 
 def _is_quantized(value: ir.Value | None) -> bool:

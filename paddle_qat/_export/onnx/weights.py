@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +10,9 @@ import onnx_ir as ir
 from ..emitters import WeightMark
 from ..integers import IntegerWeight
 from .editing import Editor
+
+_FEWEST_TO_PACK = 2048
+"""With fewer, the ops that unpack them take more bytes than it saves."""
 
 
 class Storage(NamedTuple):
@@ -35,9 +38,6 @@ class WeightWriter:
         """
         editor, weight = self._editor, mark.weight
         integers, zero_point = self._store(marker, mark)
-        if integers.const_value is not None and integers.const_value.dtype == ir.DataType.INT4:
-            # The runtime unpacks these when it loads; DQ on int4 has no integer kernels.
-            integers = editor.add("Cast", [integers], marker, to=int(ir.DataType.INT8))
         self.layers[integers] = mark.layer
         if not for_integer_op or weight.float8:
             values = editor.add("Cast", [integers], marker, to=int(ir.DataType.FLOAT))
@@ -59,17 +59,45 @@ class WeightWriter:
         key = id(mark.weight)
         if key not in self._tensors:
             stored, zero_point = _stored(mark.weight, self._storage)
-            self._tensors[key] = self._editor.constant(marker, "weight", stored), zero_point
+            is_small = stored.dtype == np.int8 and stored.min() >= -8 and stored.max() <= 7
+            if is_small and self._storage.packed and stored.size >= _FEWEST_TO_PACK:
+                self._tensors[key] = self._packed(marker, stored), zero_point
+            else:
+                self._tensors[key] = self._editor.constant(marker, "weight", stored), zero_point
         return self._tensors[key]
 
+    def _packed(self, marker: ir.Node, levels: np.ndarray) -> ir.Value:
+        """Two levels to a byte, and ops that unpack them, which a runtime works out when it loads.
 
-def _stored(weight: IntegerWeight, storage: Storage) -> tuple[ir.Tensor, np.integer]:
+        ONNX's own type for that cannot be cast in ONNX Runtime before 1.23.
+        """
+        editor, count = self._editor, levels.size
+        halves = np.resize((levels.ravel() + 8).astype(np.uint8), (2, (count + 1) // 2))
+        stored = editor.constant(marker, "weight", halves[0] * 16 + halves[1])
+        top = editor.model.graph
+
+        def emit(op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
+            more = (
+                y if isinstance(y, ir.Value) else editor.constant(marker, "packing", y)
+                for y in others
+            )
+            return editor.add(op_type, [x, *more], marker, top, **attributes)
+
+        both, sixteen = emit("Cast", stored, to=int(ir.DataType.INT32)), np.array(16, np.int32)
+        high = emit("Div", both, sixteen)
+        flat = emit("Concat", high, emit("Sub", both, emit("Mul", high, sixteen)), axis=0)
+        flat = emit("Slice", flat, np.array([0]), np.array([count])) if count % 2 else flat
+        shifted = emit("Sub", emit("Reshape", flat, np.array(levels.shape)), np.array(8, np.int32))
+        return emit("Cast", shifted, to=int(ir.DataType.INT8))
+
+
+def _stored(weight: IntegerWeight, storage: Storage) -> tuple[np.ndarray, np.integer]:
     """The weight in the smallest type that holds it, and the zero point.
 
     Up to 7 bits it is always signed: those cannot saturate a sum of two products.
     """
     if weight.float8:
-        return ir.Tensor(weight.levels.astype(ir.DataType[weight.float8].numpy())), np.int8(0)
+        return weight.levels.astype(ir.DataType[weight.float8].numpy()), np.int8(0)
     levels, low, high = weight.levels, int(weight.levels.min()), int(weight.levels.max())
     byte = (np.int8, -128, 127) if storage.signed else (np.uint8, 0, 255)
     choices = [(np.int8, -8, 7), (np.int8, -64, 63), byte, (np.int16, -(2**15), 2**15 - 1)]
@@ -81,5 +109,4 @@ def _stored(weight: IntegerWeight, storage: Storage) -> tuple[ir.Tensor, np.inte
         (np.int32, -(2**31), 2**31 - 1),
     )
     zero_point = int(np.clip((first + last + 1) // 2, first - low, last - high))
-    packed = ir.DataType.INT4 if last == 7 and storage.packed else None
-    return ir.Tensor((levels + zero_point).astype(dtype), packed), dtype(zero_point)
+    return (levels + zero_point).astype(dtype), dtype(zero_point)

@@ -26,6 +26,7 @@ class PaddleFormat(Format):
     """A ``.json`` program of plain ops."""
 
     stale_suffixes = PADDLE_SUFFIXES
+    needs_ascii_path = True
 
     def __init__(self) -> None:
         self.emitter = PlainEmitter()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy import ndarray
-from paddle import nn
+from paddle import inference, nn
 from paddle.base.proto import framework_pb2
 
 from ..._config.targets import PADDLE
@@ -22,6 +22,7 @@ from ..formats import PADDLE_SUFFIXES, Format, Kernels, Probes
 from ..lowering import Probe
 from ..runners.isolated import run_apart
 from .json_format import save_parameters
+from .pairs import CONVOLUTIONS
 from .program import Variable
 from .steering import fence
 from .translator import translate
@@ -51,6 +52,7 @@ def has_legacy_grids(model: nn.Layer) -> bool:
 class LegacyFormat(Format):
     runtime = "Paddle Inference"
     stale_suffixes = PADDLE_SUFFIXES
+    needs_ascii_path = True
 
     def __init__(self) -> None:
         self.emitter = self._emitter = MarkedEmitter()
@@ -101,11 +103,21 @@ class LegacyFormat(Format):
         results = dict(zip(fetched, run_apart("paddle_as_written", files, feeds)))
         return [results[y] for y in outputs], {key: results[y] for key, y in wanted.items()}
 
-    def run_deployed(self, feeds: list[ndarray]) -> list[ndarray]:
+    def run_deployed(self, feeds: list[ndarray]) -> list[ndarray] | None:
         folder = Path(self._files[0]).with_name("optimized")
         folder.mkdir(exist_ok=True)
-        outputs, self._optimized = run_apart("paddle_on_integers", self._files, feeds, str(folder))
-        return outputs
+        outputs, self._optimized = [], []
+        if any(hasattr(inference.Config, f"enable_{x}_int8") for x in ("onednn", "mkldnn")):
+            outputs, self._optimized = run_apart(
+                "paddle_on_integers", self._files, feeds, str(folder)
+            )
+        if not outputs:
+            self.remark = (
+                "This build of Paddle has no oneDNN, and so no integer kernels. The file was "
+                "checked op for op in float, and integer_layers are those with both operands on a "
+                "grid."
+            )
+        return outputs or None
 
     def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
         folder = self._prefix.absolute().parent / "probed"
@@ -115,12 +127,17 @@ class LegacyFormat(Format):
 
     def kernels(self) -> Kernels:
         """Read from the program that the runtime makes of the file."""
+        if not self._optimized:
+            ops = self._program.live_ops(self._program.outputs)
+            filters = (op.inputs["Filter"][0].maker for op in ops if op.type in CONVOLUTIONS)
+            stored = (op.reads[0] for op in filters if op and op.type == "dequantize_linear")
+            return Kernels({self._pairs.layers[x] for x in stored if x in self._pairs.layers}, {})
         layers = {weight.name: layer for weight, layer in self._pairs.layers.items()}
         programs = map(framework_pb2.ProgramDesc.FromString, self._optimized)
-        ops = [op for program in programs for op in program.blocks[0].ops]
         names = (
             name
-            for op in ops
+            for program in programs
+            for op in program.blocks[0].ops
             if op.type in PADDLE.integer_kernels and any(a.s == "int8" for a in op.attrs)
             for slot in op.inputs
             for name in slot.arguments

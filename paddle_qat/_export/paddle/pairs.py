@@ -15,7 +15,7 @@ from .program import Op, Program, Variable
 
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
 _KEEP_GRID = (
-    *("assign", "channel_shuffle", "flatten_contiguous_range", "nearest_interp_v2", "reshape2"),
+    *("assign", "shuffle_channel", "flatten_contiguous_range", "nearest_interp_v2", "reshape2"),
     *("slice", "split", "squeeze2", "strided_slice", "transpose2", "unsqueeze2"),
 )
 PASS_RANGES = (
@@ -56,7 +56,6 @@ class Pairs:
         """The layer that each weight belongs to."""
         self.grids: dict[Op, AffineParams] = {}
         """That of each ``quantize_linear``."""
-        self._weights: dict[tuple[int, bool], tuple[Variable, Variable]] = {}
         self._weight_marks: dict[Variable, WeightMark] = {}
         self._planes: dict[Variable, Variable] = {}
         """For a tensor whose channels come last, the same with channels first. The runtime's
@@ -99,12 +98,9 @@ class Pairs:
         levels, axis = weight.levels, -1 if weight.axis is None else weight.axis
         if as_kernel:
             levels, axis = levels.T[:, :, None, None], min(axis, 0)
-        if (key := (id(weight), as_kernel)) not in self._weights:
-            self._weights[key] = (
-                constant(f"{mark.layer}.weight", np.ascontiguousarray(levels, np.int8)),
-                constant(f"{mark.layer}.bound", weight.scale * np.float32(_WEIGHT_LEVELS)),
-            )
-        stored, bounds = self._weights[key]
+        # Each call has its own copy, since Paddle Lite's optimizer rewrites and deletes them.
+        stored = constant(f"{mark.layer}.weight", np.ascontiguousarray(levels, np.int8))
+        bounds = constant(f"{mark.layer}.bound", weight.scale * np.float32(_WEIGHT_LEVELS))
         y = self._linear("dequantize_linear", stored, bounds, quant_axis=axis)
         self.layers[stored], self._weight_marks[y] = mark.layer, mark
         return y
@@ -116,7 +112,8 @@ class Pairs:
             self._pad_apart(op)
         is_convolution = op.type in CONVOLUTIONS
         for slot, operands in op.inputs.items():
-            if not (is_convolution and slot == "Filter"):
+            # Paddle Lite would take a float input for integers, beside such a weight.
+            if not (is_convolution and slot == "Filter" and op.operands[0].grid is not None):
                 operands[:] = map(self._without_pair, operands)
         x = op.operands[0] if is_convolution else None
         if x is not None and x.grid is not None and not x.made_by("dequantize_linear"):

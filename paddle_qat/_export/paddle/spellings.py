@@ -43,7 +43,7 @@ _SAME = """
     abs assign atan bmm ceil cos elu equal erf exp flip floor gather_nd gelu greater_equal
     greater_than index_sample instance_norm layer_norm less_equal less_than log
     log_softmax logical_and logical_not logical_or matrix_nms multiclass_nms3 not_equal p_norm
-    pixel_shuffle pixel_unshuffle channel_shuffle prelu reciprocal relu relu6 round rsqrt selu
+    pixel_shuffle pixel_unshuffle prelu reciprocal relu relu6 round rsqrt selu
     sigmoid sign silu sin softmax softplus sqrt square stack swish tanh unstack where
     yolo_box
 """
@@ -78,6 +78,7 @@ SPELLINGS = {
     "batch_norm": _BATCH_NORM,
     "batch_norm_": _BATCH_NORM,
     "cast": _spelled("cast", "dtype:out_dtype"),
+    "channel_shuffle": _spelled("shuffle_channel", "groups:group"),  # As Paddle Lite knows it.
     "clip": _spelled("clip", min="min Min", max="max Max"),
     "concat": _spelled("concat", axis="axis AxisTensor"),
     "cumsum": _spelled("cumsum", axis="axis"),

@@ -112,6 +112,8 @@ class _Translator:
         self, name: str, reads: dict[str, Any], results: list[Any], given: dict[str, Any]
     ) -> None:
         spelling = SPELLINGS[name]
+        if name == "channel_shuffle" and given["data_format"] != "NCHW":
+            spelling = spelling._replace(type=name, renamed={})
         proto, op = proto_of(spelling.type), Op(spelling.type, {}, {})
         if proto is None:
             raise _Unspelled("this Paddle has no legacy form of it")

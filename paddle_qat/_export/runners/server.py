@@ -28,9 +28,12 @@ def _predict(config: Any, feeds: list[Any]) -> list[Any]:
     return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
 
-def _switch(config: Any, name: str) -> Any:
-    """Paddle 3.0 knows oneDNN by its older name."""
-    return getattr(config, name, None) or getattr(config, name.replace("onednn", "mkldnn"))
+def _switch(config: Any, name: str) -> bool:
+    """Paddle 3.0 knows oneDNN by its older name. Builds for ARM have none, and give False."""
+    switch = getattr(config, name, None) or getattr(config, name.replace("onednn", "mkldnn"), None)
+    if switch is not None:
+        switch()
+    return switch is not None
 
 
 def paddle(files: list[str], feeds: list[Any], onednn: bool) -> list[Any]:
@@ -38,7 +41,7 @@ def paddle(files: list[str], feeds: list[Any], onednn: bool) -> list[Any]:
 
     config = inference.Config(*files)
     if not onednn:
-        _switch(config, "disable_onednn")()
+        _switch(config, "disable_onednn")
     return _predict(config, feeds)
 
 
@@ -47,7 +50,7 @@ def paddle_as_written(files: list[str], feeds: list[Any]) -> list[Any]:
     from paddle import inference
 
     config = inference.Config(*files)
-    _switch(config, "disable_onednn")()
+    _switch(config, "disable_onednn")
     config.switch_ir_optim(False)
     return _predict(config, feeds)
 
@@ -55,12 +58,12 @@ def paddle_as_written(files: list[str], feeds: list[Any]) -> list[Any]:
 def paddle_on_integers(
     files: list[str], feeds: list[Any], folder: str
 ) -> tuple[list[Any], list[bytes]]:
-    """Its outputs, and the program that it made of the file."""
+    """Its outputs, and the program that it made of the file. Nothing, without oneDNN."""
     from paddle import inference
 
     config = inference.Config(*files)
-    _switch(config, "enable_onednn")()
-    _switch(config, "enable_onednn_int8")()
+    if not (_switch(config, "enable_onednn") and _switch(config, "enable_onednn_int8")):
+        return [], []
     config.set_optim_cache_dir(folder)
     config.enable_save_optim_model(True)
     outputs = _predict(config, feeds)

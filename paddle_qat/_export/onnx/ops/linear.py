@@ -70,3 +70,10 @@ def embedding(g: Graph, ids: Tensor, table: Tensor, *, padding_idx: int) -> Tens
         return rows
     # Paddle gives zeros for the padding id, whatever its row holds.
     return g.emit("Where", g.emit("Unsqueeze", g.emit("Equal", ids, padding_idx), [-1]), 0, rows)
+
+
+@converts("linear_v2")
+def linear(
+    g: Graph, x: Tensor, weight: Tensor, bias: Tensor, *, transpose_weight: bool = False
+) -> Tensor:
+    return g.emit("Add", matmul(g, x, weight, transpose_y=transpose_weight), bias)

@@ -58,6 +58,18 @@ def reduce(
     return _reduce(g, _REDUCTIONS[g.op], g.cast(x, dtype), axes, keepdim)
 
 
+@converts("var", "std", ignoring=["unbiased"])
+def deviation(g: Graph, x: Tensor, *, axis: list[int], keepdim: bool, correction: float) -> Tensor:
+    """As a model that the CUDA build saved has them."""
+    axes = _positive(axis, x)
+    centred = g.emit("Sub", x, _reduce(g, "ReduceMean", x, axes, True))
+    sizes = [g.size(x, each) for each in axes or range(x.rank)]
+    count = g.cast(g.emit("ReduceProd", sizes, keepdims=0), x.dtype)
+    squares = _reduce(g, "ReduceSumSquare", centred, axes, keepdim)
+    variance = g.emit("Div", squares, g.emit("Max", g.emit("Sub", count, correction), 0))
+    return variance if g.op == "var" else g.emit("Sqrt", variance)
+
+
 @converts("all", "any")
 def reduce_logical(g: Graph, x: Tensor, *, axis: list[int], keepdim: bool) -> Tensor:
     # Counting also gives the right answer for an empty tensor.

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-import sys
-
 import numpy as np
 
 from ..graph import Graph, Tensor
 from ..registry import converts, require
 from ._indices import count_up_to, part
+
+_ALL = 2**31 - 1
+
+
+def _rows_where(g: Graph, rows: Tensor, is_kept: Tensor) -> Tensor:
+    """TensorRT has no Compress, and takes NonZero only of floats."""
+    found = g.emit("Reshape", g.emit("NonZero", g.cast(is_kept, "float32")), [-1])
+    return g.emit("Gather", rows, found, axis=0)
 
 
 def _suppress(g: Graph, boxes: Tensor, scores: Tensor, *thresholds: float) -> Tensor:
@@ -17,14 +23,15 @@ def _suppress(g: Graph, boxes: Tensor, scores: Tensor, *thresholds: float) -> Te
     low = part(g, boxes, 0, 2)
     boxes = g.emit("Concat", low, g.emit("Max", low, part(g, boxes, 2, 4)), axis=-1)
     limits = (np.array([threshold], np.float32) for threshold in thresholds)
-    kept = g.emit("NonMaxSuppression", boxes, scores, [sys.maxsize], *limits)
+    kept = g.emit("NonMaxSuppression", boxes, scores, [_ALL], *limits)
     kept.dtype = np.dtype("int64")
     return kept
 
 
 def _best(g: Graph, scores: Tensor, count: int, size: int | Tensor) -> tuple[Tensor, Tensor]:
     """The largest along the last axis, and where they are."""
-    most = g.emit("Min", g.scalar(size), count if count >= 0 else sys.maxsize)
+    limit = count if count >= 0 else _ALL
+    most = g.emit("Min", g.scalar(size), limit) if isinstance(size, Tensor) else min(size, limit)
     values, indices = g.emit_many(2, "TopK", scores, [most])
     indices.dtype = np.dtype("int64")
     return values, indices
@@ -70,8 +77,8 @@ def multiclass_nms(
     require(nms_eta == 1, "an adaptive threshold; set nms_eta=1")
     classes, count = g.scalar(g.size(scores, 1)), g.scalar(g.size(scores, 2))
     candidates = _without_background(g, scores, background_label)
-    if nms_top_k >= 0:
-        values, indices = _best(g, candidates, nms_top_k, count)
+    if 0 <= nms_top_k < (scores.shape[2] or _ALL):
+        values, indices = _best(g, candidates, nms_top_k, g.size(scores, 2))
         candidates = _all_but(g, scores, indices, values)
     # In pixels, Paddle counts both ends of a side.
     corners = boxes if normalized else g.emit("Add", boxes, np.array([0, 0, 1, 1], np.float32))
@@ -80,11 +87,11 @@ def multiclass_nms(
     nothing = g.emit("Expand", g.constant(-np.inf, scores.dtype), g.emit("Shape", scores))
     survivors = g.emit("ScatterND", nothing, kept, g.emit("GatherND", scores, kept))
     flat = g.emit("Reshape", survivors, [0, -1])
-    values, indices = _best(g, flat, keep_top_k, g.emit("Mul", classes, count))
-    chosen = g.emit("Reshape", _all_but(g, flat, indices, values), g.emit("Shape", scores))
-    kept = g.emit(
-        "Compress", kept, g.emit("Greater", g.emit("GatherND", chosen, kept), -np.inf), axis=0
-    )
+    values = flat
+    if keep_top_k >= 0:
+        values, indices = _best(g, flat, keep_top_k, g.emit("Mul", classes, count))
+        chosen = g.emit("Reshape", _all_but(g, flat, indices, values), g.emit("Shape", scores))
+        kept = _rows_where(g, kept, g.emit("Greater", g.emit("GatherND", chosen, kept), -np.inf))
 
     image, label, box = (part(g, kept, column, column + 1) for column in range(3))
     score = g.emit("Unsqueeze", g.emit("GatherND", scores, kept), [1])
@@ -135,7 +142,8 @@ def matrix_nms(
     scores_of_objects = _without_background(g, scores, background_label)
     counts = g.cast(g.emit("Greater", scores_of_objects, score_threshold), "int64")
     most = g.emit("Max", g.emit("ReduceMax", g.emit("ReduceSum", counts, [2]), keepdims=0), 1)
-    values, indices = _best(g, scores_of_objects, nms_top_k, most)
+    top_k = scores.shape[2] or -1 if nms_top_k < 0 else min(nms_top_k, scores.shape[2] or _ALL)
+    values, indices = _best(g, scores_of_objects, top_k, most)
     candidates = g.emit("GatherND", boxes, g.emit("Unsqueeze", indices, [-1]), batch_dims=1)
     # [image, class, better box, worse box]
     overlaps = g.emit("Trilu", _overlaps(g, candidates, normalized), np.array(1))
@@ -170,7 +178,7 @@ def matrix_nms(
     is_found = g.emit("Greater", best, -np.inf)
     kept = g.emit("Reshape", is_found, [-1])
     return (
-        g.emit("Compress", g.emit("Reshape", rows, [-1, 6]), kept, axis=0),
-        g.emit("Compress", g.emit("Reshape", numbers, [-1, 1]), kept, axis=0),
+        _rows_where(g, g.emit("Reshape", rows, [-1, 6]), kept),
+        _rows_where(g, g.emit("Reshape", numbers, [-1, 1]), kept),
         g.emit("ReduceSum", g.cast(is_found, "int32"), [1], keepdims=0),
     )
