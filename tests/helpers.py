@@ -2,12 +2,14 @@
 
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import nn
 
 import paddle_qat
+from paddle_qat._calibration.steps import Steps
 
 
 def tensor(values, learns=False):
@@ -150,3 +152,9 @@ class Gain(nn.Layer):
 
     def forward(self, x):
         return x * self.gain
+
+
+def calibrate_plainly(model, batches, **options):
+    """Ranges alone: weights are rounded to the nearest level, and nothing is corrected."""
+    with mock.patch.object(Steps, "finish", return_value=0.0):
+        return paddle_qat.calibrate(model, batches, **options)

@@ -47,7 +47,8 @@ def propose_gains(model: nn.Layer, calls: list[Arguments], only_free: bool) -> d
     for layer in model.sublayers(include_self=True):
         call = layer._ports.calls[0] if isinstance(layer, WeightedWrapper) else None
         site = call and (call.sole_maker is not None or not only_free) and call.source
-        if site and site.can_repair("log_gains") and site.is_on and site.repairs.gains is None:
+        is_open = site and site.is_on and site.preprocess is None and site.repairs.gains is None
+        if site and is_open and site.can_repair("log_gains"):
             readers[site].append(layer)
     seen = {site: _Channels(site) for site in readers}
     collectors = {site.quantizer: seen.get(site, lambda x, _: x) for site in sites_of(model)}

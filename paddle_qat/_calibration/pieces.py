@@ -31,7 +31,7 @@ from .batches import Arguments, bytes_of, run_batch
 PIECE_COST = 8_000_000
 """A call's cost is the number of values that its layers make. Backward keeps 40 bytes of each."""
 _SHORTEST_TILE, _TILE_STEP = 64, 32
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 2e7
+_HELD_OUT_SHARE, _MOST_HELD_OUT, MOST_JUDGED = 10, 2e7, 8
 _MOST_PIECES, _MOST_BYTES = 256, 128 << 20
 
 Window = tuple[slice, ...]
@@ -245,7 +245,7 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
     """Pieces to fit to, and a tenth to judge the fit on. A lone example serves for both."""
     wanted = min(sum(piece.cost for piece in pieces) / _HELD_OUT_SHARE, _MOST_HELD_OUT)
     fitting, held = list(pieces), []
-    while fitting and wanted > 0:
+    while fitting and wanted > 0 and len(held) < MOST_JUDGED:
         call, cost = last = fitting.pop()
         shape, cutter = main_shape(call), Cutter(model)
         count = math.ceil(sum(shape[:1]) * wanted / cost) if cost else 0
@@ -255,4 +255,4 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
             last = Piece(cut(call, (slice(count),)), share)
         held.append(last)
         wanted -= last.cost * 1.5
-    return fitting or held, held or fitting
+    return (fitting, held) if fitting and held else (pieces, pieces[:MOST_JUDGED])

@@ -16,14 +16,13 @@ from .._checks import first_few
 from .._paddle.snapshot import Snapshot
 from .._runtime.input_mean import InputMean
 from .._runtime.modes import sites_of
-from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .bias_correction import BiasCorrection
 from .equalising import propose_gains
 from .judge import Judge
 from .layer_rounding import offset_of
-from .pieces import PIECE_COST, Piece, hold_out, joined, within
-from .ranges import Ranges
+from .pieces import MOST_JUDGED, PIECE_COST, Piece, hold_out, joined, within
+from .ranges import Ranges, plugins_of
 from .refitting import refit
 from .scores import Scores
 
@@ -46,7 +45,8 @@ class Steps:
         self.scores = Scores(model, pieces[0].call) if pieces else None
         self._judge = Judge(model, self.scores, [piece.call for piece in held_out])
         # A repair cannot fit itself to the data, so a small model may show it more.
-        more = within([*held_out, *self.fitting], PIECE_COST)
+        others = [piece for piece in self.fitting if not any(piece is x for x in held_out)]
+        more = within(held_out + others, PIECE_COST)[:MOST_JUDGED]
         is_same = len(more) == len(held_out)
         self._scout = self._judge if is_same else Judge(model, self.scores, more)
         self._sites = sites_of(model)
@@ -55,8 +55,8 @@ class Steps:
 
     def _snapshot(self, layers: list[WeightedWrapper]) -> Snapshot:
         """Of all that steps change, with the weights of ``layers``."""
-        holders = [x for x in self._model.sublayers() if isinstance(x, (Site, InputMean))]
-        parts = [part for holder in holders for part in holder.sublayers(include_self=True)]
+        means = [x for x in self._model.sublayers() if isinstance(x, InputMean)]
+        parts = [*self._sites, *plugins_of(self._model), *means]
         tensors = [
             x for part in parts for x in (*part._buffers.values(), *part._parameters.values())
         ]
@@ -117,13 +117,17 @@ class Steps:
                 step = functools.partial(ranges.choose_again, method)
                 distance = self._try(step, measure, distance, _MUCH_BETTER)
         if distance > _HEALTHY:
-            distance = self._try(lambda: self.equalise(False), measure, distance, _MUCH_BETTER)
-        fine = distance if weights == self._coarse else self._scout.distance(self._coarse)
+            distance = self._try(lambda: self.equalise(True), measure, distance, _MUCH_BETTER)
+
+        def measure_fine() -> float:  # What low bits cost was asked for.
+            return self._scout.distance(self._coarse)
+
+        start = fine = distance if weights == self._coarse else measure_fine()
+        if fine > _HEALTHY:
+            fine = self._try(lambda: self.equalise(False), measure_fine, fine, _MUCH_BETTER)
         if fine > _AILING:
-            step = functools.partial(self._leave_float, fine)
-            left = self._try(step, lambda: self._scout.distance(self._coarse), fine, _MUCH_BETTER)
-            return left < fine or distance < first
-        return distance < first
+            fine = self._try(lambda: self._leave_float(fine), measure_fine, fine, _MUCH_BETTER)
+        return distance < first or fine < start
 
     def equalise(self, only_free: bool) -> bool:
         calls = within(self.fitting, _COST_FOR_GAINS)
@@ -146,7 +150,9 @@ class Steps:
         return True
 
     def _leave_float(self, distance: float) -> bool:
-        suspects = [site for site in self._sites if site.can_repair("left_float")]
+        suspects = [
+            site for site in self._sites if site.can_repair("left_float") and not site.is_chosen
+        ]
         others = [site for site in self._sites if site not in suspects]
         room, start = min(max(4, len(suspects) // 16), len(suspects) - 1), distance
         while distance > _HEALTHY and room > 0:

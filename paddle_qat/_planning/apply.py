@@ -177,6 +177,10 @@ class Applier:
             self._store(*self._home(planned.role, port), SiteAlias(site))
         if owner.op:
             site.notes["op"] = owner.op
+        if planned.readers:
+            if "_ports" not in vars(host):
+                self._add_ports(owner.layer)
+            host._ports.calls[owner.call].lent += (site,)
         if owner.op or planned.readers:
             self._hosting.bind(planned, site)
         elif planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):

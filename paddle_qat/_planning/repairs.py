@@ -25,7 +25,7 @@ def make_room_for_repairs(plan: Plan, sites: list[Site], layers: dict[str, nn.La
     of_ops |= {index for operands in plan.operands.values() for index in operands.values()}
     for index, (planned, site) in enumerate(zip(plan.sites, sites)):
         quantizer, settings = site.quantizer, planned.settings
-        if site.preprocess is not None or not isinstance(quantizer, Quantizer):
+        if not isinstance(quantizer, Quantizer):
             continue
         if not isinstance(quantizer.grid, IntGrid) or quantizer.mode != "fake_quant":
             continue
@@ -41,13 +41,9 @@ def make_room_for_repairs(plan: Plan, sites: list[Site], layers: dict[str, nn.La
             is_stored = isinstance(quantizer.range, StoredRange) and not quantizer.per_channel
             if is_stored and index not in of_ops:
                 _add_gains(site, readers[site])
-        if (
-            quantizer.bits >= 8
-            and not is_chosen
-            and planned.rule is None
-            and planned.role != "gate"
-        ):
+        if quantizer.bits >= 8 and planned.role != "gate":
             site.add_repair("left_float", [1])
+            site.is_chosen = is_chosen or planned.rule is not None or site.preprocess is not None
 
 
 def _add_compensation(layer: nn.Layer, site: Site) -> None:

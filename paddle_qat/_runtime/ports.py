@@ -38,6 +38,8 @@ class Call:
     """The same for each operand of a matmul layer."""
     sole_maker: Any = None
     """The layer whose channels only this one reads, with at most a ReLU between."""
+    lent: tuple[Site, ...] = ()
+    """Sites of its results that the ops which read those apply."""
     affines: Affines | None = None
     program: Program | None = None
     """The functional ops of a host."""
@@ -79,6 +81,7 @@ class Ports:
 
     def sites(self) -> list[Site]:
         own = [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
+        own += [site for call in self.calls for site in call.lent]
         return own + [site for step in self.steps() for site in step.sites()]
 
     def steps(self) -> list[Step]:

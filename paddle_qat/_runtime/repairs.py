@@ -6,7 +6,6 @@ without it is whole. A pass reads a summary that is kept on the host.
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +34,9 @@ class Repairs(NamedTuple):
 class Repairable(nn.Layer):
     STEADY_BUFFERS = ("compensation", "left_float", "log_gains")
     gain_axis = -1
+    is_chosen = False
+    """Whether the user asked for this very rounding, so that it is not to be left float."""
+    _repairs: Repairs | None = None
 
     def add_repair(self, name: str, shape: list[int]) -> None:
         place = self._buffers["format"].place
@@ -51,10 +53,15 @@ class Repairable(nn.Layer):
         forget_programs()
 
     def forget_repairs(self) -> None:
-        self.__dict__.pop("repairs", None)
+        self.__dict__["_repairs"] = None
 
-    @functools.cached_property
+    @property
     def repairs(self) -> Repairs:
+        if self._repairs is None:
+            self.__dict__["_repairs"] = self._read_repairs()
+        return self.__dict__["_repairs"]
+
+    def _read_repairs(self) -> Repairs:
         buffers, gains = self._buffers, None
         with (
             paddle.base.dygraph.guard(buffers["format"].place) if is_tracing() else paddle.no_grad()

@@ -92,7 +92,7 @@ class Site(Repairable, Switch):
 
     def __init__(self, info: SiteInfo, preprocess: nn.Layer | None, quantizer: nn.Layer) -> None:
         super().__init__()
-        self.info = info
+        self.info, self.enabled = info, True
         self.preprocess = preprocess
         self.quantizer = quantizer
         self.key = ""
@@ -105,7 +105,7 @@ class Site(Repairable, Switch):
         """Whether the model may well never use it."""
         self.notes: dict[str, Any] = {}
         """What the plan said of it, for reports."""
-        self._written = None
+        self._written = self._repairs = None
         self._tried: dict[str, bool] = {}
         self.blamed: dict[str, bool] = {}
         """The plug-in classes that were warned of, at any site of the model."""
@@ -239,7 +239,7 @@ class Site(Repairable, Switch):
         if "preprocess" not in plugins:
             x = x + self.compensation_of(x) if self.repairs.is_compensated else x
             return plugins["quantizer"].try_fused(x, rectifier)
-        clip = plugins["preprocess"].as_clip(x, rectifier)
+        clip = None if self.repairs.is_compensated else plugins["preprocess"].as_clip(x, rectifier)
         return None if clip is None else plugins["quantizer"].try_fused(x, clip)
 
     def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:

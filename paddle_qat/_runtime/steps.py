@@ -47,7 +47,7 @@ class Step:
     """The layer that runs in place of a product with a parameter, or of a sum of branches."""
 
     def sites(self) -> list[Site]:
-        own = [*(site for _, site in self.operands), self.gate, self.result]
+        own = [*(x for _, x in self.operands if x.info.role == "input"), self.gate, self.result]
         return [site for site in own if site is not None]
 
     def is_spelled_again(self, call: OpCall) -> bool:

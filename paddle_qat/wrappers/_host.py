@@ -56,8 +56,8 @@ class Host(Wrapper):
         output = intercepting(_Visit(self, program, finder), forward, *args, **kwargs)
         if missed := [step for step in finder.finish() if not _is_merged_by_hand(step)]:
             ports.warn_once(
-                "This pass took another branch or loop than the example inputs, at "
-                f"{first_few(repr(step.name) for step in missed)}. Ops that those did not run stay "
+                "This pass took another branch than the example inputs, and did not run "
+                f"{first_few(repr(step.name) for step in missed)} as they did. Other ops stay "
                 "float. If only training does so, call paddle_qat.calibrate after it."
             )
         program.scripts[self.training] = finder.script

@@ -7,6 +7,7 @@ from helpers import (
     assert_close,
     assert_state,
     batch_norm,
+    calibrate_plainly,
     conv,
     mlp,
     no_warnings,
@@ -17,7 +18,7 @@ from helpers import (
 from paddle import nn
 
 import paddle_qat
-from paddle_qat._calibration import adapting, moments
+from paddle_qat._calibration import adapting, moments, refitting
 from paddle_qat._calibration.rounding import Levels, Rounder
 from paddle_qat.quantizers import DSQ, IntGrid, Learned, MinMax, Quantizer
 
@@ -77,9 +78,9 @@ def errors_without_and_with(build, shape, **settings):
     expected = model(unseen).numpy()
     paddle_qat.quantize(model, seen, **({"weight_bits": 3, "activation_bits": None} | settings))
     errors = []
-    for adapts in (False, True):
+    for calibrate, adapts in ((calibrate_plainly, False), (paddle_qat.calibrate, True)):
         with no_warnings():
-            paddle_qat.calibrate(model, [seen[:9], seen[9:]], adapt_weights=adapts)
+            calibrate(model, [seen[:9], seen[9:]], adapt_weights=adapts)
         errors.append(relative_error(model(unseen).numpy(), expected))
     return errors
 
@@ -109,12 +110,12 @@ def test_each_kind_of_range_keeps_the_adapted_rounding(name, settings):
 
 
 def test_the_bias_takes_up_the_mean_error():
-    layer, x = nn.Linear(48, 8), correlated(64, 48)
+    layer, x = nn.Linear(48, 8), correlated(32, 48)
     expected = layer(x).mean(0).numpy()
     paddle_qat.quantize(layer, weight_bits=2, activation_bits=None)
-    assert_close(
-        paddle_qat.calibrate(layer, [x], adapt_weights=True)(x).mean(0).numpy(), expected, atol=1e-5
-    )
+    # Whichever batch is held out, the others have its mean.
+    paddle_qat.calibrate(layer, [x] * 10, adapt_weights=True)
+    assert_close(layer(x).mean(0).numpy(), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("fill", [0, 3, np.nan])
@@ -126,15 +127,15 @@ def test_dead_inputs_and_singular_moments(fill):
     assert np.isfinite(layer.bias.numpy()).all()
 
 
-def test_a_small_memory_budget_takes_more_passes_over_a_generator(monkeypatch):
+def test_a_small_memory_budget_takes_more_passes_to_the_same_weights(monkeypatch):
     model, x = paddle_qat.quantize(mlp(), weight_bits=3, activation_bits=None), correlated(32, 6)
-    twin = paddle_qat.calibrate(copy.deepcopy(model), list(x.split(2)), adapt_weights=True)
+    twin, passes = copy.deepcopy(calibrate_plainly(model, [x])), []
+    adapting.adapt(twin, [twin[0], twin[2]], lambda: [((x,), {})])
     monkeypatch.setattr(adapting, "MEMORY_BUDGET", 1)
-    passes = []
     model.register_forward_pre_hook(lambda layer, args: passes.append(1))
-    paddle_qat.calibrate(model, iter(x.split(2)), adapt_weights=True)
-    assert len(passes) >= 2 * 3
-    assert_close(model[0].weight.numpy(), twin[0].weight.numpy())
+    adapting.adapt(model, [model[0], model[2]], lambda: [((x,), {})])
+    assert len(passes) == 2 and model[0].weight_site.repairs.is_compensated
+    assert_state(model, state_of(twin))
 
 
 def test_a_wide_layer_is_taken_in_blocks(monkeypatch):
@@ -160,12 +161,12 @@ def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
     model = paddle_qat.quantize(mlp(), weight_bits=3)
     before, adapt_layer = state_of(model), adapting.adapt_layer
 
-    def interrupt_at_the_second(layer, gathered):
+    def interrupt_at_the_second(layer, *more):
         if layer is model[2]:
             raise KeyboardInterrupt
-        adapt_layer(layer, gathered)
+        adapt_layer(layer, *more)
 
-    monkeypatch.setattr(adapting, "adapt_layer", interrupt_at_the_second)
+    monkeypatch.setattr(refitting, "adapt_layer", interrupt_at_the_second)
     with pytest.raises(KeyboardInterrupt):
         paddle_qat.calibrate(model, [correlated(8, 6)], adapt_weights=True)
     assert_state(model, before)

@@ -9,7 +9,17 @@ import weakref
 import numpy as np
 import paddle
 import pytest
-from helpers import Net, assert_close, conv, images, mlp, no_warnings, relative_error, report
+from helpers import (
+    Net,
+    assert_close,
+    calibrate_plainly,
+    conv,
+    images,
+    mlp,
+    no_warnings,
+    relative_error,
+    report,
+)
 from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
@@ -17,8 +27,7 @@ from versions import needs_pickling
 
 import paddle_qat
 from paddle_qat._calibration import batches as reading
-from paddle_qat._calibration import calibrate as calibrating
-from paddle_qat._calibration import pieces
+from paddle_qat._calibration import pieces, ranges
 from paddle_qat._calibration.tallies import thinned
 from paddle_qat._finetuning import api as finetuning
 
@@ -92,11 +101,11 @@ def test_no_pass_keeps_the_tensors_of_an_earlier_one():
 
 
 def test_past_enough_data_only_a_share_of_it_runs(monkeypatch):
-    monkeypatch.setattr(calibrating, "_COST_TO_COUNT", 11 * 64 * 10)
+    monkeypatch.setattr(ranges, "_COST_TO_COUNT", 11 * 64 * 10)
     model, passes = paddle_qat.quantize(mlp()), []
     model.register_forward_pre_hook(lambda layer, args: passes.append(1))
     # The later batches are the loud ones, as in data that is sorted.
-    paddle_qat.calibrate(model, [paddle.rand([64, 6]) * (1 + index // 300) for index in range(600)])
+    calibrate_plainly(model, [paddle.rand([64, 6]) * (1 + index // 300) for index in range(600)])
     assert len(passes) < 200
     assert report(model, "sites")[1]["range"][1] > 1.9
 
@@ -160,7 +169,7 @@ def test_summary_and_finetune_see_behind_the_ending(name):
     model, x = sure_and_unsure(ENDINGS[name])
     x = x[200:] * 100  # Every answer is certain, so no output moves at all.
     aimed(model, x, rules=[paddle_qat.Rule("first", weight_bits=5)])
-    ranking = paddle_qat.summary(paddle_qat.calibrate(model, [x]), [x]).to_dict()["sensitivity"]
+    ranking = paddle_qat.summary(calibrate_plainly(model, [x]), [x]).to_dict()["sensitivity"]
     assert ranking[0]["layer"] == "first" and ranking[-1]["harm"] > 0
     assert paddle_qat.finetune(model, paddle.randn([640, 8]).scale(300).split(10)).error < 1
 

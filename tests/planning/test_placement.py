@@ -365,16 +365,16 @@ def repeated(m, x):
 
 
 @pytest.mark.parametrize("repeats", [1, 3])
-def test_another_number_of_calls_is_refused_by_name(repeats):
+def test_another_number_of_calls_is_right_and_reported(repeats):
     model, x = build(repeated), images()
     model.repeats = 2
     paddle_qat.calibrate(paddle_qat.quantize(model, x), [x]).eval()
     expected = model(x).numpy()
     model.repeats = repeats
-    with pytest.raises(
-        RuntimeError, match=f"'(a|relu)' has a range for each of the 2.*made {repeats}"
-    ):
-        model(x)
+    with paddle_qat.disabled(model):
+        in_float = model(x)
+    with pytest.warns(UserWarning, match="'(a|relu)' has ranges for each of the 2 calls"):
+        assert relative_error(model(x), in_float) < 0.05
     model.repeats = 2
     assert_same(model(x).numpy(), expected)
 

@@ -6,11 +6,21 @@ import numpy as np
 import onnx
 import paddle
 import pytest
-from helpers import Net, batch_norm, conv, images, no_warnings, relative_error, report, skipped
+from helpers import (
+    Net,
+    batch_norm,
+    calibrate_plainly,
+    conv,
+    images,
+    no_warnings,
+    relative_error,
+    report,
+    skipped,
+)
 from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
-from target_models import SPEC, Affine, aimed, assert_file_is_model, runtime_ops
+from target_models import SPEC, Affine, aimed, assert_file_is_model, runtime_ops, session_of
 
 import paddle_qat
 
@@ -106,18 +116,18 @@ def test_a_statistic_of_the_data_is_no_constant(tmp_path):
     assert_file_is_model(model, tmp_path / "m.onnx")
 
 
-def test_a_folded_constant_that_follows_an_open_size_is_refused(tmp_path):
+def test_a_constant_that_follows_an_open_size_is_folded_only_where_that_is_fixed(tmp_path):
     model = aimed(Net(lambda m, x: m.last(m.first(x) / x.shape[3]), first=conv(), last=conv()))
-    with pytest.raises(Exception, match="depends on a size that input_spec leaves open"):
-        paddle_qat.export(
-            model, tmp_path / "m.onnx", [InputSpec([1, 4, 8, None])], inputs=images(1)
-        )
+    paddle_qat.export(model, tmp_path / "m.onnx", [InputSpec([1, 4, 8, None])], inputs=images(1))
+    wide = paddle.randn([1, 4, 8, 11])
+    (found,) = session_of(tmp_path / "m.onnx").run(None, {"x": wide.numpy()})
+    assert relative_error(found, model(wide)) < 0.02
     assert_file_is_model(model, tmp_path / "m.onnx")
     assert "Div" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
 
 
 def test_adapting_weights_minds_a_scale_for_each_input_channel():
-    def error(**options):
+    def error(calibrate):
         paddle.seed(0)
         affine = Affine(shape=CHANNELS)
         affine.gain.set_value(np.float32([0.1, 1, 3, -0.5]).reshape(CHANNELS))
@@ -125,6 +135,6 @@ def test_adapting_weights_minds_a_scale_for_each_input_channel():
         exact = model(x)
         rules = [paddle_qat.Rule("3", weight_bits=4)]
         paddle_qat.quantize(model, x[:1], target="onnxruntime", rules=rules)
-        return relative_error(paddle_qat.calibrate(model, [x], **options).eval()(x), exact)
+        return relative_error(calibrate(model, [x]).eval()(x), exact)
 
-    assert error(adapt_weights=True) < 0.8 * error()
+    assert error(paddle_qat.calibrate) < 0.8 * error(calibrate_plainly)

@@ -108,7 +108,7 @@ def test_stock_layers_are_looked_into(layer, tmp_path):
 def test_a_hardswish_is_rounded_where_the_runtime_rounds():
     model = aimed(nn.Sequential(conv(), nn.Hardswish(), conv()))
     seen = {}
-    model[0].register_forward_post_hook(lambda _, x, y: seen.update(x=y.numpy()))
+    model[0].output_site.register_forward_post_hook(lambda _, x, y: seen.update(x=y.numpy()))
     model[1].register_forward_post_hook(lambda _, x, y: seen.update(y=y.numpy()))
     model(images())
     row = next(r for r in report(model, "sites") if r["op"] and r["role"] == "output")
@@ -338,15 +338,17 @@ def test_a_head_that_is_written_once_for_training_and_once_for_evaluation():
     assert not any(row["unseen"] for row in report(model, "sites"))
 
 
-def test_a_loop_that_runs_another_number_of_times_is_refused():
+def test_a_loop_that_runs_another_number_of_times_is_right_and_reported():
     def function(m, a, b):
         for _ in range(a.shape[0]):
             a = a + b
         return a
 
-    model = paddle_qat.quantize(between(function), images(2), target="onnxruntime")
-    with pytest.raises(RuntimeError, match=r"ran that add 2 times.*Rule\('add_0', skip=True\)"):
-        model(images(3))
+    model, x = between(function), images(3)
+    expected = model(x)
+    paddle_qat.quantize(model, images(2), target="onnxruntime")
+    with pytest.warns(UserWarning, match="did not run 'add_0', 'add_1' as they did"):
+        assert relative_error(model(x), expected) < 0.05
 
 
 def test_a_branch_that_skips_an_op_is_reported():

@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_same,
     batch_norm,
+    calibrate_plainly,
     conv,
     images,
     no_warnings,
@@ -81,7 +82,7 @@ def test_rounded_weights_do_not_move_the_mean_output(build, tmp_path):
     paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime", weight_bits=4), [x])
     assert all(any(np.array_equal(p.numpy(), old) for p in model.parameters()) for old in before)
     assert paddle_qat.export(model, tmp_path / "m.onnx", [x]).relative_difference < 0.02
-    corrected, model = shift(), paddle_qat.calibrate(uncorrected, [x])
+    corrected, model = shift(), calibrate_plainly(uncorrected, [x])
     assert corrected < 0.1 * shift()
 
 
@@ -100,7 +101,10 @@ def uneven(*between, groups=4):
 def test_channels_are_evened_out_between_layers(between, groups):
     model, x = uneven(*between(), groups=groups), images(32)
     error, adapted = error_after(model, x, adapt_weights=True)
-    assert error < 0.4 * error_after(model, x)[0]
+    plain = calibrate_plainly(
+        paddle_qat.quantize(copy.deepcopy(model), x, target="onnxruntime"), [x]
+    )
+    assert error < 0.4 * relative_error(plain.eval()(x), model.eval()(x))
     with paddle_qat.disabled(adapted):
         assert relative_error(adapted(x), model(x)) < 0.02
 
