@@ -56,6 +56,8 @@ class SiteInfo:
     """Whether the target takes this weight's scales as they are, so that they can be tuned."""
     may_be_halved: bool = False
     """Whether the target drops this weight's lowest bit on some processors."""
+    block: int | None = None
+    """For the input of a layer whose weight has groups, their size."""
     symmetric: bool = False
     """Whether the target has no zero point for this tensor."""
 

@@ -67,7 +67,7 @@ def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
         return "it has a forward of its own"
     if layer.weight_site.info.shards is not None:
         return "its weight is split over ranks"
-    is_own = weight is not None and owners[id(weight)] <= 1
+    is_own = weight is not None and owners[id(weight)] <= 1 and "_adapter" not in vars(layer)
     if not (is_own or layer.weight_site.can_repair("compensation")):
         return "its weight is computed or tied"
     if layer.weight_site.preprocess is not None:

@@ -15,13 +15,14 @@ from .._planning.scope import named_layers
 from .._runtime.modes import require_quantized, sites_of
 from .._runtime.originals import float_values, keep_originals
 from .._runtime.seen_inputs import keep_inputs
+from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adaptable_layers, compensated_layers
 from .batches import calls_with_progress
 from .observer import Observer
 from .pieces import Sample
 from .ranges import LEAST_ERROR, Ranges, plugins_of
-from .refitting import MOST_COST
+from .refitting import cost_to_fit
 from .steps import COST_TO_CORRECT, Steps, overwritten
 from .widening import Widening
 
@@ -66,8 +67,13 @@ def calibrate(
     compensated = compensated_layers(model)
     owners = named_layers(model).values() if overwritten(adapted) else ()
     floats = float_values(model, list(owners))
-    with rollback_on_error(model, [*_own_state(model), *overwritten(adapted)]):
-        sample = Sample(model, MOST_COST if adapted or compensated else 2 * COST_TO_CORRECT)
+    with (
+        rollback_on_error(model, [*_own_state(model), *overwritten(adapted)]),
+        adapters_merged(model),
+    ):
+        sample = Sample(
+            model, cost_to_fit(model) if adapted or compensated else 2 * COST_TO_CORRECT
+        )
         ranges, steps = _set_ranges(model, batches, sample, method, percentile, compensated)
         distance = steps.finish(None if method else ranges, compensated)
         if adapted:

@@ -27,7 +27,7 @@ class Observer:
         """Of the batches, where only some are counted."""
         self._tally: Any = None
         self._importance: Importance | None = None
-        self._weight: Tensor | None = None
+        self._has_weight = False
         self._summaries: list[ndarray] = []
 
     @property
@@ -39,7 +39,9 @@ class Observer:
         if isinstance(source, GetBounds):
             self._summaries.append(paddle.stack(source.summarise(plain, sample, False)).numpy())
         elif isinstance(source, StoredRange) and source.of_weight:
-            self._weight = sample
+            if not self._has_weight:  # At once, so that no copy of it is kept.
+                source.set_ends(sample, *self._weight_ends(sample), 1)
+            self._has_weight = True
         elif isinstance(source, StoredRange):
             self._tally = self._tally or (Quantiles() if self._method == "percentile" else Tiers())
             seen = thinned(sample, source.axis)
@@ -79,8 +81,6 @@ class Observer:
             for summary in self._summaries:
                 source.add_statistics(paddle.to_tensor(summary, place=source.bound.place))
             source.update_bounds()
-        elif self._weight is not None:
-            source.set_ends(self._weight, *self._weight_ends(self._weight, seeks_least_error), 1)
         elif tally is not None:
             tiers = tally.tiers if isinstance(tally, Quantiles) else tally
             histogram = tiers.combined(without_odd=seeks_least_error)
@@ -93,11 +93,11 @@ class Observer:
             if isinstance(source, MovingAverage) and source.keeps_profile:
                 source.set_profile(ends, extremes, histogram.typical_magnitude())
 
-    def _weight_ends(self, weight: Tensor, seeks_least_error: bool) -> tuple[ndarray, ndarray]:
+    def _weight_ends(self, weight: Tensor) -> tuple[ndarray, ndarray]:
         source = self.quantizer.range
         rows, ops = by_channel(weight, source.axis), source.backend(weight)
         rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
-        if seeks_least_error and isinstance(source, Learned):
+        if self._method in ("mse", "output") and isinstance(source, Learned):
             return least_error_range(self.quantizer.grid, rows)
         # A weight range that follows the extremes in training does so here too.
         histogram = Histogram(len(rows))

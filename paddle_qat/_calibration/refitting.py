@@ -22,6 +22,7 @@ from .._paddle.ranks import gather_objects, replica_groups, total
 from .._paddle.snapshot import borrowed, eager, evaluating
 from .._paddle.structure import as_array
 from .._runtime.modes import unrounded
+from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adapt, watch_input
@@ -30,11 +31,21 @@ from .layer_rounding import adapt_layer, keeps_mean
 from .moments import Moments, as_matrices
 from .pieces import Piece, cost_per_byte, joined, main_shape
 
-_MOST_EXAMPLES, MOST_COST = 256, 5e8
+_FOR_LINEARS = 8
+_MOST_EXAMPLES, _MOST_COST = 256, 5e8
 """Of the joined batch."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
 _ASIDE = 10
+
+
+def cost_to_fit(model: nn.Layer) -> float:
+    """An example gives a convolution many samples of its inputs, but a Linear one for each
+    token."""
+    is_dense = 2 * sum(isinstance(x, ConvolutionWrapper) for x in model.sublayers()) < sum(
+        isinstance(x, nn.Linear) for x in model.sublayers(include_self=True)
+    )
+    return _MOST_COST * (_FOR_LINEARS if is_dense else 1)
 
 
 def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
@@ -44,7 +55,7 @@ def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
     for index in np.random.default_rng(0).permutation(len(batches)):
         pieces.append(Piece(call := batches[index], rate * bytes_of(call)))
         examples, cost = examples + sum(main_shape(call)[:1]), cost + pieces[-1].cost
-        if examples >= _MOST_EXAMPLES or cost > MOST_COST:
+        if examples >= _MOST_EXAMPLES or cost > cost_to_fit(model):
             break
     return pieces
 
@@ -52,7 +63,7 @@ def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
 def refit(model: nn.Layer, layers: list[WeightedWrapper], pieces: list[Piece]) -> None:
     """Layers that one joined pass cannot serve are adapted on their own."""
     layers = [layer for layer in layers if layer._sub_layers["weight_site"].is_on]
-    whole = joined(model, pieces, MOST_COST)
+    whole = joined(model, pieces, _MOST_COST)
     # With too few examples, the fit would be to their own rounding errors.
     if whole is not None and 4 * bytes_of(whole) < sum(bytes_of(piece.call) for piece in pieces):
         whole = None

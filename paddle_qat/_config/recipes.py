@@ -12,7 +12,7 @@ from .._checks import check_choice, check_integer, check_number
 from .._plugin import SiteInfo
 from ..quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._even import EvenLevels
-from ..quantizers._layouts import Groups
+from ..quantizers._layouts import Blocks, Groups
 from ..quantizers._learned import Lsq
 from ..quantizers._ranges import PairedMinMax, TunedMinMax, WindowMax
 
@@ -38,8 +38,11 @@ class Recipe:
     """Whether the query of ``Embedding.attend`` gets a site that no rule asked for."""
     functional_result: Callable[[], nn.Layer] | None = None
     """Without a trace, the only quantizer that ``paddle.nn.quant.add`` and its kin get."""
+    in_blocks: bool = False
+    """Whether its products are for a target's kernel that rounds each block of a token itself."""
     with_a_target: Recipe | None = None
-    """What Paddle's own classes use then. Symmetric activations would waste a bit, and saturate."""
+    """What stands in for it then: Paddle's symmetric activations would waste a bit, and
+    saturate."""
 
 
 def _default_weight(site: SiteInfo) -> Quantizer:
@@ -81,6 +84,25 @@ def _transformer_activation(site: SiteInfo) -> Quantizer:
         return Quantizer(grid, MinMax(), per_token=True, gradient="identity")
     # A convolution mixes positions, so they must share a scale.
     return Quantizer(grid, MinMax(), per_channel=True, axis=0, gradient="identity")
+
+
+def _block_weight(site: SiteInfo) -> Quantizer:
+    if len(site.weight_shape or ()) != 2 or site.bits == 1:
+        return _default_weight(site)
+    if site.bits < 8:
+        quantizer = Quantizer(IntGrid(site.bits), Learned(), group_size=_GROUP_SIZE)
+    else:
+        grid = IntGrid(site.bits, narrow=True)
+        quantizer = Quantizer(grid, MinMax(), group_size=_GROUP_SIZE, gradient="identity")
+    quantizer.pads_groups = True
+    return quantizer
+
+
+def _block_activation(site: SiteInfo) -> Quantizer:
+    grid = IntGrid(site.bits, narrow=True)
+    quantizer = Quantizer(grid, MinMax(), per_token=True, gradient="identity")
+    quantizer.layout = Blocks(site.block or _GROUP_SIZE)
+    return quantizer
 
 
 def _tensorflow_weight(site: SiteInfo) -> Quantizer:
@@ -148,5 +170,8 @@ RECIPES = {
         follows_dataflow=False,
         # A language model's last hidden state has a few huge features, which would set the scale.
         quantizes_query=False,
+        with_a_target=Recipe(
+            _block_weight, _block_activation, follows_dataflow=False, in_blocks=True
+        ),
     ),
 }

@@ -22,6 +22,7 @@ from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
 from .._runtime.modes import notice_edits, sites_of, target_of
+from ..wrappers._adapters import adapters_merged
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
@@ -186,7 +187,13 @@ def _export_all(
     arguments, examples = samples.read_spec(input_spec)
     given = examples if inputs is None else samples.read_inputs(inputs, arguments)
     notice_edits(model)
-    with staging_folder(folder) as staging, _whole(model), borrowed(model), paddle.no_grad():
+    with (
+        staging_folder(folder) as staging,
+        _whole(model),
+        adapters_merged(model),
+        borrowed(model),
+        paddle.no_grad(),
+    ):
         use_plain_batch_norm(model)
         with eager():
             checks = samples.choose(model, arguments, given)

@@ -42,6 +42,8 @@ except ImportError:  # Where Paddle 3.0 has it.
 
 MARKER_ATTRIBUTE = "paddle_qat_marker"
 
+_MOST_LINES, _WIDEST_LINE = 12, 200
+
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
 _OPERATORS = (
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
@@ -185,11 +187,19 @@ def _trace(model: nn.Layer, arguments: Sequence[Any], specs: list[InputSpec]) ->
 def _explain(error: Exception, layer: str) -> str:
     place = f" in layer {layer!r}" if layer else ""
     return (
-        f"Tracing the model failed{place}: {type(error).__name__}: {str(error).strip()}\n"
+        f"Tracing the model failed{place}: {type(error).__name__}: {_shortened(error)}\n"
         "Hint: check that input_spec matches the arguments, shapes and dtypes of forward, and "
         "that forward computes with Paddle ops only: tensors hold no data while it is traced, "
         "so .numpy() and the like cannot work."
     )
+
+
+def _shortened(error: Exception) -> str:
+    """Paddle puts the whole stack in front of the cause."""
+    lines = [
+        line.rstrip()[:_WIDEST_LINE] for line in str(error).strip().splitlines() if line.strip()
+    ]
+    return "\n".join(lines if len(lines) <= _MOST_LINES else ["...", *lines[-_MOST_LINES:]])
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from .._paddle.snapshot import borrowed
 from .._paddle.structure import as_array
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
+from ..quantizers._layouts import Blocks
 from .capture import MARKER_ATTRIBUTE, Captured
 from .choices import operands_through
 from .distances import error_over_spread, largest, paired
@@ -133,6 +134,7 @@ class Checker:
         outputs, results = written.run_probed(feeds, self._probes) if self._probes else (actual, {})
         with borrowed(model):
             follower = _Follower(results, tolerance, self._ops_before_site)
+            follower.has_block_kernel = written.emitter.has_block_kernel
             for site in sites_of(model):
                 site.register_forward_post_hook(follower.follow)
             with operands_through(follower.follow_choice):
@@ -230,6 +232,8 @@ def _agree(actual: list[ndarray], expected: list[ndarray], tolerance: float, flo
 
 
 class _Follower:
+    has_block_kernel = False
+
     def __init__(
         self, results: dict[Probe, ndarray], tolerance: float, ops_before: Callable[[Probe], str]
     ) -> None:
@@ -245,6 +249,15 @@ class _Follower:
             raise ExportMismatchError(f"they part before {key[0]}")
         return paddle.to_tensor(shipped, place=x.place).astype(x.dtype)
 
+    def _follow_before_rounding(
+        self, site: Site, key: Probe, x: Tensor, shipped: ndarray
+    ) -> Tensor:
+        x = x if site.preprocess is None else site.preprocess(x)
+        if difference([shipped], [as_array(x)])[1] > self._tolerance:
+            raise ExportMismatchError(f"they part at {site.info}, behind {self._ops_before(key)}")
+        self.last = site
+        return site.quantizer(paddle.to_tensor(shipped, place=x.place)).astype(x.dtype)
+
     def follow(self, site: Site, args: Any, y: Tensor) -> Tensor:
         shipped = self._results.get(key := (site, self._runs[site]))
         self._runs[site] += 1
@@ -252,6 +265,8 @@ class _Follower:
             return y
         if list(shipped.shape) != list(y.shape):
             raise ExportMismatchError(f"{site.info} has shape {list(shipped.shape)}, not {y.shape}")
+        if isinstance(getattr(site.quantizer, "layout", None), Blocks) and self.has_block_kernel:
+            return self._follow_before_rounding(site, key, args[0], shipped)
         # The file's value must be one that the site gives for an input very near the model's.
         x = args[0]
         slack = self._tolerance * largest(as_array(x))

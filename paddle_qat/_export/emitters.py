@@ -12,6 +12,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
+from ..quantizers._layouts import Groups
 from .capture import Marker
 from .integers import Bias, IntegerWeight
 
@@ -42,7 +43,42 @@ class BiasMark:
     weight: IntegerWeight
 
 
-Marks = dict[str, Union[AffineParams, WeightMark, BiasMark]]
+@dataclass(frozen=True)
+class BlockWeight:
+    """A matrix with a scale for each block of an output's weights, as its kernel stores it."""
+
+    layer: str
+    packed: ndarray
+    """``[outputs, blocks, bytes]``. Levels count from the lowest, and a byte's low half is
+    first."""
+    scales: ndarray
+    bits: int
+    inputs: int
+    is_table: bool
+    """Whether its rows are the outputs."""
+
+    @property
+    def block(self) -> int:
+        return self.packed.shape[2] * 8 // self.bits
+
+    @classmethod
+    def pack(cls, layer: str, weight: IntegerWeight, groups: Groups) -> BlockWeight:
+        bits = 4 if weight.levels.min() >= -8 and weight.levels.max() <= 7 else 8
+        outputs, inputs = groups.shape[groups.axis], groups.shape[1 - groups.axis]
+        levels = (
+            (weight.levels + 2 ** (bits - 1)).astype(np.uint8).reshape(outputs, -1, groups.size)
+        )
+        packed = levels[..., ::2] + 16 * levels[..., 1::2] if bits == 4 else levels
+        return cls(layer, packed, weight.scale.reshape(outputs, -1), bits, inputs, groups.axis == 0)
+
+
+@dataclass(frozen=True)
+class BlockInput:
+    """A tensor that the kernel which reads it rounds by itself."""
+
+
+Mark = Union[AffineParams, WeightMark, BiasMark, BlockWeight, BlockInput]
+Marks = dict[str, Mark]
 
 
 class PlainEmitter:
@@ -51,6 +87,7 @@ class PlainEmitter:
     The methods run before the trace. What they return runs inside it.
     """
 
+    has_block_kernel = False
     stores_kernels = False
     """Whether a Linear's weight is stored as in a ``.pdmodel``, so that the two can share it."""
 
@@ -101,7 +138,7 @@ class MarkedEmitter(PlainEmitter):
     def __init__(self) -> None:
         self.marks: Marks = {}
 
-    def _marker(self, mark: AffineParams | WeightMark | BiasMark) -> Marker:
+    def _marker(self, mark: Mark) -> Marker:
         marker = Marker()
         self.marks[marker.key] = mark
         return marker
@@ -110,9 +147,19 @@ class MarkedEmitter(PlainEmitter):
         return self._marker(grid)
 
     def weight(self, layer: str, weight: IntegerWeight) -> Callable[[], Tensor]:
-        marker = self._marker(WeightMark(layer, weight))
-        stand_in = self.floats(np.zeros(weight.levels.shape, np.float32))
-        return lambda: marker(stand_in())
+        return self._stand_in(WeightMark(layer, weight), weight.levels.shape)
+
+    def block_weight(
+        self, layer: str, weight: IntegerWeight, groups: Groups
+    ) -> Callable[[], Tensor]:
+        return self._stand_in(BlockWeight.pack(layer, weight, groups), groups.shape)
+
+    def block_input(self) -> Callable[[Tensor], Tensor]:
+        return self._marker(BlockInput())
+
+    def _stand_in(self, mark: Mark, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+        marker = self._marker(mark)
+        return lambda: marker(paddle.zeros([1], "float32").expand(list(shape)))
 
     def bias(self, bias: Bias, weight: IntegerWeight) -> Callable[[], Tensor]:
         marker, values = self._marker(BiasMark(bias, weight)), self.floats(bias.values)

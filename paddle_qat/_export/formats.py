@@ -33,7 +33,7 @@ def list_ops(problems: dict[tuple[str, str], list[str]], heading: str, fix: str)
     for (op, reason), layers in problems.items():
         names = first_few(layer or "the model's forward" for layer in layers)
         lines.append(f"  {op}: {reason} (in {names})")
-    return "\n".join([*lines, fix])
+    return "\n".join([first_few(lines, "\n", 16), fix])
 
 
 class UnwritableError(ValueError):

@@ -120,7 +120,8 @@ def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> Intege
     if weight.float8:
         weight.levels = as_array(site.quantizer.grid.cast(paddle.to_tensor(steps)))
         return weight
-    weight.levels = np.rint(np.nan_to_num(steps)).astype(np.int32)
+    levels = np.rint(np.nan_to_num(steps))
+    weight.levels = levels.astype(np.int16 if np.abs(levels).max() < 2**12 else np.int32)
     precision = 0.05 if weights.quantized.element_size() >= 4 else 0.5
     if not np.abs(steps - weight.levels).max() <= precision:
         raise ValueError(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import types
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
@@ -23,6 +23,7 @@ from .._paddle.programs import live_ops
 from .._paddle.snapshot import set_class
 from .._paddle.structure import as_array, first_argument
 from .._planning.scope import named_layers
+from .._planning.target_checks import block_size
 from .._runtime.modes import sites_of
 from .._runtime.site import Site
 from ..preprocess import PACT
@@ -86,10 +87,19 @@ def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
             _lower_wrapper(name, layer, emitter, lowered)
     for site in (site for site in sites_of(model) if site.repairs.is_float):
         lowered.float_sites[str(site.info)] = "calibrate left it float, since it did outsize harm"
+    in_kernels = {
+        site
+        for layer in layers.values()
+        if isinstance(layer, WeightedWrapper) and layer.weight_site and layer.weight_site.is_on
+        for site in layer.children()
+        if isinstance(site, Site) and site.info.role == "input" and _is_for_blocks(site, emitter)
+    }
+    for site in (site for site in in_kernels if site.is_on):
+        _lower_block_input(site, emitter, lowered)
     done = {
         plugin
         for site in sites_of(model)
-        if site.info.role == "weight" or site.repairs.is_float
+        if site.info.role == "weight" or site.repairs.is_float or site in in_kernels
         for plugin in site.sublayers(include_self=True)
     }
     for layer in (x for x in model.sublayers(include_self=True) if x not in done):
@@ -159,18 +169,29 @@ def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
             _replace_forward(quantizer, emitter.activation(grid))
 
     lowered.gains.lower(site)
-    runs: Counter[Site] = Counter()
-    markers: list[Marker] = []
+    probe = _prober(site, lowered)
+    site.register_forward_post_hook(lambda site, args, y: probe(y))
 
-    def probe(site: Site, args: Any, y: Tensor) -> Tensor:
-        if is_tracing():
-            markers.append(Marker())
-            y = markers[-1](y)
-            lowered.probes[site, runs[site]] = markers[-1].key, y
-            runs[site] += 1
-        return y
 
-    site.register_forward_post_hook(probe)
+def _lower_block_input(site: Site, emitter: Any, lowered: Lowered) -> None:
+    """The file has the values only as they are before rounding, so those are probed."""
+    probe, mark = _prober(site, lowered), emitter.block_input()
+    site.quantizer.__dict__["transform"] = lambda x: mark(probe(x))
+    if isinstance(site.preprocess, PACT):
+        site.preprocess.__dict__["transform"] = _constant_clip(site.preprocess)
+
+
+def _prober(site: Site, lowered: Lowered) -> Callable[[Tensor], Tensor]:
+    runs = itertools.count()
+
+    def probe(y: Tensor) -> Tensor:
+        if not is_tracing():
+            return y
+        marker = Marker()
+        lowered.probes[key := (site, next(runs))] = marker.key, marker(y)
+        return lowered.probes[key][1]
+
+    return probe
 
 
 def _declared_grid(site: Site) -> AffineParams | None:
@@ -193,9 +214,17 @@ def _declared_grid(site: Site) -> AffineParams | None:
     return AffineParams(scale, int(low - zero_point), int(high - zero_point))
 
 
+def _is_for_blocks(site: Site, emitter: PlainEmitter) -> bool:
+    return emitter.has_block_kernel and block_size(site) is not None
+
+
 def _weight_maker(
     name: str, site: Site, shipped: Shipped, like: Tensor, emitter: PlainEmitter, lowered: Lowered
 ) -> Callable[[], Tensor]:
+    dtype, layout = like.dtype, shipped.layout
+    if _is_for_blocks(site, emitter) and layout and isinstance(shipped.weight, IntegerWeight):
+        blocks = emitter.block_weight(name, shipped.weight, layout)  # type: ignore[attr-defined]
+        return lambda: blocks().astype(dtype)
     if isinstance(shipped.weight, IntegerWeight):
         stored = emitter.weight(name, shipped.weight)
     else:
@@ -203,10 +232,9 @@ def _weight_maker(
         lowered.float_sites[str(site.info)] = f"{kind} gives no integer_grid, so it ships as floats"
         stored = emitter.floats(shipped.weight)
     factor = None if shipped.factor is None else emitter.floats(shipped.factor.astype(np.float32))
-    dtype = like.dtype
 
     def make() -> Tensor:
-        weight = stored() if shipped.layout is None else shipped.layout.restore(stored())
+        weight = stored() if layout is None else layout.restore(stored())
         return (weight if factor is None else weight * factor()).astype(dtype)
 
     return make

@@ -97,7 +97,7 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
     is_open = any(-1 in spec.shape[1:] for spec in specs)
     if checks and is_real and not any(-1 in spec.shape for spec in specs):
         return checks
-    is_image, errors = any(len(spec.shape) > 3 for spec in specs), []
+    is_image, errors = _has_image(specs), []
     ladders = (_IMAGE_SIZES, _ODD_IMAGE_SIZES) if is_image else (_LENGTHS, _ODD_LENGTHS)
     for index, sizes in enumerate(ladders):
         if checks and not is_open and (index or is_real) and len(checks) > 1:
@@ -111,6 +111,8 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
             errors.append((error, [feed.shape for feed in feeds]))
         if not any(-1 in spec.shape for spec in specs):
             break
+    if checks and (empty := _with_empty_caches(specs, checks[-1].feeds)) is not None:
+        checks += [] if _failure(model, arguments, empty) else [Check(empty, "random inputs")]
     if not checks:
         failure, shapes = errors[0]
         add_context(
@@ -120,6 +122,19 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
         )
         raise failure
     return checks
+
+
+def _has_image(specs: list[InputSpec]) -> bool:
+    return _dtype(specs[0]).kind != "i" and any(len(spec.shape) > 3 for spec in specs)
+
+
+def _with_empty_caches(specs: list[InputSpec], feeds: list[ndarray]) -> list[ndarray] | None:
+    """Beside token ids, a float input with one open length holds the positions so far."""
+    axes = [[i for i, size in enumerate(spec.shape) if i and size < 0] for spec in specs]
+    caches = [x.dtype.kind == "f" and x.ndim > 2 and len(own) == 1 for x, own in zip(feeds, axes)]
+    if feeds[0].dtype.kind == "f" or not any(caches):
+        return None
+    return [x.take([], own[0]) if is_cache else x for x, own, is_cache in zip(feeds, axes, caches)]
 
 
 def _failure(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Exception | None:
@@ -157,7 +172,7 @@ def _made_up(
 ) -> list[ndarray]:
     """``size`` is that of each open axis but the first, or a pair for the last two."""
     rng, ends, feeds = np.random.default_rng(0), _input_range(model), []
-    is_image = any(len(spec.shape) > 3 for spec in specs)
+    is_image = _has_image(specs)
     for index, spec in enumerate(specs):
         sizes = [batch, *([size[0]] * (len(spec.shape) - 2)), size[-1]]
         shape = [own if wanted < 0 else wanted for wanted, own in zip(spec.shape, sizes)]

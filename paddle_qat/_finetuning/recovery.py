@@ -22,6 +22,7 @@ from .._paddle.snapshot import Snapshot
 from .._paddle.structure import tensors_in
 from .._runtime.modes import sites_of
 from ..quantizers import Quantizer
+from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent
 from .teacher import FEATURES, Distances, Teacher, own_parameters
@@ -97,7 +98,8 @@ class Recovery:
     def _prepare(self) -> None:
         """The float weights, with ranges and gains for them."""
         self._from_float()
-        calibrate_for_fitting(self.model, self.training)
+        with adapters_merged(self.model):
+            calibrate_for_fitting(self.model, self.training)
         self._is_prepared = True
 
     def _from_float(self) -> list[WeightedWrapper]:
@@ -115,13 +117,16 @@ class Recovery:
         if not self._is_prepared:
             self._prepare()
         self._is_prepared, layers, error = False, self._from_float(), self.error
-        refit(self.model, layers, pieces_of(self.model, self.training))
+        with adapters_merged(self.model):
+            refit(self.model, layers, pieces_of(self.model, self.training))
         self.keep_if_better()
         self._solved = layers if self.error < error else []
 
     def fit_apart(self) -> None:
         """So that no layer makes up for another, and each can be taken out alone."""
-        adapt(self.model, self._from_float(), lambda: calls_from(self.model, self._few))
+        layers = self._from_float()
+        with adapters_merged(self.model):
+            adapt(self.model, layers, lambda: calls_from(self.model, self._few))
 
     def descend(self, steps: int) -> None:
         """From the best state so far. The model is left in the best state after that."""

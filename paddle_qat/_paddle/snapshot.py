@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import random
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import paddle
@@ -13,6 +15,9 @@ from paddle import nn
 
 from .builds import true_float32
 from .state import ExactState
+
+_MOST_BYTES_IN_MEMORY, _LEAST_BYTES_ON_DISK = 64 << 20, 1 << 16
+_LARGEST_STATISTIC = 1 << 16
 
 
 def set_class(layer: nn.Layer, cls: type) -> None:
@@ -32,7 +37,30 @@ class Snapshot:
             for value in attributes.values()
             if isinstance(value, (dict, list, set))
         ]
-        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._file: IO[bytes] | None = None
+        self._room = _MOST_BYTES_IN_MEMORY
+        unique = {id(tensor): tensor for tensor in tensors}.values()
+        self._tensors = [(tensor, self._keep(tensor)) for tensor in unique]
+
+    def _keep(self, tensor: paddle.Tensor) -> paddle.Tensor | int:
+        """A copy or, past a bound, where one lies in a temporary file."""
+        size = int(tensor.size) * tensor.element_size()
+        if size <= max(self._room, _LEAST_BYTES_ON_DISK):
+            self._room -= size
+            return tensor.detach().clone()
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        start = self._file.tell()
+        np.save(self._file, tensor.numpy())
+        return start
+
+    def _values(self, kept: paddle.Tensor | int) -> np.ndarray:
+        if not isinstance(kept, int):
+            return kept.numpy()
+        assert self._file is not None
+        self._file.seek(kept)
+        return np.load(self._file)
 
     def restore(self) -> None:
         for layer, cls, attributes in self._layers:
@@ -42,9 +70,12 @@ class Snapshot:
         for container, content in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, data in self._tensors:
+        for tensor, kept in self._tensors:
             # An untouched tensor keeps its version, so a pending backward pass stays valid.
-            if tensor.numpy().tobytes() != data.numpy().tobytes():
+            if tensor.numpy().tobytes() != (values := self._values(kept)).tobytes():
+                data = (
+                    paddle.to_tensor(values, place=tensor.place) if isinstance(kept, int) else kept
+                )
                 with paddle.no_grad():
                     paddle.assign(data, tensor)
 
@@ -58,6 +89,7 @@ def statistics(layers: Iterable[nn.Layer]) -> list[paddle.Tensor]:
         if key not in getattr(type(layer), "STEADY_BUFFERS", ())
         if tensor is not None and tensor._is_initialized()
         if tensor.stop_gradient or isinstance(layer, ExactState)
+        if key in layer._buffers or int(tensor.size) <= _LARGEST_STATISTIC  # No frozen weights.
     ]
 
 

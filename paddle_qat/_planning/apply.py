@@ -36,10 +36,12 @@ from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
 from .repairs import make_room_for_repairs
 from .scope import Scope, children, walk
-from .target_checks import check_site
+from .target_checks import block_size, check_site
 
 _SITES_FOR_A_BANK = 6
 """With fewer, its fixed cost is more than it saves."""
+_LARGE_MODEL = 1 << 26
+"""In parameters. Beyond it, memory counts for more than the speed of evaluation."""
 
 
 class Applier:
@@ -51,9 +53,8 @@ class Applier:
         self._folds_late = request.folds_without_examples and not plan.calls
         # A model that needs no hooks of its own gets none.
         self._has_ranks = paddle.distributed.get_world_size() > 1
-        needs_pass = (
-            plan.calls or plan.folds or self._has_delay or self._folds_late or self._has_ranks
-        )
+        is_traced = plan.calls or plan.folds or plan.heads
+        needs_pass = is_traced or self._has_delay or self._folds_late or self._has_ranks
         self._pass = ForwardPass() if needs_pass else None
 
     def apply(self) -> None:
@@ -82,7 +83,7 @@ class Applier:
         layers = self._layers
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
         if self._request.recipe.repairs:
-            make_room_for_repairs(plan, sites, layers)
+            make_room_for_repairs(plan, sites, layers, self._request.recipe.follows_dataflow)
         for key, dataflow in plan.dataflows.items():
             record_dataflow(layers[key] if isinstance(key, str) else sites[key], dataflow)
         self._watch_parameters(sites)
@@ -145,6 +146,12 @@ class Applier:
         target = self._request.target
         rounds_bias = name in self._plan.calls and (target is None or target.rounds_bias)
         vars(layer).update(_ports=ports, weight_site=None, _rounds_bias=rounds_bias)
+        if self._is_large:
+            vars(layer)["_keeps_operands"] = False
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        return sum(int(p.size) for p in self._layers[""].parameters()) > _LARGE_MODEL
 
     def _add_site(self, planned: PlannedSite, index: int) -> Site:
         owner = planned.ports[0]
@@ -160,8 +167,8 @@ class Applier:
         site.is_shared = len(planned.readers or planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
         if target is not None:
-            check_site(target, site)
             site.aim_at(target)
+            check_site(target, site, self._request.recipe.in_blocks)
         if planned.role == "weight" and owner.layer in self._plan.integer_layers:
             host.input_mean_site = InputMean(host)
         if (
@@ -211,7 +218,9 @@ class Applier:
         layer = self._layers[name]
         if isinstance(layer, WeightedWrapper):
             info = layer._site_info(layer, name, planned.role, planned.bits, planned.ports[0].path)
-            target = self._request.target
+            target, weight_site = self._request.target, layer.weight_site
+            if planned.role == "input" and weight_site is not None:
+                return dataclasses.replace(info, block=block_size(weight_site))
             if planned.role != "weight" or name not in self._plan.integer_layers or target is None:
                 return info
             # A depthwise kernel widens each product first.

@@ -101,6 +101,10 @@ class Trace:
     twins: dict[str, nn.Layer] = field(default_factory=dict)
     """By the op's name, the layer that is to stand in for each product with a parameter."""
 
+    heads: dict[Port, str] = field(default_factory=dict)
+    """The Embedding whose table each of these products is with."""
+    tied_tables: set[str] = field(default_factory=set)
+    """Those, and any whose ``attend`` is called."""
     merged: dict[str, list[str]] = field(default_factory=dict)
     """The convolutions that each of the twins for a sum of branches takes in."""
 

@@ -11,6 +11,7 @@ from .._runtime.ports import Ports
 from .._runtime.site import Site
 from .._runtime.steps import Event, Program, Step
 from ..quantizers._window import Window
+from ..wrappers._embedding import TiedHead
 from ..wrappers._host import Host
 from .plan import Plan, PlannedChain, PlannedSite, Port
 
@@ -31,6 +32,9 @@ class Hosting:
             )
             for port, planned in plan.steps.items()
         }
+        for port, table in plan.heads.items():
+            head = TiedHead(layers[table], plan.rounds_queries)
+            self._steps.setdefault(port, Step(port.name, "matmul")).layer = head
         for (name, call), sightings in plan.sightings.items():
             events = []
             for seen in sightings:

@@ -25,6 +25,7 @@ from .._paddle.interception import (
 from .._paddle.structure import as_array, is_float_tensor, map_leaves
 from .._runtime.affine import Term
 from ..wrappers._attention import is_stock_attention
+from ..wrappers._embedding import attend_in_float, is_product_with
 from ..wrappers._functional import functional_op
 from ..wrappers._host import can_host
 from ..wrappers._twins import twin_for
@@ -43,9 +44,14 @@ _WINDOWS = {
 }
 
 
-def trace_with_ops(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
+def trace_with_ops(layers: dict[str, nn.Layer], args: Any, kwargs: Any, places_ops: bool) -> Trace:
+    """Unless it ``places_ops``, only the products with an Embedding's table count."""
     look_for_aliases()
     flow = record(_OpRecorder(layers), args, kwargs)
+    if not places_ops:
+        flow.twins = {}
+        flow.nodes = [node for node in flow.nodes if node.label or node.layer in layers]
+        return flow
     computed = [node for node in flow.nodes if node.term and not node.term.is_stored]
     if computed:
         _drop_terms_of_the_data(computed, layers, args, kwargs)
@@ -80,6 +86,9 @@ class _OpRecorder(Recorder):
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
         super().__init__(layers)
         self._twins: dict[str, nn.Layer] = {}
+        self._heads: dict[Port, str] = {}
+        self._attending: set[str] = set()
+        self._tables = {k: x.weight for k, x in layers.items() if isinstance(x, nn.Embedding)}
         self._sightings: dict[tuple[str, int], list[Sighting]] = defaultdict(list)
         self._ordinals: Counter[tuple[str, int, str]] = Counter()
         self._hosts = {name for name, layer in layers.items() if self._looks_into(layer)}
@@ -105,7 +114,9 @@ class _OpRecorder(Recorder):
 
     def run(self, args: Any, kwargs: Any) -> Trace:
         flow = intercepting(self, super().run, args, kwargs)
-        return Trace(flow.nodes, flow.calls, flow.places, dict(self._sightings), self._twins)
+        flow.sightings, flow.twins = dict(self._sightings), self._twins
+        flow.heads, flow.tied_tables = self._heads, self._attending
+        return flow
 
     def recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
@@ -127,8 +138,17 @@ class _OpRecorder(Recorder):
                 y = self._call_twin(Port(name, index, (), label).name, twin, call.operands[0])
             else:
                 y = self._add_op(call, Node(OPS[op].kind, name, inputs, [], index, label=label))
+            if twin is None and call.op == "matmul" and inputs[1] is None:
+                self._note_head(call, Port(name, index, (), label), caller)
         self._sightings[name, index].append(Sighting(call.op, call.rank, place, label))
         return y
+
+    def _note_head(self, call: OpCall, port: Port, caller: FrameType) -> None:
+        table = next((k for k, x in self._tables.items() if is_product_with(x, call)), None)
+        if table is not None:
+            self._attending.add(table)
+            if caller.f_code is not attend_in_float.__code__:
+                self._heads[port] = table
 
     def _operand(self, x: Any, inside: str) -> Node | None:
         return self._walk(x.grad_fn, inside) if is_float_tensor(x) and x.grad_fn else None

@@ -105,6 +105,9 @@ class Plan:
     sole_makers: dict[str, str] = field(default_factory=dict)
     """As in a call's ports."""
     steps: dict[Port, PlannedStep] = field(default_factory=dict)
+    heads: dict[Port, str] = field(default_factory=dict)
+    """As in the trace."""
+    rounds_queries: bool = False
     chains: list[PlannedChain] = field(default_factory=list)
     sightings: dict[tuple[str, int], list[Any]] = field(default_factory=dict)
     """As in the trace."""

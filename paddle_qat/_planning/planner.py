@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from ..wrappers._base import Wrapper
 from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for
 from ..wrappers._functional import functional_op
 from ..wrappers._recurrent import cells_of, fused_cells
+from .adapters import adapters_in
 from .dataflow import describe_dataflow
 from .folding import find_folds
 from .graph import Trace
@@ -79,6 +81,7 @@ def make_plan(
             )
     elif plan.weighted or functional:
         flow = flow or trace(scope.layers, *as_arguments(scope.layers[""], example_inputs))
+        _place_heads(plan, request.recipe, flow)
         _place_by_dataflow(plan, scope, request, flow)
 
     inside_fused_ops = {id(cell) for layer in scope.layers.values() for cell in fused_cells(layer)}
@@ -109,6 +112,14 @@ def _is_chosen_operand(scope: Scope, name: str) -> bool:
 def _choose_layers(plan: Plan, scope: Scope, request: Request, flow: Trace) -> list[Skip]:
     """Add the weighted layers to the plan. Returns those left float without being asked to."""
     handled, merged = flow.parameters, _merged_layers(scope, flow)
+    handled |= {id(scope.layers[name].weight) for name in flow.heads.values()}
+    names = {layer: name for name, layer in scope.layers.items()}
+    for name, adapter in adapters_in(scope.layers).items():
+        if scope.skip_reason(name):
+            continue
+        handled |= set(map(id, adapter.block.parameters()))
+        parts = (x for x in adapter.block.sublayers() if wrapper_for(x) and x is not adapter.base)
+        merged |= {names[part]: f"{MERGED} {name!r}" for part in parts}
     unsupported: list[Skip] = []
     registered = {id(layer) for layer in scope.layers.values()}
     fused_in = {id(cell): layer for layer in scope.layers.values() for cell in cells_of(layer)}
@@ -142,7 +153,11 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request, flow: Trace) -> l
         else:
             plan.weighted.append(name)
             for weight in wrapper._weight_names(layer) if settings.weight_bits else ():
-                plan.add(_own_site(scope, name, "weight", (weight,), weight))
+                site = _own_site(scope, name, "weight", (weight,), weight)
+                # As a head, a table decides every logit, and fewer bits cost more than they save.
+                if request.recipe.in_blocks and name in flow.tied_tables and site.rule is None:
+                    site.settings = dataclasses.replace(settings, weight_bits=max(site.bits, 8))
+                plan.add(site)
             if fused_cells(layer) and settings.activation_bits:
                 plan.skipped.append(Skip(name, FUSED_STATES))
     plan.skipped += unsupported
@@ -209,6 +224,10 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
     if scope.settings(name).activation_bits is None:
         return
     layer = scope.layers[name]
+    if recipe.in_blocks and not _has_block_kernel(layer, scope.settings(name)):
+        if wrapper_for(layer) and scope.settings(name).weight_bits is not None:
+            plan.note(Skip(name, "the target has no kernel for it: only its weight is quantized"))
+        return
     has_float_query = isinstance(layer, nn.Embedding) and not recipe.quantizes_query
     if has_float_query and scope.deciding_rule("input", name) is None:
         return
@@ -230,6 +249,24 @@ def _place_on_layer(plan: Plan, scope: Scope, name: str, recipe: Recipe) -> None
             plan.add(_own_site(scope, name, "input", (operand,), f"operand of the {op}"))
     if op != "matmul":
         plan.add(result)
+
+
+def _has_block_kernel(layer: nn.Layer, settings: Settings) -> bool:
+    wrapper = wrapper_for(layer)
+    is_matrix = isinstance(layer, (nn.Linear, nn.Embedding)) and settings.weight_bits is not None
+    return is_matrix and wrapper is not None and wrapper._computes_as_stock(layer)
+
+
+def _place_heads(plan: Plan, recipe: Recipe, flow: Trace) -> None:
+    """One range for all of a query would be set by its few huge features, so that stays float."""
+    tables = {site.ports[0].layer for site in plan.sites if site.role == "weight"}
+    plan.heads = {
+        port: table
+        for port, table in flow.heads.items()
+        if table in tables and (recipe.follows_dataflow or flow.calls[port.layer] == 1)
+    }
+    plan.rounds_queries = recipe.in_blocks
+    plan.sightings = {key: flow.sightings[key] for key in (port[:2] for port in plan.heads)}
 
 
 def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) -> None:

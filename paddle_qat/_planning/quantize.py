@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
 from .._runtime.seen_inputs import SeenInputs, keep_inputs, seen_inputs
 from ..wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
+from .adapters import keep_used_adapters, wrap_adapted_blocks
 from .apply import Applier
 from .op_trace import trace_with_ops
 from .origin import Origin, contents_of
@@ -99,6 +101,8 @@ def quantize(
     )
     if request.target is not None:
         check_recipe(request.target, recipe)
+        if (aimed := request.recipe.with_a_target) is not None and aimed.in_blocks:
+            request = dataclasses.replace(request, recipe=aimed)
     return run(model, request, example_inputs)
 
 
@@ -135,11 +139,13 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
     with rollback_on_error(model):
         for attention in attentions:
             offer_operands(attention)
+        wrap_adapted_blocks(model)
         if request.target is None:
             scope = Scope(model, request.settings, request.rules)
             Applier(make_plan(scope, request, example_inputs), scope, request).apply()
         else:
             _run_for_target(model, request, example_inputs)
+        keep_used_adapters(model)
         for attention in attentions:
             keep_used_operands(attention)
     if contents_of(model) != before:
@@ -155,7 +161,9 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
 def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> None:
     """Rules can name ops, and products can become layers, so the trace comes first."""
     layers = named_layers(model)
-    flow = trace_with_ops(layers, *as_arguments(model, example_inputs))
+    flow = trace_with_ops(
+        layers, *as_arguments(model, example_inputs), request.recipe.follows_dataflow
+    )
     homes = {name: name.rpartition(".")[::2] for name in flow.twins}
     for name, (host, key) in homes.items():
         if hasattr(layers[host], key):

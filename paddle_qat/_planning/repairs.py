@@ -16,7 +16,9 @@ from ..wrappers._embedding import QuantizedEmbedding
 from .plan import Plan
 
 
-def make_room_for_repairs(plan: Plan, sites: list[Site], layers: dict[str, nn.Layer]) -> None:
+def make_room_for_repairs(
+    plan: Plan, sites: list[Site], layers: dict[str, nn.Layer], with_means: bool
+) -> None:
     readers: dict[Site, list[nn.Layer]] = defaultdict(list)
     for layer in (layers[name] for name in plan.weighted):
         for call in layer._ports.calls:
@@ -35,7 +37,7 @@ def make_room_for_repairs(plan: Plan, sites: list[Site], layers: dict[str, nn.La
             if not (is_in_dataflow(layer) or isinstance(layer, QuantizedEmbedding)):
                 continue
             if quantizer.bits < 8 and site.info.shards is None and layer._is_stock():
-                _add_compensation(layer, site)
+                _add_compensation(layer, site, with_means)
         else:
             is_chosen = settings.act_quantize_layer is not None
             is_stored = isinstance(quantizer.range, StoredRange) and not quantizer.per_channel
@@ -46,9 +48,9 @@ def make_room_for_repairs(plan: Plan, sites: list[Site], layers: dict[str, nn.La
             site.is_chosen = is_chosen or planned.rule is not None or site.preprocess is not None
 
 
-def _add_compensation(layer: nn.Layer, site: Site) -> None:
+def _add_compensation(layer: nn.Layer, site: Site, with_mean: bool) -> None:
     site.add_repair("compensation", list(layer.weight.shape))
-    has_mean = is_in_dataflow(layer) and not isinstance(layer, TransposeWrapper)
+    has_mean = with_mean and is_in_dataflow(layer) and not isinstance(layer, TransposeWrapper)
     if has_mean and "input_mean_site" not in layer._sub_layers:
         layer.input_mean_site = InputMean(layer)
 

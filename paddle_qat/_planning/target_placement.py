@@ -190,7 +190,8 @@ class TargetPlacer:
 
     def _note_float(self, kernel: Kernel) -> None:
         head, kernels = kernel.head, self._kernels
-        if kernel.is_integer or kernel.is_folded or not (head.op or kernel.is_layer):
+        is_done = kernel.is_integer or kernel.is_folded or head.port in self._plan.heads
+        if is_done or not (head.op or kernel.is_layer):
             return
         if kernel.is_layer:
             layer, target = self._scope.layers[head.layer], self._target

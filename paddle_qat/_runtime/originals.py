@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
 from .._paddle.snapshot import Snapshot
+from .site import Site
 
 Values = dict[nn.Layer, dict[str, Tensor]]
 
@@ -67,4 +69,6 @@ def float_values(model: nn.Layer, layers: list[nn.Layer]) -> Values:
 
 def float_copy(model: nn.Layer) -> nn.Layer:
     with with_originals(model):
-        return copy.deepcopy(model)
+        # It never rounds, so it needs none of the offsets, which are as large as the weights.
+        offsets = (x._buffers.get("compensation") for x in model.sublayers() if isinstance(x, Site))
+        return copy.deepcopy(model, {id(x): paddle.zeros([1]) for x in offsets if x is not None})

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paddle import Tensor, nn
+from paddle import Tensor
 from paddle.nn import functional
 
 from .._checks import first_few
@@ -43,7 +43,7 @@ class Step:
     """The site, here or upstream, on whose grid each operand lies."""
     makers: tuple[str | None, ...] = ()
     """The layer or step that makes each operand, where a pass can tell."""
-    layer: nn.Layer | None = None
+    layer: Any = None
     """The layer that runs in place of a product with a parameter, or of a sum of branches."""
 
     def sites(self) -> list[Site]:

@@ -22,7 +22,7 @@ from ._bank import quantize_from_bank
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
-from ._layouts import Groups, Tokens
+from ._layouts import Blocks, Groups, Tokens
 from ._learned import Learned
 from ._ranges import Fixed, MeanMagnitude, MinMax, MovingAverage, PairedMinMax, Range, TunedMinMax
 from ._window import Window
@@ -75,6 +75,8 @@ class Quantizer(Plugin):
     collector: Callable[[Tensor, Tensor], Tensor] | None = None
     """While calibration sets this, it gets each tensor and the range's view of it, and answers."""
     window: Window | None = None
+    pads_groups = False
+    """Whether a channel's last group may be short."""
     may_lag = False
     """Whether a training batch may be quantized before its range has taken it in."""
 
@@ -128,6 +130,7 @@ class Quantizer(Plugin):
         grid = "symmetric" if self.grid.symmetric else "asymmetric"
         unit = "token" if self.layout else "channel" if self.per_channel else "tensor"
         unit = f"group of {self.group_size}" if self.group_size else unit
+        unit = f"block of {self.layout.size}" if isinstance(self.layout, Blocks) else unit
         kind = grid if isinstance(self.grid, IntGrid) else type(self.grid).__name__
         return f"{kind}, per {unit}, {type(self.range).__name__}"
 
@@ -176,13 +179,13 @@ class Quantizer(Plugin):
             self._prepare(axis, shape[axis])
             return
         fan_in = Groups.fan_in(shape, axis)
-        if fan_in % self.group_size:
+        if fan_in % self.group_size and not self.pads_groups:
             raise ValueError(
                 f"{self._name()} has group_size={self.group_size}, which does not divide the "
                 f"{fan_in} weights of a channel. Choose one that does, with a Rule for this layer."
             )
         self.layout = Groups(self.group_size, axis % len(shape), shape)
-        self._prepare(0, math.prod(shape) // self.group_size)
+        self._prepare(0, shape[axis] * math.ceil(fan_in / self.group_size))
 
     def _check_channels(self, x: Tensor) -> None:
         """Fail here, because the fused kernel trusts that there is a scale for each channel."""

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from paddle import Tensor, nn
 from paddle.utils import flatten
 
-from .._paddle.structure import Path
+from .._checks import shown
+from .._paddle.compiling import live
+from .._paddle.layers import has_own_forward
+from .._paddle.structure import Path, first_argument
 from .._plugin import Role
 from ..quantizers import Quantizer
+from ._base import Wrapper
 from ._weighted import WeightedWrapper
 
 
@@ -22,6 +31,44 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
 
     _stock = _float_class = nn.Linear
     _weight_axis = 1
+
+    @classmethod
+    def _computes_as_stock(cls, layer: nn.Layer) -> bool:
+        return "_adapter" in vars(layer) or not has_own_forward(layer, nn.Linear)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        adapter, ports = vars(self).get("_adapter"), self._ports
+        if adapter is None:
+            return WeightedWrapper._run(self, args, kwargs)
+        is_whole = len(args) + len(kwargs) == 1 and (adapter.block is self or adapter.is_called)
+        if adapter.is_inside or not is_whole:
+            with self._unmerged():
+                return Wrapper._float_forward(self, {}, args, kwargs)
+        x = first_argument(args, kwargs)
+        y = adapter.run(x, lambda: self._compute(*ports.quantize_inputs((x,), {})))
+        if y is not None:
+            return ports.quantize_outputs(y)
+        warnings.warn(
+            f"The adapters of {shown(ports.name)} are no longer a sum with its weight, so it "
+            "computes in float.",
+            stacklevel=2,
+        )
+        return adapter.in_float(x)
+
+    @contextmanager
+    def _unmerged(self) -> Iterator[None]:
+        merged = vars(self).pop("weight", None)
+        try:
+            yield
+        finally:
+            if merged is not None:
+                vars(self)["weight"] = merged
+
+    def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        if "_adapter" not in vars(self):
+            return Wrapper._float_forward(self, shadows, args, kwargs)
+        weight, bias = (live(shadows.get(key, getattr(self, key))) for key in ("weight", "bias"))
+        return nn.functional.linear(first_argument(args, kwargs), weight, bias)
 
     def _weight_factor(self) -> Tensor | None:
         if not self._is_aqt_mode():

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from .._paddle.compiling import entry_point
-from .._paddle.structure import Path
+from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.interception import OpCall
+from .._paddle.structure import Path, as_array
 from .._paddle.threads import lock_of
 from .._runtime.padding import masking
 from .._runtime.site import Site
@@ -72,3 +74,31 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
 
     def _attend(self, args: Any, kwargs: Any) -> Tensor:
         return paddle.matmul(args[0], self._table(), transpose_y=True)
+
+
+def is_product_with(table: Tensor, call: OpCall) -> bool:
+    """Whether a matmul is ``x @ table.T``, by its flag or on a transposed view or copy."""
+    other = call.operands[1]
+    flags = [*call.attributes, False, False]
+    transposes = [call.options.get(f"transpose_{name}", flag) for name, flag in zip("xy", flags)]
+    if transposes[0] or other.shape != table.shape[:: 1 if transposes[1] else -1]:
+        return False
+    if is_tracing() or (other is table and transposes[1]):
+        return True
+    if not transposes[1] and other.data_ptr() == table.data_ptr():
+        return other.strides == table.strides[::-1]
+    return np.array_equal(as_array(other), as_array(table) if transposes[1] else as_array(table).T)
+
+
+class TiedHead:
+    """Stands in for a product with an Embedding's table, however ``forward`` spells it."""
+
+    def __init__(self, table: QuantizedEmbedding, rounds_query: bool) -> None:
+        self.table, self._rounds_query = table, rounds_query
+
+    def run(self, call: OpCall, operands: list[Any]) -> Tensor | None:
+        if not is_product_with(self.table.weight, call):
+            return None
+        if self._rounds_query:
+            return self.table.attend(operands[0])
+        return self.table._attend((operands[0],), {})

@@ -22,8 +22,36 @@ from .._paddle.interception import OpCall
 from .._paddle.precision import exact
 from .._paddle.structure import as_array, first_argument
 from .._paddle.threads import PerThread, lock_of
+from .._runtime.site import Site
 from ._base import Wrapper
 from ._twins import Twin
+
+
+def is_the_same(actual: Tensor, expected: Tensor) -> bool:
+    """But for the order of float sums."""
+    is_exact = actual.dtype == paddle.float32 and actual.place.is_cpu_place()
+    parts = (y.detach().astype("float32") for y in (actual - expected, expected))
+    gap, size = (plain.finite_part(y).norm() for y in parts)
+    return bool(gap <= size * (1e-4 if is_exact else 2e-2))
+
+
+def add_rounding(
+    layer: Wrapper, total: Tensor, x: Tensor, quantized: Callable[[], Tensor], is_checked: bool
+) -> Tensor | None:
+    """``total`` plus what quantizing changes in ``layer``, or ``None`` if that does not give it.
+
+    In training, batch statistics and dropout make the two differ, which does no harm.
+    """
+    sites = (site for site in layer.children() if isinstance(site, Site))
+    learns = any(not p.stop_gradient for site in sites for p in site.parameters())
+    with paddle.set_grad_enabled(paddle.is_grad_enabled() and (learns or is_tracing())):
+        merged = layer._float_forward({}, (x,), {})
+        if not is_tracing() and (
+            total.shape != merged.shape or (is_checked and not is_the_same(merged, total))
+        ):
+            return None
+        change = quantized() - merged
+    return total + change
 
 
 class Branch(NamedTuple):
@@ -160,27 +188,13 @@ class MergedConv2D(Twin, nn.Conv2D):
         total = self._pass._sum
         if total is None:
             return compute()
-        learns = any(not parameter.stop_gradient for parameter in self.parameters())
-        with paddle.set_grad_enabled(paddle.is_grad_enabled() and (learns or is_tracing())):
-            merged = self._float_forward({}, (x,), {})
-            if not is_tracing() and not self._accounts_for(total, merged):
-                return total
-            change = compute() - merged
-        return total + change
-
-    def _accounts_for(self, total: Tensor, merged: Tensor) -> bool:
-        """In training, batch statistics and drop-path make the two differ, which does no harm."""
-        if total.shape != merged.shape:
-            self._pass.holds = False
-            return False
-        if self.training or any(branch.sees_the_batch() for branch in self._branches):
-            return True
-        is_exact = total.dtype == paddle.float32 and total.place.is_cpu_place()
-        gap, size = (
-            plain.finite_part(y.detach().astype("float32")).norm() for y in (total - merged, total)
+        is_checked = not (
+            self.training or any(branch.sees_the_batch() for branch in self._branches)
         )
-        self._pass.holds = bool(gap <= size * (1e-4 if is_exact else 2e-2))
-        return self._pass.holds
+        y = add_rounding(self, total, x, compute, is_checked)
+        if (is_checked or y is None) and not is_tracing():
+            self._pass.holds = y is not None
+        return total if y is None else y
 
     def is_succeeded_by(self, conv: nn.Conv2D, host: nn.Layer) -> bool:
         if self._heir is None and not is_tracing():

@@ -91,6 +91,7 @@ class WeightedWrapper(Wrapper):
     _ports: Ports
     _optimizer_watch: OptimizerWatch | None = None
     _rounds_bias = False
+    _keeps_operands = True
 
     def __init__(
         self,
@@ -223,19 +224,17 @@ class WeightedWrapper(Wrapper):
 
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        ports = self._ports
         if self._optimizer_watch is not None and self.training:
             self._optimizer_watch.look()
         with lock_of(self):
-            if isinstance(self, MergedConv2D):
-                y = self.with_the_branches(
-                    args[0], lambda: self._compute(*ports.quantize_inputs(args, {}))
-                )
-                if y is self._pass._sum:
-                    return y
-            else:
-                y = self._compute(*ports.quantize_inputs(args, kwargs))
-            return made_by(ports.name, ports.quantize_outputs(y))
+            return made_by(self._ports.name, self._run(args, kwargs))
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        ports = self._ports
+        if not isinstance(self, MergedConv2D):
+            return ports.quantize_outputs(self._compute(*ports.quantize_inputs(args, kwargs)))
+        y = self.with_the_branches(args[0], lambda: self._compute(*ports.quantize_inputs(args, {})))
+        return y if y is self._pass._sum else ports.quantize_outputs(y)
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold
@@ -320,7 +319,8 @@ class WeightedWrapper(Wrapper):
     def _cached(self, site: Site, compute: Callable[[Site], Any]) -> Any:
         """In inference on the fused kernel, ``compute(site)`` is kept until its inputs change."""
         call = self._ports.current
-        fingerprint = None if self.training or paddle.is_grad_enabled() else self._fingerprint(site)
+        keeps = self._keeps_operands and not (self.training or paddle.is_grad_enabled())
+        fingerprint = self._fingerprint(site) if keeps else None
         if fingerprint is None:
             call.cached = None
             return compute(site)

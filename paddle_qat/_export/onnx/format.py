@@ -14,9 +14,10 @@ from ..._checks import first_few
 from ..._config.targets import ONNX_RUNTIME, Target
 from ..capture import Captured
 from ..emitters import MarkedEmitter
-from ..formats import Format, Kernels, Probes
+from ..formats import Format, Kernels, Probes, UnwritableError
 from ..lowering import Probe
 from . import convert, files, versions
+from .blocks import DOMAIN
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
 from .editing import with_outputs
@@ -37,6 +38,7 @@ class OnnxFormat(Format):
             moves_zero=target is ONNX_RUNTIME,
         )
         self.emitter = self._emitter = MarkedEmitter()
+        self.emitter.has_block_kernel = target is ONNX_RUNTIME
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._graph = insert_qdq(
@@ -59,7 +61,13 @@ class OnnxFormat(Format):
 
     def _lower_opset(self) -> None:
         model = self._graph.model
-        if self._is_opset_chosen or self._target is not ONNX_RUNTIME:
+        if DOMAIN in model.opset_imports:
+            if self._opset < OPSET:
+                raise UnwritableError(
+                    f"opset={self._opset} is for tool chains that have no MatMulNBits, the kernel "
+                    "of recipe='transformer'. Leave out opset, or quantize with the default recipe."
+                )
+        elif self._is_opset_chosen or self._target is not ONNX_RUNTIME:
             lower_opset(model, self._opset)
         elif versions.has_integer_matmul(model):
             with contextlib.suppress(UnsupportedOpsError):  # Then it needs the newest.

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from ..._config.ops import KEEPS_GRID, OPS, onnx_types
 from ..._config.targets import Target
 from ..emitters import AffineParams, BiasMark, Marks, WeightMark
+from .blocks import write_blocks
 from .editing import Editor, array_of, attributes_of, is_private, made_by, operand, redirect
 from .graph import MARKER_DOMAIN, MARKER_OP
 from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
@@ -94,6 +95,7 @@ class _Rewriter:
         editor, graph = self._editor, self._editor.model.graph
         markers = [(node, node.attributes["key"].as_string()) for node in editor.nodes(MARKER_OP)]
         tensors = {key: editor.bypass(node) for node, key in markers if key not in self._marks}
+        self._weights.layers |= write_blocks(editor, self._marks)
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), AffineParams):
                 self._quantize(node, mark)

@@ -9,6 +9,7 @@ from .editing import made_by
 _SINCE_OPSET = {21: 18, 20: 17, 19: 16}
 """The minor version that reads each opset. Earlier opsets were tried from 1.15 on."""
 _OLDEST_TRIED = 15
+_BLOCKS_SINCE = {4: 18, 8: 23}
 _INTEGER_MATMUL_IN_21 = 21
 
 
@@ -25,4 +26,6 @@ def oldest_runtime(model: ir.Model) -> str:
     minors = [_SINCE_OPSET.get(opset, _OLDEST_TRIED)]
     if opset == 21 and has_integer_matmul(model):
         minors.append(_INTEGER_MATMUL_IN_21)
+    blocks = (node for node in model.graph.all_nodes() if node.op_type == "MatMulNBits")
+    minors += [_BLOCKS_SINCE[node.attributes["bits"].as_int()] for node in blocks]
     return f"ONNX Runtime 1.{max(minors)}"

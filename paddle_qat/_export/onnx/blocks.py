@@ -1,0 +1,123 @@
+"""Weights in blocks: ONNX Runtime's MatMulNBits, and look-ups that unpack only their rows.
+
+A table that is also a head is stored once, since both read the same bytes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..emitters import BlockInput, BlockWeight, Marks
+from ..formats import UnwritableError
+from .editing import Editor, attributes_of, layer_of, made_by, operand
+from .graph import MARKER_OP
+
+DOMAIN = "com.microsoft"
+_ON_INTEGERS, _IN_FLOAT = 4, 1
+"""The kernel's ``accuracy_level``."""
+
+
+def write_blocks(editor: Editor, marks: Marks) -> dict[ir.Value, str]:
+    """Returns the layer of each weight that a kernel multiplies by integers."""
+    writer = _Writer(editor, marks)
+    for node in editor.nodes(MARKER_OP):
+        if isinstance(weight := writer.mark_of(node), BlockWeight):
+            writer.write(node, weight)
+    for node in editor.nodes(MARKER_OP):
+        if isinstance(writer.mark_of(node), BlockInput):
+            if any(x.op_type != "Shape" for x in node.outputs[0].consumers()):
+                raise UnwritableError(
+                    f"The input of {layer_of(node)!r} is rounded for a kernel that its product "
+                    "cannot use. Nothing was written. Export the model in float32."
+                )
+            editor.bypass(node)
+    return writer.layers
+
+
+class _Writer:
+    def __init__(self, editor: Editor, marks: Marks) -> None:
+        self._editor, self._marks = editor, marks
+        self._stored: dict[int, tuple[ir.Value, ir.Value]] = {}
+        self.layers: dict[ir.Value, str] = {}
+
+    def mark_of(self, node: ir.Node | None) -> Any:
+        return None if node is None else self._marks.get(node.attributes["key"].as_string())
+
+    def write(self, marker: ir.Node, weight: BlockWeight) -> None:
+        editor, result = self._editor, marker.outputs[0]
+        if id(weight) not in self._stored:
+            parts = (("weight", weight.packed), ("weight_scale", weight.scales))
+            packed, scales = (editor.constant(marker, *part) for part in parts)
+            self._stored[id(weight)] = packed, scales
+        swaps = (node for node in result.consumers() if node.op_type == "Transpose")
+        for value, is_swapped in [(result, False), *((node.outputs[0], True) for node in swaps)]:
+            for node, index in list(value.uses()):
+                flags = attributes_of(node)
+                has_outputs_first = weight.is_table != (is_swapped != bool(flags.get("transB")))
+                if node.op_type in ("Gemm", "MatMul") and index == 1:
+                    if not (has_outputs_first or flags.get("transA")):
+                        self._multiply(node, weight)
+                elif (
+                    node.op_type == "Gather"
+                    and has_outputs_first
+                    and not (index or flags.get("axis"))
+                ):
+                    self._look_up(node, weight)
+        # Anything else reads all of it, which the runtime unpacks when it loads.
+        every = editor.constant(marker, "rows", np.arange(len(weight.scales), dtype=np.int32))
+        rows = self._rows(marker, weight, every)
+        editor.change(marker, "Transpose", [rows], perm=[0, 1] if weight.is_table else [1, 0])
+
+    def _multiply(self, node: ir.Node, weight: BlockWeight) -> None:
+        editor, x, (packed, scales) = self._editor, operand(node), self._stored[id(weight)]
+        rows = made_by(x, "Reshape")  # As Gemm wants them.
+        rounding = made_by(operand(rows) if rows else x, MARKER_OP)
+        is_rounded = isinstance(self.mark_of(rounding), BlockInput)
+        if rounding and is_rounded:
+            self.layers[packed] = weight.layer
+            if rows:
+                rows.replace_input_with(0, operand(rounding))
+            else:
+                x = operand(rounding)
+        attributes = {
+            "K": weight.inputs,
+            "N": len(weight.scales),
+            "bits": weight.bits,
+            "block_size": weight.block,
+            "accuracy_level": _ON_INTEGERS if is_rounded else _IN_FLOAT,
+        }
+        if len(node.inputs) > 2:
+            kernel = editor.add("MatMulNBits", [x, packed, scales], node, **attributes)
+            editor.change(node, "Add", [kernel, node.inputs[2]])
+        else:
+            kernel = editor.change(node, "MatMulNBits", [x, packed, scales], **attributes)
+        kernel.producer().domain = DOMAIN  # type: ignore[union-attr]
+        editor.model.opset_imports[DOMAIN] = 1
+
+    def _look_up(self, node: ir.Node, weight: BlockWeight) -> None:
+        self._editor.change(node, "Identity", [self._rows(node, weight, operand(node, 1))])
+
+    def _rows(self, like: ir.Node, weight: BlockWeight, ids: ir.Value) -> ir.Value:
+        editor, (packed, scales) = self._editor, self._stored[id(weight)]
+
+        def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+            values = (
+                x if isinstance(x, ir.Value) else editor.constant(like, "unpacking", np.array(x))
+                for x in inputs
+            )
+            return editor.add(op_type, [*values], like, **attributes)
+
+        flat = emit("Reshape", ids, [-1])
+        levels = emit("Cast", emit("Gather", packed, flat), to=int(ir.DataType.FLOAT))
+        if weight.bits == 4:
+            high = emit("Floor", emit("Div", levels, np.float32(16)))
+            low = emit("Sub", levels, emit("Mul", high, np.float32(16)))
+            pairs = emit("Concat", *(emit("Unsqueeze", x, [3]) for x in (low, high)), axis=3)
+            levels = emit("Reshape", pairs, [0, 0, weight.block])
+        levels = emit("Sub", levels, np.float32(2 ** (weight.bits - 1)))
+        rows = emit("Mul", levels, emit("Unsqueeze", emit("Gather", scales, flat), [2]))
+        rows = emit("Slice", emit("Flatten", rows), [0], [weight.inputs], [1])
+        return emit("Reshape", rows, emit("Concat", emit("Shape", ids), [weight.inputs], axis=0))
