@@ -31,7 +31,8 @@ from .lowering import Probe
 
 # The share of a tensor's largest value that sums in another order may be off by.
 _TOLERANCE = 1e-3
-_HALF_PRECISION_TOLERANCE = 2e-2
+_LOOSE_TOLERANCE = 2e-2
+"""For half precision, and for a kernel that rounds its own input, where no probe sees the ties."""
 
 _STRAY_ROWS = 0.1
 # Two roundings that are independent differ by 1.4 times the error of each.
@@ -127,7 +128,7 @@ class Checker:
     ) -> list[ndarray]:
         model, written, actual = self._model, self._written, self._written.run(feeds)
         is_half = any(y.dtype == np.float16 for y in (*feeds, *expected))
-        tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        tolerance = _LOOSE_TOLERANCE if is_half or written.emitter.has_block_kernel else _TOLERANCE
         is_aligned = not self._chooses or [y.shape for y in actual] == [y.shape for y in expected]
         if is_aligned and difference(actual, expected, self._floor)[1] <= tolerance:
             return actual

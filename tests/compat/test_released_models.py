@@ -1,12 +1,14 @@
-"""A pickled model and a checkpoint that the release 7b27521 saved."""
+"""Pickled models and checkpoints that releases saved."""
 
+import gzip
 import pickle
 from pathlib import Path
 
 import paddle
 import pytest
-from helpers import assert_close
+from helpers import assert_close, relative_error
 from paddle import nn
+from released_models import EveryPlacement
 from versions import needs_pickling
 
 import paddle_qat
@@ -49,3 +51,21 @@ def test_the_checkpoint_opens_whole(stored):
     result = paddle_qat.load_state_dict(model, STORED.with_suffix(".pdparams"))
     assert result.ignored == result.missing == []
     assert_close(model.eval()(x), stored["output"], atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt", "paddle"])
+def test_a_targets_first_placement_opens_and_computes_what_it_did(target, tmp_path):
+    stored = STORED.with_name("release_47512ce.pickle.gz").read_bytes()
+    old = pickle.loads(gzip.decompress(stored))[target]
+    x, fresh = paddle.to_tensor(old["input"]), EveryPlacement()
+    result = paddle_qat.load_state_dict(paddle_qat.quantize(fresh, x, target=target), old["state"])
+    assert result.ignored == result.missing == []
+    for model in (pickle.loads(old["model"]), fresh):
+        # The sites of Paddle's target have become signed, so they round differently.
+        assert relative_error(model.eval()(x), old["output"]) < (
+            0.03 if target == "paddle" else 0.01
+        )
+        path = tmp_path / ("m" if target == "paddle" else "m.onnx")
+        assert paddle_qat.export(model, path, [x]).relative_difference < 0.05
+        model.train()(x).sum().backward()
+        assert model.stem.weight.grad.numpy().any()

@@ -4,16 +4,15 @@ import copy
 import os
 
 import numpy as np
-import onnxruntime
 import paddle
 import pytest
 from helpers import relative_error
 from paddle.static import InputSpec
 from random_models import RandomModel, SharedTower, random_inputs
+from runtimes import run_file
 
 import paddle_qat
 from paddle_qat._config.targets import TARGETS
-from paddle_qat._export.runners.isolated import run_apart
 from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
 
 SEEDS = range(*map(int, os.environ.get("PADDLE_QAT_SEEDS", "0:8").split(":")))
@@ -72,21 +71,6 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
         if isinstance(pair[0], SharedTower):
             x = 20 * paddle.randn([2, 8, 4, 4])
             assert relative_error(*(each.embed(x) for each in pair)) < 0.01
-
-
-def run_file(target, path, inputs):
-    feeds = [x.numpy() for x in inputs]
-    named = dict(zip(("x", "ids"), feeds))
-    if target == "paddle":
-        files = [f"{path}.pdmodel", f"{path}.pdiparams"]
-        return run_apart("paddle_on_integers", files, feeds, str(path.parent))[0][0]
-    if target == "openvino":
-        return run_apart("openvino", str(path), named)[0][0]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    if target == "tensorrt":  # Only its arithmetic can be run here.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options).run(None, named)[0]
 
 
 def test_the_file_is_the_model_on_other_inputs(target, seed, tmp_path):

@@ -100,6 +100,7 @@ SPELLINGS = {
     "matmul": _spelled("matmul_v2", "transpose_x:trans_x transpose_y:trans_y"),
     "meshgrid": _spelled("meshgrid", "inputs:X"),
     "mish": _spelled("mish", "lambda:threshold"),
+    "numel": _spelled("size", "x:Input size:Out"),
     "pad3d": _spelled("pad3d", "pad_value:value", paddings="paddings Paddings"),
     "pool2d": _spelled("pool2d", kernel_size="ksize"),
     "pow": _spelled("pow", "y:factor"),

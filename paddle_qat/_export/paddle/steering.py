@@ -81,7 +81,8 @@ class _Steering:
         if op.type in ACTIVATIONS:
             return op.operands[0].made_by(*ACTIVATIONS) is not None
         if op.type == "scale":
-            return op.operands[0].maker is not None and op.result.dtype.kind == "f"
+            is_tensor = op.result.dtype.kind == "f" and bool(op.result.shape)
+            return op.operands[0].maker is not None and is_tensor
         is_computed = op.type == "reshape2" and len(op.reads) > 1
         return is_computed and op.operands[0].made_by("transpose2", "elementwise_add") is not None
 
