@@ -7,9 +7,6 @@ The weights are distilbert/distilgpt2, from Hugging Face.
 from __future__ import annotations
 
 import argparse
-import math
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +14,12 @@ import paddle
 from huggingface_hub import hf_hub_download
 from paddle import nn
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
-from tqdm import tqdm
+from text_windows import WINDOW, perplexity, positive, read_windows
 
 import paddle_qat
 
 MODEL = "distilbert/distilgpt2"
 WIDTH, VOCABULARY, LONGEST = 768, 50257, 1024
-WINDOW = 256
 
 
 class Gpt2(nn.Layer):
@@ -44,9 +39,6 @@ class Gpt2(nn.Layer):
         for block in self.blocks:
             hidden = block(hidden, causal)
         hidden = self.norm(hidden)
-        # A quantized table offers attend, so that the tied head is quantized and stored once.
-        if hasattr(self.tokens, "attend"):
-            return self.tokens.attend(hidden)
         return paddle.matmul(hidden, self.tokens.weight, transpose_y=True)
 
 
@@ -76,40 +68,6 @@ def load_gpt2() -> Gpt2:
     return model
 
 
-def read_windows(path: Path, count: int) -> np.ndarray:
-    """The text's first ``count`` runs of tokens, each a batch of one."""
-    try:
-        data = path.read_bytes()
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig").splitlines())
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"error: cannot read {path} as UTF-8 text: {error}")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    # From version 1 on, a tokenizer is compiled before use.
-    ids = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode(text).ids
-    if len(ids) < count * WINDOW:
-        sys.exit(
-            f"error: {path} has {len(ids)} tokens, but {count * WINDOW} are needed. "
-            "Give a longer text, or lower --windows and --calibration-windows."
-        )
-    return np.array(ids[: count * WINDOW], "int64").reshape(count, 1, WINDOW)
-
-
-@paddle.no_grad()
-def perplexity(predict: Callable[[np.ndarray], object], windows: np.ndarray, title: str) -> float:
-    losses = []
-    for ids in tqdm(windows, title, leave=False, mininterval=1):
-        logits = paddle.to_tensor(predict(ids))[0, :-1]
-        losses.append(nn.functional.cross_entropy(logits, paddle.to_tensor(ids[0, 1:])).item())
-    return math.exp(np.mean(losses))
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, got {text}")
-    return int(text)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -125,14 +83,16 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--output must end in .onnx")
     if options.report and options.report.suffix not in (".html", ".json"):
         parser.error("--report must end in .html or .json")
-    windows = read_windows(options.text, options.calibration_windows + options.windows)
+    windows = read_windows(options.text, options.calibration_windows + options.windows, MODEL)
     calibration, scored = np.split(windows, [options.calibration_windows])
 
     model = load_gpt2()
     in_float = perplexity(lambda ids: model(paddle.to_tensor(ids)), scored, "float")
     print(f"float perplexity: {in_float:.2f}")
 
-    paddle_qat.quantize(model, recipe="transformer", weight_bits=options.weight_bits)
+    example, bits = calibration[0, :, :16], options.weight_bits
+    target = "onnxruntime" if 2 <= bits <= 8 else None
+    paddle_qat.quantize(model, example, target=target, recipe="transformer", weight_bits=bits)
     if options.adapt_weights:
         paddle_qat.calibrate(model, list(calibration), adapt_weights=True)
     sites = paddle_qat.summary(model).to_dict()["sites"]

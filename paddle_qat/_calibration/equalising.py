@@ -59,8 +59,8 @@ def propose_gains(model: nn.Layer, calls: list[Arguments], only_free: bool) -> d
                     watch_input(
                         layer, functools.partial(seen[site].check_reader, layers[-1] is layer)
                     )
-            for index, call in enumerate(calls):
-                run_batch(model, index, call)
+            for index, arguments in enumerate(calls):
+                run_batch(model, index, arguments)
     return {
         site: _proposal(site, readers[site], channels)
         for site, channels in seen.items()

@@ -23,6 +23,8 @@ from .scores import Scores
 
 _MOST_VALUES = 1 << 20
 """Of a larger score, an even sample is compared."""
+_VOCABULARY = 1000
+"""So many scores in a row go to a softmax, which ignores what is added to all of them."""
 
 
 class Judge:
@@ -67,7 +69,7 @@ class Judge:
                     plugin.notice = silenced
             return [
                 {
-                    path: as_array(y).ravel()[:: int(y.size) // _MOST_VALUES * 2 + 1].copy()
+                    path: _compared(as_array(y))
                     for path, y in scores.run(model, index, call).items()
                     if is_float_tensor(y) and path not in scores.flattened
                 }
@@ -90,3 +92,11 @@ class Judge:
             elif harm >= least:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
         return sorted(found, key=found.__getitem__, reverse=True)
+
+
+def _compared(scores: ndarray) -> ndarray:
+    if scores.ndim in (2, 3) and scores.shape[-1] >= _VOCABULARY:
+        is_finite = np.isfinite(scores)
+        totals = np.where(is_finite, scores, 0).sum(-1, np.float32, keepdims=True)
+        scores = scores - totals / np.maximum(is_finite.sum(-1, np.float32, keepdims=True), 1)
+    return scores.ravel()[:: scores.size // _MOST_VALUES * 2 + 1].copy()

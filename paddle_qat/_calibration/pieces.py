@@ -244,7 +244,8 @@ def _runs(model: nn.Layer, call: Arguments) -> bool:
 def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     """Pieces to fit to, and a tenth to judge the fit on. A lone example serves for both."""
     wanted = min(sum(piece.cost for piece in pieces) / _HELD_OUT_SHARE, _MOST_HELD_OUT)
-    fitting, held = list(pieces), []
+    fitting = list(pieces)
+    held: list[Piece] = []
     while fitting and wanted > 0 and len(held) < MOST_JUDGED:
         call, cost = last = fitting.pop()
         shape, cutter = main_shape(call), Cutter(model)

@@ -7,6 +7,7 @@ and only for a model that is far from float, so a healthy one stays wholly on in
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from .._checks import first_few
 from .._paddle.snapshot import Snapshot
 from .._runtime.input_mean import InputMean
 from .._runtime.modes import sites_of
+from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .bias_correction import BiasCorrection
 from .equalising import propose_gains
@@ -29,11 +31,13 @@ from .scores import Scores
 COST_TO_CORRECT, _COST_FOR_GAINS = 1.6e8, 8e7
 _HEALTHY, _AILING, _FAR, _FAR_AT_LOW_BITS = 0.04, 0.1, 0.25, 0.5
 """Distances: nothing is tried below the first, and nothing is left float below the second."""
-_NOT_WORSE, _BETTER, _MUCH_BETTER = 1.2, 0.95, 0.7
+_NOT_WORSE, _BETTER, _MUCH_BETTER = 1.3, 0.95, 0.7
 """What a step may multiply the distance by. Few pieces show a small change only roughly."""
 _OUTSIZE = 0.38
 """Of the distance, what one site gives alone: a seventh of the squared error."""
-_LEAST_BENEFIT = 2.0
+_LEAST_BENEFIT, _DEEP = 2.0, 16
+_COSTLY = 1e8
+"""With more data to fit to, a trial takes many seconds, so only a model far from float gets all."""
 
 
 class Steps:
@@ -83,12 +87,15 @@ class Steps:
         # Below 8 bits, the error is the grid's, and rounding weights well is the remedy.
         distance = self._judge.distance() if compensated else self._correct_biases()
         if distance > _HEALTHY:
-            corrected = self._snapshot([])
+            corrected, unrepaired = self._snapshot([]), distance
+            to_beat = math.inf if compensated else self._scout.distance()
             start.restore()
-            if not self._repair(ranges):
-                corrected.restore()
-            elif not compensated:
+            is_changed = self._repair(ranges, to_beat)
+            if is_changed and not compensated:
                 distance = self._correct_biases()
+            if not is_changed or distance > unrepaired * _NOT_WORSE:
+                corrected.restore()
+                distance = unrepaired
         if not compensated:
             return distance
         before = self._judge.distance()
@@ -104,8 +111,8 @@ class Steps:
         refit(self._model, layers, self.fitting)
         self._correction.apply()
 
-    def _repair(self, ranges: Ranges | None) -> bool:
-        """Whether anything changed."""
+    def _repair(self, ranges: Ranges | None, corrected: float) -> bool:
+        """Whether anything changed. ``corrected`` is what bias correction alone reaches."""
         weights = [site for site in self._coarse if site.info.role == "weight"]
 
         def measure() -> float:
@@ -115,19 +122,41 @@ class Steps:
         for method in ("mse", "minmax") if ranges and distance > _HEALTHY else ():
             if ranges and method != self._method:
                 step = functools.partial(ranges.choose_again, method)
-                distance = self._try(step, measure, distance, _MUCH_BETTER)
+                most = _MUCH_BETTER * min(corrected / distance, 1) if distance else 0
+                distance = self._try(step, measure, distance, most)
+        before_gains = distance
         if distance > _HEALTHY:
-            distance = self._try(lambda: self.equalise(True), measure, distance, _MUCH_BETTER)
+            distance = self._try(lambda: self.equalise(True), measure, distance, _BETTER)
 
         def measure_fine() -> float:  # What low bits cost was asked for.
             return self._scout.distance(self._coarse)
 
+        is_costly = sum(piece.cost for piece in self.fitting) > _COSTLY
         start = fine = distance if weights == self._coarse else measure_fine()
-        if fine > _HEALTHY:
+        if min(fine, corrected) > (_FAR if is_costly and distance < before_gains else _HEALTHY):
             fine = self._try(lambda: self.equalise(False), measure_fine, fine, _MUCH_BETTER)
-        if fine > _AILING:
+        if min(fine, corrected) > 1.5 * _AILING:
+            fine = self._try(self._float_between_linears, measure_fine, fine, _BETTER)
+        if min(fine, corrected) > (_FAR if is_costly else _AILING):
             fine = self._try(lambda: self._leave_float(fine), measure_fine, fine, _MUCH_BETTER)
         return distance < first or fine < start
+
+    def _float_between_linears(self) -> bool:
+        """A deep transformer adds up the small errors of hundreds of sites that no Linear needs."""
+        layers = [x for x in self._model.sublayers() if isinstance(x, WeightedWrapper)]
+        others = [layer for layer in layers if not isinstance(layer, nn.Linear)]
+        needed = {call.source for layer in layers for call in layer._ports.calls}
+        needed |= {site for layer in others for site in layer._ports.sites()}
+        sites = [site for site in self._suspects() if site.info.role != "weight"]
+        sites = [site for site in sites if site not in needed]
+        if len(layers) < _DEEP or len(others) > len(layers) // 8 or not sites:
+            return False
+        for site in sites:
+            site.repair("left_float", 1)
+        return True
+
+    def _suspects(self) -> list[Site]:
+        return [x for x in self._sites if x.can_repair("left_float") and not x.is_chosen]
 
     def equalise(self, only_free: bool) -> bool:
         calls = within(self.fitting, _COST_FOR_GAINS)
@@ -139,7 +168,7 @@ class Steps:
         for site in sites:
             site.repair("log_gains", proposals[site].log_gains)
         readers = [
-            layer.weight_site
+            layer._sub_layers["weight_site"]
             for layer in self._model.sublayers(include_self=True)
             if isinstance(layer, WeightedWrapper) and layer._ports.calls[0].source in sites
         ]
@@ -150,9 +179,7 @@ class Steps:
         return True
 
     def _leave_float(self, distance: float) -> bool:
-        suspects = [
-            site for site in self._sites if site.can_repair("left_float") and not site.is_chosen
-        ]
+        suspects = self._suspects()
         others = [site for site in self._sites if site not in suspects]
         room, start = min(max(4, len(suspects) // 16), len(suspects) - 1), distance
         while distance > _HEALTHY and room > 0:

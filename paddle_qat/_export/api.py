@@ -8,7 +8,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,8 +36,11 @@ from .formats import Format, UnwritableError
 from .lowering import lower, use_plain_batch_norm
 from .paddle.json_format import PaddleFormat
 from .paddle.legacy_format import LegacyFormat
+from .processor import processor_kind
 from .rehearsal import call_orders, check_stateless, rehearse
 from .runners.isolated import RunnerError
+
+_MOST_BYTES_TO_TIME = 256 << 20
 
 
 @dataclass
@@ -73,6 +76,27 @@ class ExportResult:
     """Those whose channels ``calibrate`` gave gains, which the weights behind them make up for."""
     oldest_runtime: str | None = None
     """The oldest version that loads the file, such as ``"ONNX Runtime 1.18"``, if it is known."""
+    speed: float | None = None
+    """Over the same graph in float, in the target's runtime, on one thread of this machine and the
+    inputs of the check. ``None`` for a file with no integer kernel, of a model over 256 MB, or for
+    a runtime that is not here."""
+    processor: str = field(default_factory=processor_kind)
+    slowest_ops: dict[str, float] = field(default_factory=dict)
+    """Their shares of the time, for a file that is slower than float in ONNX Runtime."""
+
+    def _speed_lines(self) -> list[str]:
+        if self.speed is None:
+            return []
+        lines = [f"speed: {self.speed:.2f} times float, on one thread of {self.processor}"]
+        if self.slowest_ops:
+            shares = (f"{op} ({share:.0%})" for op, share in self.slowest_ops.items())
+            lines.append(f"most time goes to {', '.join(shares)}")
+        if self.speed < 1:
+            lines.append(
+                "That is no faster. Small inputs and narrow layers gain little: pass inputs= of "
+                "the real size, skip the narrow layers with a Rule, or try another target."
+            )
+        return lines
 
     def __str__(self) -> str:
         layers = len(self.integer_layers) + len(self.float_layers)
@@ -93,6 +117,7 @@ class ExportResult:
             causes = first_few(f"{op} ({count})" for op, count in self.conversions.items())
             total = sum(self.conversions.values())
             lines.append(f"conversions between integers and float: {total}, for {causes}")
+        lines += self._speed_lines()
         lines += [f"equalised: {first_few(self.equalised_sites)}"] if self.equalised_sites else []
         lines += [f"it needs {self.oldest_runtime} or later"] if self.oldest_runtime else []
         lines += [self.advice] if self.advice else []
@@ -309,10 +334,16 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
     lowered.note_float_copies(captured)
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
+    float_size, speed = 4 * sum(int(parameter.size) for parameter in own.values()), None
+    if integer and float_size <= _MOST_BYTES_TO_TIME:
+        with suppress(RunnerError):  # Only the float graph is new to the runtime.
+            speed = target.speed(captured, checks[0].feeds)
     return ExportResult(
         files=files,
         size=sum(file.stat().st_size for file in files),
-        float_size=4 * sum(int(parameter.size) for parameter in own.values()),
+        float_size=float_size,
+        speed=speed.over_float if speed else None,
+        slowest_ops=speed.slowest_ops if speed else {},
         difference=gaps[0].difference,
         relative_difference=gaps[0].relative_difference,
         error=gaps[0].error,

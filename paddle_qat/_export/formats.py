@@ -45,6 +45,12 @@ class Kernels(NamedTuple):
     conversions: dict[str, int]
 
 
+class Speed(NamedTuple):
+    over_float: float
+    slowest_ops: dict[str, float]
+    """Their shares of the time, where the file is slower than float and the runtime tells."""
+
+
 class Format:
     emitter: PlainEmitter
     caution: str | None = None
@@ -87,3 +93,7 @@ class Format:
 
     def kernels(self) -> Kernels:
         return Kernels(set(), {})
+
+    def speed(self, captured: Captured, feeds: list[ndarray]) -> Speed | None:
+        """On one thread, against the same graph in float."""
+        return None

@@ -32,7 +32,7 @@ class Gains:
 
     def lower(self, site: Site) -> None:
         if site.repairs.gains is not None:
-            vars(site).update(
+            site.__dict__.update(
                 scaled=lambda x: self.scaled(site, x), unscaled=lambda y: self.unscaled(site, y)
             )
 

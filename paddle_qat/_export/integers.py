@@ -44,6 +44,9 @@ class IntegerWeight:
     def along(self, values: ndarray) -> ndarray:
         return values.reshape([-1 if dim == self.axis else 1 for dim in range(self.levels.ndim)])
 
+    def values(self) -> ndarray:
+        return self.levels * self.along(self.scale)
+
     def widen(self, scale: ndarray) -> None:
         scale = np.maximum(self.scale, scale).astype(np.float32)
         self.levels = np.rint(self.levels * self.along(self.scale / scale)).astype(np.int32)

@@ -56,7 +56,7 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     follows = ends is not None and source.has_profile()
     if window is not None and ends is not None and (follows or not source.is_known()):
         ends = ends.clip(window.low, window.high)
-    if follows:
+    if follows and ends is not None:
         typical = job.typical_magnitude(*(() if window is None else (window.low, window.high)))
         ends = np.array(source.followed(ops, *source.grid.cover(ops, *ends), typical))
     if seen is not None and ends is not None:

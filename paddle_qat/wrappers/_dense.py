@@ -57,12 +57,12 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
 
     @contextmanager
     def _unmerged(self) -> Iterator[None]:
-        merged = vars(self).pop("weight", None)
+        merged = self.__dict__.pop("weight", None)
         try:
             yield
         finally:
             if merged is not None:
-                vars(self)["weight"] = merged
+                self.__dict__["weight"] = merged
 
     def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if "_adapter" not in vars(self):

@@ -374,8 +374,9 @@ class WeightedWrapper(Wrapper):
 
     def _equalised_source(self) -> Site | None:
         source = self._ports.current.source
-        has_gains = source is not None and source.repairs.gains is not None
-        return source if has_gains and not source.repairs.is_float else None
+        if source is None or source.repairs.gains is None or source.repairs.is_float:
+            return None
+        return source
 
     def _input_gains(self) -> Tensor | None:
         """What each channel of the kernel's integers is multiplied by on its way to the layer."""

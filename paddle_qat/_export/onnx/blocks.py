@@ -82,7 +82,7 @@ class _Writer:
                 rows.replace_input_with(0, operand(rounding))
             else:
                 x = operand(rounding)
-        attributes = {
+        attributes: dict[str, Any] = {
             "K": weight.inputs,
             "N": len(weight.scales),
             "bits": weight.bits,
@@ -104,11 +104,7 @@ class _Writer:
         editor, (packed, scales) = self._editor, self._stored[id(weight)]
 
         def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-            values = (
-                x if isinstance(x, ir.Value) else editor.constant(like, "unpacking", np.array(x))
-                for x in inputs
-            )
-            return editor.add(op_type, [*values], like, **attributes)
+            return editor.emit(op_type, inputs, like, **attributes)
 
         flat = emit("Reshape", ids, [-1])
         levels = emit("Cast", emit("Gather", packed, flat), to=int(ir.DataType.FLOAT))

@@ -101,6 +101,19 @@ class Editor:
         ir.node(op_type, inputs, attributes, outputs=[result], graph=graph or like.graph, name=name)
         return result
 
+    def emit(
+        self, op_type: str, inputs: Sequence[Any], like: ir.Node, **attributes: Any
+    ) -> ir.Value:
+        """``add``, for inputs that may be arrays, or Python's integers or lists of them."""
+
+        def value(x: Any) -> ir.Value:
+            if isinstance(x, ir.Value):
+                return x
+            is_array = isinstance(x, (np.ndarray, np.generic))
+            return self.constant(like, "constant", np.array(x, None if is_array else np.int64))
+
+        return self.add(op_type, [*map(value, inputs)], like, **attributes)
+
     def change(
         self, node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any
     ) -> ir.Value:

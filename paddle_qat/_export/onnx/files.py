@@ -53,6 +53,14 @@ def optimized_graph(path: Path) -> ir.Graph:
         return ir.load(options.optimized_model_filepath).graph
 
 
+def timed_session(path: Path, profile: Path | None = None) -> onnxruntime.InferenceSession:
+    options = _options(None)
+    options.intra_op_num_threads = 1
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    return _session(path, options)
+
+
 def _options(level: GraphOptimizationLevel | None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

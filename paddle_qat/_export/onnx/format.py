@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
 from pathlib import Path
 
 import onnx
@@ -14,17 +15,20 @@ from ..._checks import first_few
 from ..._config.targets import ONNX_RUNTIME, Target
 from ..capture import Captured
 from ..emitters import MarkedEmitter
-from ..formats import Format, Kernels, Probes, UnwritableError
+from ..formats import Format, Kernels, Probes, Speed, UnwritableError
 from ..lowering import Probe
 from . import convert, files, versions
 from .blocks import DOMAIN
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
-from .editing import with_outputs
+from .editing import Editor, with_outputs
 from .graph import OPSET
+from .layouts import shape_for_kernels
 from .opsets import lower_opset
+from .padding import pad_channels
 from .qdq import insert_qdq
 from .saturation import make_unsigned, saturating_weights, with_exact_sums
+from .speed import in_float, speed_in_runtime
 from .weights import Storage
 
 
@@ -46,9 +50,9 @@ class OnnxFormat(Format):
         )
         self._lower_opset()
         self._path, self._input_names = path, captured.input_names
+        self._shipped = self._tuned(with_outputs(self._graph.model, self._graph.outputs))
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
-        self._shipped = with_outputs(self._graph.model, self._graph.outputs)
         self._shipped.metadata_props.update(self.metadata)
         if self._target is ONNX_RUNTIME:
             self.oldest_runtime = versions.oldest_runtime(self._shipped)
@@ -58,6 +62,14 @@ class OnnxFormat(Format):
 
     def _convert(self, captured: Captured) -> ir.Model:
         return convert(captured)
+
+    def _tuned(self, model: ir.Model) -> ir.Model:
+        """The same results, sooner."""
+        editor = Editor(model)
+        pad_channels(editor, self._graph.weights)
+        shape_for_kernels(editor)
+        model.graph.sort()
+        return with_outputs(model, self._graph.outputs)
 
     def _lower_opset(self) -> None:
         model = self._graph.model
@@ -74,11 +86,11 @@ class OnnxFormat(Format):
                 lower_opset(model, OPSET - 1)
 
     def _mind_saturation(self, sum_bits: int, feeds: list[ndarray]) -> None:
-        graph = self._graph
-        read = functools.partial(self._read, feeds=feeds)
-        found = saturating_weights(graph.model, sum_bits, read, self._target.pairs_channels)
+        graph, model = self._graph, self._shipped
+        read = functools.partial(self._read, model, feeds=feeds)
+        found = saturating_weights(model, sum_bits, read, self._target.pairs_channels)
         if self._signed_weights is None:
-            make_unsigned(graph.model, found)
+            make_unsigned(model, found)
         elif found:
             is_own = self._target is ONNX_RUNTIME
             fix = "Leave out signed_weights" if is_own else "Use the default weight quantizer"
@@ -95,8 +107,8 @@ class OnnxFormat(Format):
             model = with_exact_sums(model, self._target.pair_sum_bits)
         return files.run(model, dict(zip(self._input_names, feeds)), self._path.parent, is_own)
 
-    def _read(self, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
-        found = self._run(with_outputs(self._graph.model, names), feeds)
+    def _read(self, model: ir.Model, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
+        found = self._run(with_outputs(model, names), feeds)
         return [found[name] for name in names]
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
@@ -107,7 +119,7 @@ class OnnxFormat(Format):
     ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
         outputs, tensors = self._graph.outputs, self._graph.tensors
         wanted = {key: tensors[mark] for key, (mark, _) in probes.items() if mark in tensors}
-        results = self._read([*outputs, *wanted.values()], feeds)
+        results = self._read(self._graph.model, [*outputs, *wanted.values()], feeds)
         return results[: len(outputs)], dict(zip(wanted, results[len(outputs) :]))
 
     def kernels(self) -> Kernels:
@@ -118,3 +130,14 @@ class OnnxFormat(Format):
         return Kernels(
             {weights[name] for name in read if name in weights}, count_conversions(graph)
         )
+
+    def speed(self, captured: Captured, feeds: list[ndarray]) -> Speed | None:
+        if DOMAIN in self._shipped.opset_imports:
+            return None
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
+            model = in_float(self._convert(captured), self._emitter.marks)
+            float_path = files.save(model, Path(scratch, "float.onnx"))[0]
+            return self._speed_over(float_path, dict(zip(self._input_names, feeds)))
+
+    def _speed_over(self, float_path: Path, feeds: dict[str, ndarray]) -> Speed:
+        return speed_in_runtime(self._path, float_path, feeds)

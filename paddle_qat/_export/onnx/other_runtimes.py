@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy import ndarray
 
 from ..capture import Captured
-from ..formats import Kernels
+from ..formats import Kernels, Speed
 from ..runners.isolated import run_apart
 from . import files
 from .editing import Editor, attributes_of, operand, with_outputs
@@ -31,11 +31,17 @@ def _count_padding_apart(editor: Editor, pool: ir.Node) -> None:
         "Expand", [editor.constant(pool, "one", np.ones((), pool.meta["dtype"])), shape], pool
     )
     shares = editor.add("AveragePool", [ones], pool, **attributes)
-    means = editor.add("AveragePool", [x], pool, **attributes | {"count_include_pad": 0})
+    attributes["count_include_pad"] = 0
+    means = editor.add("AveragePool", [x], pool, **attributes)
     editor.change(pool, "Mul", [means, shares])
 
 
-class OpenVinoFormat(OnnxFormat):
+class _ForOtherRuntime(OnnxFormat):
+    def _tuned(self, model: ir.Model) -> ir.Model:
+        return model
+
+
+class OpenVinoFormat(_ForOtherRuntime):
     runtime = "OpenVINO"
 
     def _convert(self, captured: Captured) -> ir.Model:
@@ -52,6 +58,10 @@ class OpenVinoFormat(OnnxFormat):
         named = dict(zip(self._input_names, feeds))
         outputs, self._kernels = run_apart("openvino", os.path.abspath(self._path), named)
         return outputs
+
+    def _speed_over(self, float_path: Path, feeds: dict[str, ndarray]) -> Speed:
+        paths = [os.path.abspath(path) for path in (self._path, float_path)]
+        return Speed(run_apart("openvino_speed", paths, feeds), {})
 
     def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
         path = self._path.absolute().with_name(".probed.onnx")
@@ -71,7 +81,7 @@ class OpenVinoFormat(OnnxFormat):
         return Kernels({layers[name] for name in names if name in layers}, {})
 
 
-class TensorRTFormat(OnnxFormat):
+class TensorRTFormat(_ForOtherRuntime):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         written = super().write(captured, path, feeds)
         check_tensorrt_rules(self._shipped)
@@ -85,3 +95,6 @@ class TensorRTFormat(OnnxFormat):
     def kernels(self) -> Kernels:
         """By its rules, a product of two dequantized operands is one of integers."""
         return Kernels(set(self._graph.layers_on_grids().values()), {})
+
+    def speed(self, captured: Captured, feeds: list[ndarray]) -> None:
+        return None

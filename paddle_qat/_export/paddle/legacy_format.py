@@ -18,12 +18,12 @@ from ..._runtime.modes import sites_of
 from ...quantizers import Quantizer
 from ..capture import Captured
 from ..emitters import MarkedEmitter
-from ..formats import PADDLE_SUFFIXES, Format, Kernels, Probes
+from ..formats import PADDLE_SUFFIXES, Format, Kernels, Probes, Speed
 from ..lowering import Probe
 from ..runners.isolated import run_apart
 from .json_format import save_parameters
 from .pairs import CONVOLUTIONS
-from .program import Variable
+from .program import Program, Variable
 from .steering import fence
 from .translator import translate
 
@@ -47,6 +47,15 @@ def has_legacy_grids(model: nn.Layer) -> bool:
         if quantizer.bits != 8 or not quantizer.grid.symmetric:
             return False
     return any(site.info.role != "weight" for site in sites)
+
+
+def _save(program: Program, prefix: Path, outputs: list[Variable]) -> list[str]:
+    files = [os.path.abspath(f"{prefix}{suffix}") for suffix in _SUFFIXES]
+    parameters = {x.name: x.values for x in program.constants(outputs)}
+    parameters = parameters or {"unused": np.zeros(1, np.float32)}  # The file must exist.
+    program.save(Path(files[0]), outputs, parameters)
+    save_parameters(parameters, Path(files[1]))
+    return files
 
 
 class LegacyFormat(Format):
@@ -83,12 +92,7 @@ class LegacyFormat(Format):
         return parameters
 
     def _save(self, prefix: Path, outputs: list[Variable]) -> list[str]:
-        files = [os.path.abspath(f"{prefix}{suffix}") for suffix in _SUFFIXES]
-        parameters = {x.name: x.values for x in self._program.constants(outputs)}
-        parameters = parameters or {"unused": np.zeros(1, np.float32)}  # The file must exist.
-        self._program.save(Path(files[0]), outputs, parameters)
-        save_parameters(parameters, Path(files[1]))
-        return files
+        return _save(self._program, prefix, outputs)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         return run_apart("paddle_as_written", self._files, feeds)
@@ -143,3 +147,10 @@ class LegacyFormat(Format):
             for name in slot.arguments
         )
         return Kernels({layers[name] for name in names if name in layers}, {})
+
+    def speed(self, captured: Captured, feeds: list[ndarray]) -> Speed | None:
+        if not self._optimized:
+            return None
+        program = translate(captured, self._emitter.marks, in_float=True).program
+        files = _save(program, self._prefix.parent / "probed" / "float", program.outputs)
+        return Speed(run_apart("paddle_speed", self._files, files, feeds), {})

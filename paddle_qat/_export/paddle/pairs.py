@@ -48,8 +48,8 @@ def _before_idle_clip(x: Variable, grid: AffineParams) -> Variable:
 
 
 class Pairs:
-    def __init__(self, program: Program, marks: Marks) -> None:
-        self.program, self._marks = program, marks
+    def __init__(self, program: Program, marks: Marks, in_float: bool) -> None:
+        self.program, self._marks, self._in_float = program, marks, in_float
         self.tensors: dict[str, Variable] = {}
         """The tensor of each marker that only labels one."""
         self.layers: dict[Variable, str] = {}
@@ -63,6 +63,10 @@ class Pairs:
 
     def mark(self, key: str, x: Variable) -> Variable:
         mark = self._marks.get(key)
+        if self._in_float and isinstance(mark, WeightMark):
+            return self.program.constant("weight", mark.weight.values().astype(np.float32))
+        if self._in_float:
+            return x
         if isinstance(mark, AffineParams) and x in self._planes:
             planes = self._pair(_before_idle_clip(self._planes[x], mark), mark)
             return self._from_planes(planes, self.program.like(x))

@@ -33,9 +33,9 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def translate(captured: Captured, marks: Marks) -> Pairs:
-    """The program, with what is known of its integers."""
-    translator = _Translator(captured, marks)
+def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs:
+    """The program, with what is known of its integers. One ``in_float`` is only for timing."""
+    translator = _Translator(captured, marks, in_float)
     problems: dict[tuple[str, str], list[str]] = defaultdict(list)
     for op in live_ops(captured.program, [*captured.inputs, *captured.outputs]):
         try:
@@ -55,17 +55,18 @@ def translate(captured: Captured, marks: Marks) -> Pairs:
         y = y if is_own else program.add(fence(program, y)).result
         y.name = name
         program.outputs.append(y)
-    steer(translator.pairs)
+    if not in_float:
+        steer(translator.pairs)
     return translator.pairs
 
 
 class _Translator:
-    def __init__(self, captured: Captured, marks: Marks) -> None:
+    def __init__(self, captured: Captured, marks: Marks, in_float: bool) -> None:
         self._captured, self.program = (
             captured,
             Program([*captured.input_names, *captured.output_names]),
         )
-        self.values, self.pairs = ValueDict(), Pairs(self.program, marks)
+        self.values, self.pairs = ValueDict(), Pairs(self.program, marks, in_float)
 
     def fresh(self, value: Value) -> Any:
         def of_type(kind: Any) -> Any:

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
+import statistics
 import sys
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_IDLE_SECONDS = 20
+_IDLE_SECONDS, _TIMING_SECONDS, _MOST_ROUNDS = 20, 1.5, 15
 _KERNEL_FACTS = ("layerType", "originalLayersNames", "runtimePrecision")
 
 
-def _predict(config: Any, feeds: list[Any]) -> list[Any]:
+def speed_up(run: Callable[[], object], run_in_float: Callable[[], object]) -> float:
+    """The median of interleaved rounds, so that a busy machine slows both alike."""
+
+    def seconds(function: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    ratios: list[float] = []
+    run(), run_in_float()
+    while not ratios or (len(ratios) < _MOST_ROUNDS and time.perf_counter() < deadline):
+        ratios.append(seconds(run_in_float) / seconds(run))
+    return statistics.median(ratios)
+
+
+def _predictor(config: Any, feeds: list[Any]) -> Any:
     from paddle import disable_signal_handler, inference
 
     disable_signal_handler()  # After a crash it can wait for good.
@@ -24,6 +44,11 @@ def _predict(config: Any, feeds: list[Any]) -> list[Any]:
         raise ValueError(f"The model takes the inputs {names}, but {len(feeds)} were given.")
     for name, feed in zip(names, feeds):
         predictor.get_input_handle(name).copy_from_cpu(feed.copy(order="C"))
+    return predictor
+
+
+def _predict(config: Any, feeds: list[Any]) -> list[Any]:
+    predictor = _predictor(config, feeds)
     predictor.run()
     return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
@@ -70,25 +95,42 @@ def paddle_on_integers(
     return outputs, [path.read_bytes() for path in Path(folder).glob("*.pdmodel")]
 
 
-def openvino(file: str, feeds: dict[str, Any]) -> tuple[list[Any], list[dict[str, str]]]:
-    """Its outputs, and what it says of each kernel."""
+def paddle_speed(files: list[str], float_files: list[str], feeds: list[Any]) -> float:
+    from paddle import inference
+
+    configs = [inference.Config(*each) for each in (files, float_files)]
+    for config in configs:
+        _switch(config, "enable_onednn")
+    _switch(configs[0], "enable_onednn_int8")
+    return speed_up(*(_predictor(config, feeds).run for config in configs))
+
+
+def _compiled(file: str, feeds: dict[str, Any], **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and the feeds that it has kept an input for."""
     # Importing OpenVINO reports to Intel unless this package is missing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    model = openvino.Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    options["INFERENCE_PRECISION_HINT"] = "f32"
+    model = openvino.Core().compile_model(file, "CPU", options)
     used = {name for port in model.inputs for name in port.get_names()}
-    results = model({name: feed for name, feed in feeds.items() if name in used})
+    return model, {name: feed for name, feed in feeds.items() if name in used}
+
+
+def openvino_speed(files: list[str], feeds: dict[str, Any]) -> float:
+    compiled = (_compiled(file, feeds, INFERENCE_NUM_THREADS=1) for file in files)
+    return speed_up(*(functools.partial(model, used) for model, used in compiled))
+
+
+def openvino(file: str, feeds: dict[str, Any]) -> tuple[list[Any], list[dict[str, str]]]:
+    """Its outputs, and what it says of each kernel."""
+    model, used = _compiled(file, feeds)
+    results = model(used)
     kernels = [
         {key: op.get_rt_info()[key].astype(str) for key in _KERNEL_FACTS}
         for op in model.get_runtime_model().get_ordered_ops()
     ]
     return [results[port].copy() for port in model.outputs], kernels
-
-
-_JOBS: dict[str, Any] = {
-    job.__name__: job for job in (paddle, paddle_as_written, paddle_on_integers, openvino)
-}
 
 
 def serve() -> None:
@@ -101,7 +143,7 @@ def serve() -> None:
         job, arguments = pickle.load(sys.stdin.buffer)
         idle.cancel()
         try:
-            answer: Any = _JOBS[job](*arguments)
+            answer: Any = globals()[job](*arguments)
         except Exception as error:
             answer = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         pickle.dump(answer, answers)

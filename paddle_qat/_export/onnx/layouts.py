@@ -1,0 +1,121 @@
+"""Pooling, resizing and grouped convolutions, in the forms that ONNX Runtime runs fast.
+
+The runtime keeps integer tensors with their channels last. It cancels each transpose that is
+written here against one of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import Editor, array_of, attributes_of, made_by, operand
+from .padding import integer_shape
+
+_QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+_ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
+_DEPTHWISE, _LARGEST_WINDOW = 16, 16
+
+
+def shape_for_kernels(editor: Editor) -> None:
+    for node in editor.nodes("Conv"):
+        _repeat_channels_first(editor, node)
+    for node in editor.nodes("Resize", "AveragePool", "MaxPool"):
+        source, readers = made_by(node.inputs[0], _DEQUANTIZE), node.outputs[0].consumers()
+        is_rounded = [each.op_type for each in readers] == [_QUANTIZE]
+        if source is None or not is_rounded or node.outputs[0].is_graph_output():
+            continue
+        if node.op_type == "Resize":
+            _copy_whole_pixels(editor, node, source)
+        elif node.op_type == "AveragePool":
+            _average_as_convolution(editor, node)
+        elif not (_follows_convolution(node) or _leads_to_convolution(node.outputs[0])):
+            # With channels first, its kernel for bytes is 25 times as slow as that for floats.
+            for each in (node, *readers):
+                each.replace_input_with(0, editor.add("Sum", [operand(each)], node))
+
+
+def _constant_weight(editor: Editor, like: ir.Node, levels: np.ndarray, scale: float) -> ir.Value:
+    return editor.emit(_DEQUANTIZE, [levels.astype(np.int8), np.float32(scale), np.int8(0)], like)
+
+
+def _repeat_channels_first(editor: Editor, conv: ir.Node) -> None:
+    """With several filters for each channel, the runtime makes one small product for each."""
+    shape, groups = integer_shape(conv), attributes_of(conv).get("group", 1)
+    if not shape or shape[1] > 1 or groups in (1, shape[0]) or shape[0] % _DEPTHWISE:
+        return
+    copies = np.eye(groups).repeat(shape[0] // groups, 0).reshape(-1, groups, *[1] * len(shape[2:]))
+    grid = list(operand(conv).producer().inputs[1:])  # type: ignore[union-attr]
+    x = editor.add("Conv", [operand(conv), _constant_weight(editor, conv, copies, 1)], conv)
+    x = editor.add(_DEQUANTIZE, [editor.add(_QUANTIZE, [x, *grid], conv), *grid], conv)
+    conv.replace_input_with(0, x)
+    conv.attributes["group"] = ir.AttrInt64("group", shape[0])
+
+
+def _follows_convolution(node: ir.Node | None) -> bool:
+    while node is not None and node.op_type in (_QUANTIZE, _DEQUANTIZE, "Clip", "MaxPool"):
+        node = operand(node).producer()
+    return node is not None and node.op_type == "Conv"
+
+
+def _leads_to_convolution(x: ir.Value) -> bool:
+    pending, seen = list(x.consumers()), set()
+    while pending:
+        seen.add(node := pending.pop())
+        if node.op_type in (*_ELEMENTWISE, "Concat", "MaxPool"):
+            pending += [each for each in node.outputs[0].consumers() if each not in seen]
+    return any(node.op_type == "Conv" for node in seen)
+
+
+def _copy_whole_pixels(editor: Editor, node: ir.Node, source: ir.Node) -> None:
+    """The runtime's nearest Resize copies one byte at a time, and its Gather whole rows."""
+    scales, attributes = array_of(node.inputs[2]), attributes_of(node)
+    if attributes.get("mode") != "nearest" or scales is None or len(scales) != 4:
+        return
+    if (scales % 1).any() or (scales[:2] != 1).any():
+        return
+
+    def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return editor.emit(op_type, inputs, node, **attributes)
+
+    y = emit("Transpose", operand(source), perm=[0, 2, 3, 1])
+    sizes = emit("Shape", y)
+    for axis, scale in ((2, int(scales[3])), (1, int(scales[2]))):
+        places = emit("Range", 0, emit("Mul", emit("Gather", sizes, axis), scale), 1)
+        y = emit("Gather", y, emit("Div", places, scale), axis=axis)
+    y = emit("Transpose", y, perm=[0, 3, 1, 2])
+    (rounding,) = node.outputs[0].consumers()
+    if rounding.inputs[1:] == source.inputs[1:]:
+        editor.change(rounding, "Identity", [y])
+    else:
+        editor.change(node, _DEQUANTIZE, [y, *source.inputs[1:]])
+
+
+def _channels(x: ir.Value) -> int:
+    """The most that an integer convolution in front gives it, or 0 if that cannot be told."""
+    pending, seen, found = [x], set(), [0]
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if node.op_type in (*_ELEMENTWISE, "MaxPool"):
+                pending += [each for each in node.inputs if each is not None]
+            elif node.op_type == "Conv" and (shape := integer_shape(node)):
+                found.append(shape[0])
+    return max(found)
+
+
+def _average_as_convolution(editor: Editor, node: ir.Node) -> None:
+    """The depthwise kernel is several times as fast as the one for averages."""
+    attributes, channels = attributes_of(node), _channels(operand(node))
+    kernel, pads = attributes["kernel_shape"], attributes.get("pads", [])
+    is_plain = not any(pads) or attributes.get("count_include_pad")
+    if not is_plain or attributes.get("ceil_mode") or not channels or channels % _DEPTHWISE:
+        return
+    if np.prod(kernel) > _LARGEST_WINDOW:
+        return
+    weight = _constant_weight(editor, node, np.ones((channels, 1, *kernel)), 1 / np.prod(kernel))
+    kept = {key: attributes[key] for key in ("pads", "strides", "auto_pad") if key in attributes}
+    editor.change(node, "Conv", [operand(node), weight], group=channels, **kept)

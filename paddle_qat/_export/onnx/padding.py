@@ -1,0 +1,159 @@
+"""Channels padded to the widths that ONNX Runtime's fast integer convolutions take.
+
+Its direct kernels need 4 input and 8 output channels at a time, and 16 if depthwise. Other widths
+go through a general path that takes about twice as long. The added weights are zero, so no
+result changes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import Editor, array_of, attributes_of, constant_of, made_by, operand
+from .one_channel import can_fold, fold_width
+
+_INPUTS, _OUTPUTS, _DEPTHWISE = 4, 8, 16
+_DEQUANTIZE = "DequantizeLinear"
+_ON_EACH_CHANNEL = {
+    *("QuantizeLinear", _DEQUANTIZE, "Clip", "Relu", "LeakyRelu", "Sigmoid", "HardSigmoid"),
+    *("HardSwish", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Add", "Mul", "Sub"),
+}
+
+
+def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
+    """``layers`` has the layer of each integer weight, and gets those that replace them."""
+    shapes = {node: shape for node in editor.nodes("Conv") if (shape := integer_shape(node))}
+    widths = _widths(editor, shapes)
+    for node, shape in shapes.items():
+        outputs = widths.get(node.outputs[0], shape[0])
+        inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
+        folds = can_fold(node, shape)
+        if not folds and inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1:
+            _pad_input(editor, node, _INPUTS - inputs, len(shape))
+            inputs = _INPUTS
+        if (outputs, inputs) != shape[:2]:
+            _pad_weight(editor, node, shape, (outputs, inputs, *shape[2:]), layers)
+        if folds:
+            fold_width(editor, node, layers)
+
+
+def integer_shape(conv: ir.Node) -> tuple[int, ...] | None:
+    """That of the weight, if the convolution is one on integers."""
+    weight, *bias = (made_by(x, _DEQUANTIZE) for x in conv.inputs[1:])
+    is_rounded = [node.op_type for node in conv.outputs[0].consumers()] == ["QuantizeLinear"]
+    if not (weight and all(bias) and is_rounded and made_by(conv.inputs[0], _DEQUANTIZE)):
+        return None
+    levels = operand(weight)
+    while (node := levels.producer()) is not None and node.op_type != "Reshape":  # It is packed.
+        levels = operand(node)
+    shape = constant_of(operand(node, 1)).tolist() if node else constant_of(levels).shape
+    return tuple(shape)
+
+
+def _groups(conv: ir.Node) -> int:
+    return attributes_of(conv).get("group", 1)
+
+
+def _is_depthwise(conv: ir.Node, shape: tuple[int, ...]) -> bool:
+    return _groups(conv) == shape[0] > 1 == shape[1]
+
+
+def _is_scalar(value: ir.Value | None) -> bool:
+    source = made_by(value, _DEQUANTIZE)
+    constant = array_of(operand(source) if source else value)
+    return value is None or (constant is not None and constant.size == 1)
+
+
+def _channel_operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose channels are the result's, if the op works at any number of them."""
+    if node.op_type not in _ON_EACH_CHANNEL or len(node.outputs) > 1:
+        return []
+    if node.op_type == "Resize":
+        scales = array_of(node.inputs[2])
+        return [operand(node)] if scales is not None and scales[1] == 1 else []
+    return [x for x in node.inputs if x is not None and not _is_scalar(x)]
+
+
+def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.Value, int]:
+    """For the tensors that only such ops and integer convolutions make and read."""
+    links: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+    forms: dict[ir.Value, set[tuple[int, int]]] = defaultdict(set)
+    """The ranks and widths that convolutions give a tensor."""
+    depthwise, fixed = set(), {*editor.model.graph.outputs}
+    for node in editor.model.graph.all_nodes():
+        shape, y = shapes.get(node), node.outputs[0]
+        shared = own = _channel_operands(node)
+        if shape and (_groups(node) == 1 or _is_depthwise(node, shape)):
+            own = [operand(node)]
+            shared = own if _groups(node) > 1 else []
+            depthwise.update(shared)
+            forms[own[0]].add((len(shape), shape[1] * _groups(node)))
+            forms[y].add((len(shape), shape[0]))
+        for x in shared:
+            links[x].append(y)
+            links[y].append(x)
+        fixed.update(x for x in node.inputs if x is not None and x not in own)
+        fixed.update(() if own else node.outputs)
+        fixed.update(y for graph in _inner_graphs(node) for y in graph.outputs)
+    widths: dict[ir.Value, int] = {}
+    seen: set[ir.Value] = set()
+    for start in (value for value in list(forms) if value not in seen):
+        group, pending = set(), [start]
+        while pending:
+            group.add(value := pending.pop())
+            pending += [other for other in links[value] if other not in group]
+        seen |= group
+        found = {form for value in group for form in forms[value]}
+        if len(found) == 1 and all(x.producer() and x not in fixed for x in group):
+            (_, width), step = found.pop(), _DEPTHWISE if group & depthwise else _OUTPUTS
+            widths |= dict.fromkeys(group, -(-width // step) * step if width > 1 else width)
+    return widths
+
+
+def _inner_graphs(node: ir.Node) -> list[ir.Graph]:
+    return [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
+
+
+def _pad_input(editor: Editor, conv: ir.Node, count: int, rank: int) -> None:
+    source = operand(conv).producer()
+    assert source is not None
+    pads = editor.constant(conv, "pads", np.eye(2 * rank, dtype=np.int64)[rank + 1] * count)
+    padded = editor.add("Pad", [operand(source), pads], conv)
+    conv.replace_input_with(0, editor.add(_DEQUANTIZE, [padded, *source.inputs[1:]], conv))
+
+
+def _pad_weight(
+    editor: Editor,
+    conv: ir.Node,
+    old: tuple[int, ...],
+    new: tuple[int, ...],
+    layers: dict[str, str],
+) -> None:
+    ends = np.subtract(new, old)
+    for index in range(1, len(conv.inputs)):
+        source = operand(conv, index).producer()
+        assert source is not None
+        levels, *grid = (operand(source, at) for at in range(len(source.inputs)))
+        zero = constant_of(grid[1]).flat[0] if len(grid) > 1 else 0
+        if (stored := array_of(levels)) is None:
+            pads = editor.constant(conv, "pads", np.concatenate([0 * ends, ends]).astype(np.int64))
+            fill = editor.constant(conv, "fill", np.array(zero))
+            padded = editor.add("Pad", [levels, pads, fill], conv, editor.model.graph)
+        else:
+            longer = np.pad(stored, [(0, end) for end in ends[: stored.ndim]], constant_values=zero)
+            padded = editor.constant(conv, "padded", longer)
+        if index == 1:
+            layers[str(padded.name)] = layers[str(levels.name)]
+        grid = [
+            editor.constant(conv, "padded", np.pad(values, (0, ends[0]), "edge"))
+            if (values := constant_of(part)).ndim
+            else part
+            for part in grid
+        ]
+        inputs, attributes = [padded, *grid], attributes_of(source)
+        conv.replace_input_with(index, editor.add(_DEQUANTIZE, inputs, conv, **attributes))
+    if _is_depthwise(conv, old):
+        conv.attributes["group"] = ir.AttrInt64("group", new[0])

@@ -1,0 +1,115 @@
+"""Graphs shaped for ONNX Runtime's fast kernels give the same integers as before."""
+
+import numpy as np
+import onnx
+import paddle
+import pytest
+from helpers import Net, calibrate_plainly, conv, relative_error
+from paddle import nn
+from paddle.nn import functional as F
+from paddle.static import InputSpec
+from runtimes import run_file
+
+import paddle_qat
+from paddle_qat._export.onnx.format import OnnxFormat
+
+
+def both_forms(model, shape, folder, monkeypatch, bits=8):
+    """The tuned file's graph, after holding its outputs at another size against the plain one's."""
+    x, spec = paddle.randn(shape), [InputSpec([None, shape[1], *[None] * len(shape[2:])], name="x")]
+    paddle_qat.quantize(model.eval(), x, target="onnxruntime", weight_bits=bits)
+    result = paddle_qat.export(calibrate_plainly(model, [x]), folder / "tuned.onnx", spec)
+    monkeypatch.setattr(OnnxFormat, "_tuned", lambda self, model: model)
+    plain = paddle_qat.export(model, folder / "plain.onnx", spec)
+    assert result.integer_layers == plain.integer_layers and not result.float_layers
+    x = paddle.randn([1, shape[1], *(size + 3 for size in shape[2:])])
+    outputs = [run_file("onnxruntime", each.files[0], [x]) for each in (result, plain)]
+    assert outputs[0].shape == outputs[1].shape and relative_error(*outputs) < 0.01
+    return onnx.load(result.files[0]).graph
+
+
+def groups(graph):
+    return [a.i for node in graph.node for a in node.attribute if a.name == "group" and a.i > 1]
+
+
+def bottleneck(self, x):
+    x = F.hardswish(self.stem(x))
+    y = F.relu(self.depthwise(x))
+    gate = F.hardsigmoid(self.excite(F.relu(self.squeeze(F.adaptive_avg_pool2d(y, 1)))))
+    return self.last(x + y * gate)
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 20), (4, 100)])
+def test_a_depthwise_block_is_padded(bits, width, tmp_path, monkeypatch):
+    layers = {"stem": conv(3, width), "depthwise": conv(width, width, groups=width)}
+    layers |= {"squeeze": nn.Conv2D(width, 5, 1), "excite": nn.Conv2D(5, width, 1)}
+    model = Net(bottleneck, last=conv(width, 6), **layers)
+    graph = both_forms(model, [2, 3, 9, 9], tmp_path, monkeypatch, bits)
+    assert groups(graph) == [-(-width // 16) * 16]
+
+
+@pytest.mark.parametrize(
+    "reader", [lambda y: F.softmax(y, 1), lambda y: paddle.concat([y, y], 1)[:, 3:9], lambda y: y]
+)
+def test_channels_that_anything_else_reads_stay(reader, tmp_path, monkeypatch):
+    model = Net(lambda self, x: reader(self.b(self.a(x))), a=conv(4, 6), b=conv(6, 6, groups=6))
+    assert groups(both_forms(model, [2, 4, 8, 8], tmp_path, monkeypatch)) == [6]
+
+
+def test_several_filters_for_a_channel_become_depthwise(tmp_path, monkeypatch):
+    model = nn.Sequential(conv(4, 8), nn.ReLU(), conv(8, 48, groups=8, stride=2), conv(48))
+    assert groups(both_forms(model, [2, 4, 8, 8], tmp_path, monkeypatch)) == [48]
+
+
+def test_a_gate_with_one_channel_is_not_padded(tmp_path, monkeypatch):
+    def forward(self, x):
+        y = self.a(x)
+        return self.b(y * F.sigmoid(self.gate(y)))
+
+    both_forms(
+        Net(forward, a=conv(4, 6), gate=conv(6, 1), b=conv(6)), [2, 4, 8, 8], tmp_path, monkeypatch
+    )
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1D, nn.Conv2D])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (5, 2, 0), (4, 3, 2), (1, 8, 0)]
+)
+def test_one_input_channel_is_read_in_blocks(kind, kernel, stride, padding, tmp_path, monkeypatch):
+    model = nn.Sequential(kind(1, 6, kernel, stride, padding), nn.ReLU(), kind(6, 4, 1))
+    shape = [2, 1, 18] if kind is nn.Conv1D else [2, 1, 11, 18]
+    assert "Squeeze" in {
+        node.op_type for node in both_forms(model, shape, tmp_path, monkeypatch).node
+    }
+
+
+@pytest.mark.parametrize(
+    ("between", "gone"),
+    [
+        (nn.Upsample(scale_factor=(2, 3)), "Resize"),
+        (nn.AvgPool2D((3, 2)), "AveragePool"),
+        (nn.AvgPool2D(3, 1, 1, exclusive=False), "AveragePool"),
+    ],
+)
+def test_slow_ops_are_replaced(between, gone, tmp_path, monkeypatch):
+    model = nn.Sequential(conv(4, 16), nn.ReLU(), between, conv(16, 4))
+    graph = both_forms(model, [2, 4, 9, 8], tmp_path, monkeypatch)
+    assert gone not in {node.op_type for node in graph.node}
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "paddle", "tensorrt"])
+def test_export_times_the_file_where_its_runtime_is_here(target, tmp_path):
+    model, x = nn.Sequential(conv(), nn.ReLU(), conv()), paddle.randn([2, 4, 8, 8])
+    calibrate_plainly(paddle_qat.quantize(model, x, target=target), [x])
+    result = paddle_qat.export(model, tmp_path / ("m" if target == "paddle" else "m.onnx"), [x])
+    assert (result.speed is None) == (target == "tensorrt") == ("times float" not in str(result))
+    assert [file for file in tmp_path.iterdir() if file not in result.files] == []
+
+
+def test_a_slow_file_names_its_ops(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddle_qat._export.onnx.speed.speed_up", lambda *runs: 0.5)
+    model, x = nn.Sequential(conv(), nn.ReLU(), conv()), paddle.randn([2, 4, 64, 64])
+    calibrate_plainly(paddle_qat.quantize(model, x, target="onnxruntime"), [x])
+    result = paddle_qat.export(model, tmp_path / "m.onnx", [x])
+    assert "QLinearConv" in result.slowest_ops and np.sum([*result.slowest_ops.values()]) <= 1
+    assert "0.50 times float" in str(result) and "no faster" in str(result)
