@@ -2,12 +2,10 @@
 
 import pickle
 
-import onnxruntime
 import paddle
 import pytest
 
 IS_PADDLE_3_0 = paddle.__version__.startswith("3.0")
-READS_PACKED_WEIGHTS = not onnxruntime.__version__.startswith("1.19")
 
 
 def after_paddle_3_0(which):
@@ -19,9 +17,6 @@ def case_after_paddle_3_0(which, case):
 
 
 needs_pickling = after_paddle_3_0("cannot pickle a layer")
-needs_packing = pytest.mark.skipif(
-    not READS_PACKED_WEIGHTS, reason="ONNX Runtime 1.19 cannot read packed 4-bit weights"
-)
 PICKLED = pytest.param(lambda m: pickle.loads(pickle.dumps(m)), marks=needs_pickling, id="pickled")
 
 

@@ -27,13 +27,11 @@ from paddle import nn
 from paddle.static import InputSpec
 from test_folding import PAIRS, pair
 from test_placement import PATTERNS, build
-from versions import needs_packing
 from vision_families import FAMILIES
 
 import paddle_qat
 from paddle_qat import ImperativeQuantAware
 from paddle_qat._export import check, integers
-from paddle_qat._export.onnx import abilities
 from paddle_qat._export.onnx import files as onnx_files
 from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat.preprocess import PACT
@@ -194,7 +192,7 @@ def test_a_switched_off_channel_keeps_its_bias(onnx_path, gamma):
         (8, False, "UINT8", 0.27),
         (8, True, "INT8", 0.27),
         (7, False, "INT8", 0.27),
-        pytest.param(4, False, "INT4", 0.14, marks=needs_packing),
+        (4, False, "UINT8", 0.14),
     ],
 )
 def test_weight_storage(onnx_path, bits, signed, stored, size):
@@ -217,23 +215,16 @@ def test_without_signed_weights_no_sum_can_saturate(onnx_path, recipe, bits):
 
 
 @pytest.mark.parametrize(
-    ("bits", "opset", "written"), [(8, None, 20), (8, 21, 21), (8, 17, 17), (16, None, 21)]
+    ("opset", "written", "oldest"), [(None, 20, "1.17"), (21, 21, "1.21"), (17, 17, "1.15")]
 )
-def test_an_old_runtime_gets_the_opset_that_it_has_kernels_for(
-    onnx_path, monkeypatch, bits, opset, written
+def test_the_file_takes_the_opset_that_older_runtimes_have_kernels_for(
+    onnx_path, opset, written, oldest
 ):
-    for ability in ("can_unpack", "has_integer_matmul"):
-        monkeypatch.setattr(abilities, ability, lambda: False)
-    model = calibrated(small_cnn(), images(), activation_bits=bits)
-    paddle_qat.export(model, onnx_path, FIXED, opset=opset)
+    x = paddle.randn([4, 8])
+    model = calibrated(nn.Linear(8, 8, bias_attr=False), x)
+    result = paddle_qat.export(model, onnx_path, [x], opset=opset)
     assert onnx.load(onnx_path).opset_import[0].version == written
-
-
-def test_an_old_runtime_gets_unpacked_weights_and_a_warning(onnx_path, monkeypatch):
-    monkeypatch.setattr(abilities, "can_unpack", lambda: False)
-    with pytest.warns(UserWarning, match="upgrade onnxruntime"):
-        assert_ships(calibrated(small_cnn(), images(), weight_bits=4), onnx_path, images())
-    assert weight_types(onnx_path) == {"INT8"}
+    assert result.oldest_runtime == f"ONNX Runtime {oldest}"
 
 
 def test_weights_that_protobuf_cannot_hold_go_beside_the_file(onnx_path, monkeypatch):

@@ -8,7 +8,6 @@ from helpers import Net, images
 from paddle import nn
 from paddle.static import InputSpec
 from test_export import assert_ships, calibrated, small_cnn, with_biases
-from versions import needs_packing
 
 import paddle_qat
 from paddle_qat.quantizers import (
@@ -56,8 +55,8 @@ def test_other_quantizers(path, name):
     ("name", "size"),
     [
         ("FP8", 0.27),
-        pytest.param("groups", 0.39, marks=needs_packing),
-        pytest.param("Binary", 0.14, marks=needs_packing),
+        ("groups", 0.39),
+        ("Binary", 0.14),
     ],
 )
 def test_their_weights_are_small(tmp_path, name, size):

@@ -11,7 +11,7 @@ import paddle
 import pytest
 from helpers import assert_close, conv, images, mlp, no_warnings
 from paddle import nn
-from versions import after_paddle_3_0, case_after_paddle_3_0, needs_packing
+from versions import after_paddle_3_0, case_after_paddle_3_0
 
 import paddle_qat
 from paddle_qat import _kernels
@@ -110,7 +110,7 @@ def test_export_under_the_switch_for_paddles_legacy_format(tmp_path):
     [
         {},
         {"recipe": "transformer"},
-        pytest.param({"weight_bits": 4, "activation_bits": 4}, marks=needs_packing),
+        {"weight_bits": 4, "activation_bits": 4},
     ],
 )
 @pytest.mark.parametrize("name", ["m", "m.onnx"])

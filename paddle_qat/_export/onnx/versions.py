@@ -9,7 +9,7 @@ from .editing import made_by
 _SINCE_OPSET = {21: 18, 20: 17, 19: 16}
 """The minor version that reads each opset. Earlier opsets were tried from 1.15 on."""
 _OLDEST_TRIED = 15
-_BLOCKS_SINCE = {4: 18, 8: 23}
+_BLOCKS_SINCE = {4: 19, 8: 22}
 _INTEGER_MATMUL_IN_21 = 21
 
 
