@@ -20,6 +20,7 @@ VIEWS = ("flatten", "reshape", "slice", "squeeze", "transpose", "unsqueeze")
 ONLY_INPUTS, ONLY_WEIGHTS = {"weight_bits": None}, {"activation_bits": None}
 CASES = {
     "8-bit activation": (ONLY_INPUTS, True),
+    "the same after calibrate": (ONLY_INPUTS | {"calibrates": True}, True),
     "the same in Paddle's recipe": (ONLY_INPUTS | {"recipe": "paddle"}, True),
     "4-bit activation": (ONLY_INPUTS | {"activation_bits": 4}, True),
     "8-bit weight": (ONLY_WEIGHTS, True),
@@ -30,11 +31,19 @@ CASES = {
 
 def ops_of_a_pass(layers: int, settings: dict[str, Any] | None, training: bool) -> Counter[str]:
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))
-    model = model if settings is None else paddle_qat.quantize(model, **settings)
     x = paddle.randn([4, 8])
+    if settings is not None:
+        paddle_qat.quantize(model, **{k: v for k, v in settings.items() if k != "calibrates"})
+    if settings and settings.get("calibrates"):
+        paddle_qat.calibrate(model, [x], method="mse")
     x.stop_gradient = False
     for _ in range(2):
         model(x).sum().backward()
+    state = model.state_dict()
+    for key in (key for key in state if key.endswith("range.state")):
+        state[key] = state[key] + paddle.to_tensor([[0.0], [0], [0], [1000]])  # It has settled.
+    model.set_state_dict(state)
+    model(x).sum().backward()
     model.train() if training else model.eval()
     paddle.set_flags({"FLAGS_low_precision_op_list": 1})
     try:

@@ -58,7 +58,7 @@ class Clock:
 
 def install(clock: Clock) -> None:
     threads.run = clock.timed("loops", threads.run)
-    Site.try_fused = clock.timed("quantizers", Site.try_fused)
+    Site._fused = clock.timed("quantizers", Site._fused)
     fused.Job.values = clock.timed("quantizers", fused.Job.values)
     with_gradients = autograd.with_gradients
     autograd.with_gradients = lambda y, x, sources, backward: with_gradients(

@@ -15,6 +15,7 @@ from ._checks import shown
 from ._kernels import Array, Backend
 from ._kernels.spec import LARGEST
 from ._paddle import autograd, places
+from ._paddle.attributes import get_own, pop_own, set_own
 from ._paddle.compiling import entry_point, is_tracing
 from ._paddle.precision import without_auto_cast
 from ._paddle.recompute import is_recomputing
@@ -84,11 +85,11 @@ class Starter:
         if self._batches_to_judge <= 0:
             return False
         # A step must not wait for a device, so there only passes without backward are in doubt.
-        own = vars(self)["_parameters"].values()
+        own = get_own(self, "_parameters").values()
         return all(places.is_on_cpu(parameter) or parameter.grad is None for parameter in own)
 
     def begin_trial(self) -> None:
-        vars(self).update(_batches_to_judge=self._TRIAL_BATCHES, _was_too_wide=False)
+        set_own(self, _batches_to_judge=self._TRIAL_BATCHES, _was_too_wide=False)
 
     def fails_trial(self, values: np.ndarray, reach: float) -> bool:
         """``reach`` is the start's largest magnitude. Asking again gives the same failure."""
@@ -99,7 +100,7 @@ class Starter:
             typical = np.sqrt(np.square(magnitudes, dtype=np.float64).mean())
             if (is_too_wide and self._was_too_wide) or typical > 1.5 * reach:
                 return True
-        vars(self).update(_batches_to_judge=self._batches_to_judge - 1, _was_too_wide=is_too_wide)
+        set_own(self, _batches_to_judge=self._batches_to_judge - 1, _was_too_wide=is_too_wide)
         return False
 
     def has_started(self) -> bool:
@@ -110,10 +111,10 @@ class Starter:
         raise NotImplementedError
 
     def keep_samples(self) -> None:
-        self.__dict__["_samples"] = []
+        set_own(self, _samples=[])
 
     def take_samples(self) -> list[np.ndarray]:
-        return self.__dict__.pop("_samples", None) or []
+        return pop_own(self, "_samples") or []
 
     def note_sample(self, rows: np.ndarray) -> None:
         if self._samples is None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import paddle
 from paddle import nn
 from tqdm.auto import tqdm
 
 from .._checks import first_few, shown
+from .._paddle.attributes import has_own
+from .._paddle.overrides import observe
 from .._paddle.ranks import replica_groups
 from .._paddle.snapshot import borrowed, eager
 from .._paddle.structure import first_argument
@@ -67,7 +68,7 @@ def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:
         return "it has a forward of its own"
     if layer.weight_site.info.shards is not None:
         return "its weight is split over ranks"
-    is_own = weight is not None and owners[id(weight)] <= 1 and "_adapter" not in vars(layer)
+    is_own = weight is not None and owners[id(weight)] <= 1 and not has_own(layer, "_adapter")
     if not (is_own or layer.weight_site.can_repair("compensation")):
         return "its weight is computed or tied"
     if layer.weight_site.preprocess is not None:
@@ -119,10 +120,4 @@ def _within_budget(layers: list[WeightedWrapper]) -> Iterator[list[WeightedWrapp
 def watch_input(layer: WeightedWrapper, add: Callable[[paddle.Tensor], None]) -> None:
     """Inside ``borrowed``, show ``add`` the layer's input as it is after its quantizer."""
     name = "_attend" if isinstance(layer, QuantizedEmbedding) else "_compute"
-    compute = getattr(layer, name)
-
-    def watched(args: Any, kwargs: Any) -> Any:
-        add(first_argument(args, kwargs))
-        return compute(args, kwargs)
-
-    layer.__dict__[name] = watched
+    observe(layer, name, lambda args, kwargs: add(first_argument(args, kwargs)))

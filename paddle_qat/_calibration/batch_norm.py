@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model
+from .._paddle.attributes import set_own
 from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
 from .._paddle.ranks import replica_groups, total
 from .._paddle.snapshot import borrowed, eager
@@ -77,7 +78,7 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     estimators = {norm: _Estimator(norm) for norm in norms}
     with borrowed(model), eager(), paddle.no_grad():
         for norm, estimator in estimators.items():
-            vars(norm)["forward"] = estimator
+            set_own(norm, forward=estimator)
         for index, call in enumerate(calls_with_progress(model, batches)):
             run_batch(model, index, call)
     for norm, estimator in estimators.items():

@@ -13,6 +13,7 @@ from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
 from ..quantizers._layouts import Groups
 from ..quantizers._ranges import PairedMinMax, TunedMinMax
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .moments import Moments, as_matrices, as_weight
 from .rounding import Levels, Rounder, nearest
@@ -33,7 +34,7 @@ def adapt_layer(
     quantizer, original = site.quantizer, as_array(layer.weight)
     if isinstance(quantizer.range, TunedMinMax):  # This rounding does better than any widening.
         quantizer.range.widening.zero_()
-    factor = layer._weight_factor()
+    factor = KernelMath(layer).weight_factor()
     seen = original if change is None else original + as_weight(layer, change)
     seen = paddle.to_tensor(
         seen if factor is None else seen * as_array(factor), place=layer.weight.place
@@ -107,7 +108,7 @@ def before_channel_scales(
     layer: WeightedWrapper, seconds: list[ndarray], blocks: list[slice]
 ) -> list[ndarray]:
     """A scale for each input channel that is folded into the weight is not in its input."""
-    if (gains := layer._input_gains()) is None:
+    if (gains := KernelMath(layer).input_gains()) is None:
         return seconds
     gain = np.broadcast_to(as_array(layer._spread_over_inputs(gains)), layer.weight.shape)
     inverse = 1 / np.where(gain == 0, np.inf, gain)

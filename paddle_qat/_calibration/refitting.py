@@ -10,7 +10,7 @@ import functools
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -18,9 +18,10 @@ from numpy import ndarray
 from paddle import Tensor, nn
 from tqdm.auto import tqdm
 
+from .._paddle.overrides import observe, overriding
 from .._paddle.ranks import gather_objects, replica_groups, total
 from .._paddle.snapshot import borrowed, eager, evaluating
-from .._paddle.structure import as_array
+from .._paddle.structure import as_array, first_argument
 from .._runtime.modes import unrounded
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._embedding import QuantizedEmbedding
@@ -108,19 +109,14 @@ def _float_outputs(
 
 
 def _fit_in_turn(model: nn.Layer, wanted: dict[WeightedWrapper, _Wanted], whole: Arguments) -> None:
-    def fit(layer: WeightedWrapper, x: Tensor) -> None:
-        _fit(layer, x, wanted[layer])
+    def fit(layer: WeightedWrapper, args: Any, kwargs: Any) -> None:
+        _fit(layer, first_argument(args, kwargs), wanted[layer])
         progress.update()
 
     progress = tqdm(desc="fit layers", total=len(wanted), leave=False, delay=5)
-    with progress, evaluating(model), eager(), paddle.no_grad():
-        for layer in wanted:
-            watch_input(layer, functools.partial(fit, layer))
-        try:
-            run_batch(model, 0, whole)
-        finally:
-            for layer in wanted:
-                del layer.__dict__["_compute"]
+    fits = {layer: functools.partial(fit, layer) for layer in wanted}
+    with progress, evaluating(model), eager(), overriding("_compute", fits, observe):
+        paddle.no_grad()(run_batch)(model, 0, whole)
 
 
 def _parts(layer: WeightedWrapper, x: Tensor) -> Iterator[tuple[bool, ndarray]]:

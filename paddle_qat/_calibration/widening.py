@@ -13,6 +13,7 @@ from .._kernels import plain
 from .._paddle.ranks import replica_groups
 from .._paddle.structure import as_array
 from ..quantizers._ranges import TunedMinMax
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .layer_rounding import before_channel_scales
 from .moments import Moments, as_matrices
@@ -52,7 +53,7 @@ class Widening:
         diagonal = np.einsum("gkk->gk", seconds)
         # Few samples leave out some ways in which inputs vary.
         diagonal *= 1 + _DAMPING + diagonal.shape[1] / moments.count
-        factor, quantizer = layer._weight_factor(), layer.weight_site.quantizer
+        factor, quantizer = KernelMath(layer).weight_factor(), layer.weight_site.quantizer
         weight = layer.weight.detach().astype("float32")
         weight = weight if factor is None else weight * factor.detach().astype("float32")
         bare = quantizer.grid.fit(plain, *quantizer.range.bare_ends(plain, weight)).scale

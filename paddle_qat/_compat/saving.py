@@ -7,13 +7,12 @@ from typing import Any
 from paddle import nn
 
 from .._checks import check_keywords, check_model
-from .._config.targets import OPENVINO, PADDLE, TENSORRT
 from .._export.api import ExportResult, check_path, export_all
 from .._export.companions import companions_of, own_spec
-from .._export.format_choice import onnx_format
+from .._export.format_choice import onnx_format, writer_of
 from .._export.formats import Format
 from .._export.paddle.json_format import PaddleFormat
-from .._export.paddle.legacy_format import LegacyFormat, has_legacy_grids
+from .._export.paddle.legacy_format import has_legacy_grids
 from .._loading.model import InferenceModel
 from .._runtime.modes import target_of
 
@@ -35,9 +34,9 @@ def save_models(
     target, paddle_format = target_of(model), PaddleFormat()
     paddle_format.emitter.stores_kernels = has_legacy_grids(model)
     targets: dict[str, Format] = {prefix.name: paddle_format}
-    if target is PADDLE:  # What Paddle calls its ONNX format is this one.
-        targets[prefix.name] = LegacyFormat()
-    elif with_onnx or target in (OPENVINO, TENSORRT):
+    if target and target.opset is None:  # What Paddle calls its ONNX format is this one.
+        targets[prefix.name] = writer_of(target)()
+    elif with_onnx or (target and not target.is_general):
         targets[f"{prefix.name}.onnx"] = onnx_format(target)
     if input_spec is None:
         input_spec = own_spec(model) if isinstance(model, InferenceModel) else _compiled_spec(model)

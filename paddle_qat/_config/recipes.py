@@ -63,9 +63,7 @@ def _default_activation(site: SiteInfo, momentum: float = 0.9) -> Quantizer:
     # Nudging the zero point can push a batch's own extreme half a step out of the range.
     source = MovingAverage(momentum)
     source.keeps_profile = True
-    quantizer = Quantizer(grid, source, gradient="rounded")
-    quantizer.may_lag = True
-    return quantizer
+    return Quantizer(grid, source, gradient="rounded")
 
 
 def _transformer_weight(site: SiteInfo) -> Quantizer:

@@ -49,6 +49,12 @@ class Target:
     halves_weights: bool
     """Whether it stretches each channel of a weight to the highest level and, on some processors,
     halves those levels for its pair sums. Only even ones are then exact on all."""
+    writer: str
+    """The class that writes and runs its files, as ``module:name`` within ``_export``."""
+    extra: str | None
+    """The package's extra that this needs."""
+    is_general: bool
+    """Whether its grids suit any file, so that a model may be saved in the other forms too."""
     opset: int | None
     """That of its ONNX files, or ``None`` if it reads Paddle's own."""
 
@@ -89,6 +95,9 @@ ONNX_RUNTIME = Target(
     pair_sum_bits=16,
     pairs_channels=False,
     halves_weights=False,
+    writer="onnx.onnx_runtime:OnnxRuntimeFormat",
+    extra="onnx",
+    is_general=True,
     opset=21,
 )
 
@@ -105,6 +114,9 @@ OPENVINO = replace(
     rounds_bias=False,
     integer_kernels=("Convolution", "Deconvolution", "FullyConnected", "MatMul"),
     pairs_channels=True,
+    writer="onnx.other_runtimes:OpenVinoFormat",
+    extra="openvino",
+    is_general=False,
 )
 
 TENSORRT = replace(
@@ -115,6 +127,8 @@ TENSORRT = replace(
     zero_points="none",
     integer_kernels=(),
     pair_sum_bits=None,
+    writer="onnx.other_runtimes:TensorRTFormat",
+    extra="onnx",
     opset=17,
 )
 
@@ -134,6 +148,8 @@ PADDLE = replace(
     fused_ops=("relu", "relu6"),
     integer_kernels=("conv2d", "fused_conv2d"),
     halves_weights=True,
+    writer="paddle.legacy_format:LegacyFormat",
+    extra=None,
     opset=None,
 )
 

@@ -18,6 +18,7 @@ from paddle import nn
 
 from .._checks import check_model, check_not_translated, first_few
 from .._files import ascii_folder, publish, staging_folder
+from .._paddle.attributes import get_own
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._planning.scope import named_layers
@@ -256,7 +257,7 @@ def _whole(model: nn.Layer) -> Iterator[None]:
     """Part of a larger model may use sites that are stored in another part, such as the input's."""
     own, before = set(sites_of(model)), Snapshot(model.sublayers(include_self=True))
     for layer in named_layers(model).values():
-        if (ports := vars(layer).get("_ports")) is None:
+        if (ports := get_own(layer, "_ports")) is None:
             continue
         sources = [call.source for call in ports.calls if call.source_is_model_input]
         keeper = next((x for x in layer.sublayers(True) if isinstance(x, WeightedWrapper)), layer)

@@ -30,6 +30,7 @@ from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
 from paddle.vision.models import shufflenetv2
 
+from .._paddle.attributes import set_own
 from .._paddle.builds import as_the_cpu_build
 from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
@@ -207,7 +208,7 @@ def _static_functions_inlined(model: nn.Layer) -> Iterator[None]:
     """Make ``to_static`` functions run as plain ones: they refuse to be called inside a trace."""
     for layer in model.sublayers(include_self=True):
         if isinstance(layer.forward, StaticFunction):
-            vars(layer)["forward"] = unwrap_decorators(layer.forward)[1]
+            set_own(layer, forward=unwrap_decorators(layer.forward)[1])
     translator = ProgramTranslator()
     was_enabled = translator.enable_to_static
     translator.enable(False)
@@ -385,7 +386,7 @@ class _LayerLog:
         self._names = [""]
         for name, layer in model.named_sublayers():
             # This method runs the hooks as well as forward.
-            vars(layer)["_dygraph_call_func"] = self._logged(name, layer._dygraph_call_func)
+            set_own(layer, _dygraph_call_func=self._logged(name, layer._dygraph_call_func))
 
     def layer_of(self, op: Operation) -> str:
         return self._names[bisect.bisect_right(self._first_ids, op.id()) - 1]

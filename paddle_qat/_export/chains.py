@@ -18,10 +18,12 @@ from paddle import Tensor, nn
 
 from .._kernels import backend_for
 from .._paddle.interception import OpCall
+from .._paddle.overrides import override
 from .._paddle.programs import depends_on_inputs, is_same_value
 from .._runtime.affine import Affines, Chain, Term
 from .._runtime.steps import Override, Step
 from ..wrappers._host import Host
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .emitters import AffineParams, PlainEmitter
 
@@ -41,7 +43,9 @@ class Chains:
         for host in layers.values():
             if isinstance(host, Host):
                 steps_with_terms = (step for step in host._ports.steps() if step.term)
-                host.__dict__["_overrides"] = {s: self._override(s) for s in steps_with_terms}
+                override(
+                    host, "_stand_in_for", {s: self._override(s) for s in steps_with_terms}.get
+                )
 
     @property
     def broken(self) -> set[Chain]:
@@ -142,7 +146,7 @@ def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable
     assert before is not None and source is not None
     lattice = source.quantizer.lattice(backend_for(layer.weight))
     scale, low, high = (part.item() for part in lattice)
-    steps = layer._zero_point_move()
+    steps = KernelMath(layer).zero_point_move()
     if scale == 0 or steps is None:
         root = before.root().item()
         return lambda x: x - root

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 from paddle import nn
 
 from .._checks import check_flag, check_integer
-from .._config.targets import ONNX_RUNTIME, OPENVINO, PADDLE, TENSORRT, Target
+from .._config.targets import ONNX_RUNTIME, Target
 from .._runtime.modes import target_of
 from .formats import Format, MissingExtraError
 from .paddle.json_format import PaddleFormat
-from .paddle.legacy_format import LegacyFormat
 
 _OPSETS = range(13, 22)
 _OTHER_FORMATS = (".engine", ".nb", ".plan", ".rknn", ".trt", ".xml")
@@ -34,17 +34,19 @@ def choose_format(
         raise ValueError(
             f"opset={opset} is for ONNX files, but {path.name!r} does not end in .onnx."
         )
-    if target in (OPENVINO, TENSORRT):
+    if target is None or target.is_general:
+        return path.name, PaddleFormat()
+    if target.opset is not None:
         raise ValueError(
             f"The model was quantized for target={target.name!r}, which reads ONNX, but "
             f"{path.name!r} names a Paddle model. End the path in .onnx."
         )
-    if target is not PADDLE:
-        return path.name, PaddleFormat()
     _check_signed(target, signed_weights)
     if suffix in _OTHER_FORMATS:
-        raise ValueError(f"target='paddle' writes .pdmodel and .pdiparams, not {suffix} files.")
-    return path.stem if suffix == ".pdmodel" else path.name, LegacyFormat()
+        raise ValueError(
+            f"target={target.name!r} writes .pdmodel and .pdiparams, not {suffix} files."
+        )
+    return path.stem if suffix == ".pdmodel" else path.name, writer_of(target)()
 
 
 def onnx_format(
@@ -56,17 +58,19 @@ def onnx_format(
             f"The model was quantized for target={target.name!r}, which cannot run ONNX files. "
             "Leave .onnx off the path, or quantize with target='onnxruntime'."
         )
-    _require("ONNX export", "onnx", "onnx", "onnx_ir", "onnxruntime")
-    from .onnx.format import OnnxFormat
-    from .onnx.other_runtimes import OpenVinoFormat, TensorRTFormat
+    writer = writer_of(target)
+    if not writer.takes_unsigned_weights:
+        _check_signed(target, signed_weights)
+        signed_weights = True
+    return writer(signed_weights, target, opset)
 
-    if target is ONNX_RUNTIME:
-        return OnnxFormat(signed_weights, target, opset)
-    _check_signed(target, signed_weights)
-    if target is OPENVINO:
-        _require("target='openvino'", "openvino", "openvino")
-    kind = OpenVinoFormat if target is OPENVINO else TensorRTFormat
-    return kind(True, target, opset)
+
+def writer_of(target: Target) -> Any:
+    if target.extra is not None:
+        _require("ONNX export", "onnx", "onnx", "onnx_ir", "onnxruntime")
+        _require(f"target={target.name!r}", target.extra, target.extra)
+    module, name = target.writer.split(":")
+    return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
 def _check_signed(target: Target, signed_weights: bool | None) -> None:

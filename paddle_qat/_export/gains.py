@@ -6,12 +6,15 @@ it. So any other reader gets the right value, and a division that nothing reads 
 
 from __future__ import annotations
 
+import functools
+
 import paddle
 from paddle import Tensor, nn
 from paddle.autograd.backward_utils import ValueDict
 
 from .._kernels import plain
 from .._paddle.compiling import live
+from .._paddle.overrides import override
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 
@@ -32,9 +35,8 @@ class Gains:
 
     def lower(self, site: Site) -> None:
         if site.repairs.gains is not None:
-            site.__dict__.update(
-                scaled=lambda x: self.scaled(site, x), unscaled=lambda y: self.unscaled(site, y)
-            )
+            override(site, "scaled", functools.partial(self.scaled, site))
+            override(site, "unscaled", functools.partial(self.unscaled, site))
 
     def unscaled(self, site: Site, y: Tensor) -> Tensor:
         x = y / plain.along(live(site.repairs.gains), y, site.gain_axis).astype(y.dtype)

@@ -18,7 +18,8 @@ from .._runtime.ports import Call
 from .._runtime.site import Site
 from ..quantizers import FloatGrid, Quantizer
 from ..quantizers._layouts import Groups
-from ..wrappers._weighted import WeightedWrapper, Weights
+from ..wrappers._operands import KernelMath, Weights
+from ..wrappers._weighted import WeightedWrapper
 
 # Half of int32 is left for the sum of products that is added to the bias.
 _LARGEST_BIAS = 2.0**30
@@ -174,7 +175,7 @@ def _output_gain(layer: WeightedWrapper, last: paddle.Tensor | None) -> paddle.T
     fold, after = layer._fold, layer._affines.after
     gains = [
         fold.factor() if fold is not None and fold.commutes else None,
-        layer._scalar_gain(),
+        KernelMath(layer).scalar_gain(),
         None if after is None else after.affine().gain,
         last,
     ]
@@ -198,10 +199,13 @@ def _scale_for(biases: list[Bias | None], weight: IntegerWeight) -> ndarray:
 
 
 def _bias(layer: WeightedWrapper, weights: Weights, gains: paddle.Tensor | None) -> Bias | None:
-    values = layer._folded_bias(weights)
+    values = KernelMath(layer).folded_bias(weights)
     if values is None:
         return None
-    step, scale = layer._bias_step(weights), layer._input_scale(backend_for(values))
+    step, scale = (
+        KernelMath(layer).bias_step(weights),
+        KernelMath(layer).input_scale(backend_for(values)),
+    )
     if (after := layer._affines.after) is not None:
         gain, shift = after.affine()
         values, step = values * gain + shift, None if step is None else step * gain.abs()

@@ -17,8 +17,10 @@ from paddle.nn.utils.spectral_norm_hook import SpectralNorm
 from paddle.nn.utils.weight_norm_hook import WeightNorm
 
 from .._kernels import backend_for, plain
+from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.layers import activation_of, is_channel_last
+from .._paddle.overrides import override
 from .._paddle.programs import live_ops
 from .._paddle.snapshot import set_class
 from .._paddle.structure import as_array, first_argument
@@ -31,8 +33,9 @@ from ..quantizers import Quantizer
 from ..wrappers._batch_norm import Fold, Handover, QuantizedBatchNorm
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._merged import MergedConv2D
+from ..wrappers._operands import KernelMath, Weights
 from ..wrappers._recurrent import CellWrapper
-from ..wrappers._weighted import WeightedWrapper, Weights
+from ..wrappers._weighted import WeightedWrapper
 from .capture import MARKER_ATTRIBUTE, Captured, Marker
 from .chains import Chains
 from .emitters import AffineParams, PlainEmitter
@@ -75,7 +78,7 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
     def forward(self: nn.Layer, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    vars(layer)["forward"] = types.MethodType(entry_point(forward), layer)
+    set_own(layer, forward=types.MethodType(entry_point(forward), layer))
 
 
 def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
@@ -104,7 +107,7 @@ def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
     }
     for layer in (x for x in model.sublayers(include_self=True) if x not in done):
         if isinstance(layer, PACT):
-            layer.__dict__["transform"] = _constant_clip(layer)
+            override(layer, "transform", _constant_clip(layer))
         elif isinstance(layer, Quantizer) and layer._prepared:
             _lower_quantizer(layer, emitter, lowered)
         elif isinstance(layer, Site):
@@ -145,17 +148,16 @@ def _lower_quantizer(quantizer: Quantizer, emitter: PlainEmitter, lowered: Lower
     scale, low, high = (part.item() for part in quantizer.lattice(backend_for(state)))
     if scale == 0:
         lowered.float_sites[name] = "it has seen only zeros, so it passes values on unchanged"
-        quantizer.__dict__["transform"] = lambda x: x
+        override(quantizer, "transform", lambda x: x)
     elif low % 1:  # Two levels, -B and +B.
         signs = emitter.activation(AffineParams(scale / 2, -1, 1))
-        quantizer.__dict__["transform"] = lambda x: signs(
-            (x >= 0).astype("float32") * scale - scale / 2
+        override(
+            quantizer, "transform", lambda x: signs((x >= 0).astype("float32") * scale - scale / 2)
         )
     else:
         half_up = quantizer.grid.rounding == "half_up"
-        quantizer.__dict__["transform"] = emitter.activation(
-            AffineParams(scale, int(low), int(high), half_up)
-        )
+        grid = AffineParams(scale, int(low), int(high), half_up)
+        override(quantizer, "transform", emitter.activation(grid))
 
 
 def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
@@ -176,9 +178,9 @@ def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
 def _lower_block_input(site: Site, emitter: Any, lowered: Lowered) -> None:
     """The file has the values only as they are before rounding, so those are probed."""
     probe, mark = _prober(site, lowered), emitter.block_input()
-    site.quantizer.__dict__["transform"] = lambda x: mark(probe(x))
+    override(site.quantizer, "transform", lambda x: mark(probe(x)))
     if isinstance(site.preprocess, PACT):
-        site.preprocess.__dict__["transform"] = _constant_clip(site.preprocess)
+        override(site.preprocess, "transform", _constant_clip(site.preprocess))
 
 
 def _prober(site: Site, lowered: Lowered) -> Callable[[Tensor], Tensor]:
@@ -251,7 +253,7 @@ def _lower_wrapper(
     name: str, layer: WeightedWrapper, emitter: PlainEmitter, lowered: Lowered
 ) -> None:
     if isinstance(layer, MergedConv2D):
-        layer.__dict__["_replaces_branches"] = layer._pass.holds
+        set_own(layer, _replaces_branches=layer._pass.holds)
     site = layer.weight_site
     if site is not None and site.repairs.is_float:
         return
@@ -264,9 +266,9 @@ def _lower_wrapper(
             key: _lower_own_weight(name, each, getattr(layer, key), emitter, lowered)
             for key, each in layer._weight_sites().items()
         }
-        layer.__dict__["_quantized_weights"] = lambda: {k: make() for k, make in makers.items()}
+        override(layer, "_quantized_weights", lambda: {k: make() for k, make in makers.items()})
     elif site is not None and isinstance(layer, QuantizedEmbedding):
-        layer.__dict__["_table"] = _lower_own_weight(name, site, layer.weight, emitter, lowered)
+        override(layer, "_table", _lower_own_weight(name, site, layer.weight, emitter, lowered))
     elif site is not None:
         _lower_product(name, layer, site, emitter, lowered)
 
@@ -279,8 +281,11 @@ def _lower_product(
     is_alike, behind = not any(call.affines for call in ports.calls), gains.site_behind.get(layer)
     for calls in [every_call] if is_alike else [[call] for call in every_call]:
         ports.current = calls[0]
-        operands, kernel_input = layer._operands(site), chains.kernel_input(layer, emitter)
-        if (source := layer._equalised_source()) is not None:
+        operands, kernel_input = (
+            KernelMath(layer).operands(site),
+            chains.kernel_input(layer, emitter),
+        )
+        if (source := KernelMath(layer).equalised_source()) is not None:
             kernel_input = functools.partial(gains.scaled, source)
         unfolded = {}
         if layer._fold is not None or layer._affines.after is not None:
@@ -307,7 +312,7 @@ def _lower_product(
 
     def compute(args: Any, kwargs: Any) -> Any:
         kernel, affines, inputs = kernels[id(ports.current)], layer._affines, (args, kwargs)
-        if affines.before is not None or layer._equalised_source() is not None:
+        if affines.before is not None or KernelMath(layer).equalised_source() is not None:
             inputs = (kernel.input(first_argument(args, kwargs)),), {}
         y = run(*inputs, kernel.folded)
         y = y if behind is None else gains.unscaled(behind, y)
@@ -322,7 +327,7 @@ def _lower_product(
             fold.handover = Handover(unfolded, y)
         return unfolded
 
-    layer.__dict__["_compute"] = compute
+    override(layer, "_compute", compute)
 
 
 _Operands = dict[str, Callable[[], Tensor]]

@@ -12,6 +12,8 @@ from numpy import ndarray
 from paddle import nn
 
 from .._checks import first_few
+from .._paddle.attributes import get_own
+from .._paddle.overrides import override
 from .._paddle.snapshot import borrowed
 from .._paddle.structure import as_array, tensors_in
 from .._planning.scope import named_layers
@@ -35,7 +37,7 @@ def rehearse(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Non
 
     for layer in model.sublayers(include_self=True):
         if _lacks_a_range(layer):
-            vars(layer)["transform"] = functools.partial(note, layer)
+            override(layer, "transform", functools.partial(note, layer))
     for order in call_orders(model):
         order.begin()
     samples.call(model, arguments, feeds)
@@ -49,7 +51,7 @@ def rehearse(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Non
 
 
 def call_orders(model: nn.Layer) -> list[CallOrder]:
-    every = (vars(layer).get("_ports") for layer in model.sublayers(include_self=True))
+    every = (get_own(layer, "_ports") for layer in model.sublayers(include_self=True))
     return [ports.order for ports in every if ports is not None and len(ports.calls) > 1]
 
 

@@ -17,6 +17,7 @@ from .._calibration.batches import MOST_BYTES, Spool, bytes_of, calls_from
 from .._calibration.pieces import Cutter, cost_per_byte, cut
 from .._checks import add_context, check_integer, check_number
 from .._config.rules import Rule
+from .._paddle.attributes import get_own
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import borrowed, eager, evaluating
 from .._paddle.structure import map_leaves, tensors_in
@@ -167,7 +168,7 @@ def _values(layer: nn.Layer) -> dict[str, paddle.Tensor]:
 
 
 def _rules_of(model: nn.Layer) -> list[Rule]:
-    request = getattr(vars(model).get("_origin"), "request", None)
+    request = getattr(get_own(model, "_origin"), "request", None)
     return [] if request is None else list(request.rules)
 
 

@@ -13,6 +13,7 @@ from paddle import Tensor, nn
 from .._calibration.batches import Arguments
 from .._calibration.layer_rounding import offset_of
 from .._config.rules import Rule
+from .._paddle.attributes import get_own, set_own
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import borrowed
 from .._planning.origin import Origin
@@ -31,7 +32,7 @@ _MORE_BITS = 8
 
 
 def origin_of(model: nn.Layer) -> Origin:
-    origin = vars(model).get("_origin")
+    origin = get_own(model, "_origin")
     if origin is None or origin.request is None:
         raise ValueError(
             "max_drop quantizes the model again with other rules, so it needs one that a single "
@@ -104,7 +105,7 @@ class Promotion:
         with borrowed(self._model):
             self._load(names, fitted=False)
             for site in sites:
-                site.__dict__["enabled"] = False
+                set_own(site, enabled=False)
             yield
         self._load(names, fitted=True)
 

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from .._kernels import plain
 from .._paddle.ranks import replica_groups, total
 from .._runtime.modes import sites_of
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .teacher import own_parameters
 
@@ -108,7 +109,10 @@ def _rates(
     for layer in solved:  # Such weights lie on their levels, and may not get half way to the next.
         assert layer.weight_site is not None
         step = layer.weight_site.quantizer.step(layer.weight).median().item()
-        if layer._weight_factor() is None and rates.get(id(layer.weight), 0.0) * steps < step:
+        if (
+            KernelMath(layer).weight_factor() is None
+            and rates.get(id(layer.weight), 0.0) * steps < step
+        ):
             rates.pop(id(layer.weight), None)
     for weight, before in own_parameters(model, original):
         if weight.ndim > 1 and id(weight) in rates and not (before.abs() > 0).all():

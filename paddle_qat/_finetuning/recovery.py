@@ -18,6 +18,7 @@ from .._calibration.batches import Arguments, Spool, calls_from
 from .._calibration.calibrate import calibrate_for_fitting
 from .._calibration.refitting import pieces_of, refit
 from .._calibration.scores import Scores
+from .._paddle.attributes import set_own
 from .._paddle.snapshot import Snapshot
 from .._paddle.structure import tensors_in
 from .._runtime.modes import sites_of
@@ -162,9 +163,9 @@ def _with_backward(model: nn.Layer) -> Iterator[None]:
     dropouts = [layer.dropout for layer in layers]
     try:
         for layer in layers:
-            vars(layer).update(training=True, dropout=0.0)
+            set_own(layer, training=True, dropout=0.0)
         with paddle.enable_grad():
             yield
     finally:
         for layer, dropout in zip(layers, dropouts):
-            vars(layer).update(training=False, dropout=dropout)
+            set_own(layer, training=False, dropout=dropout)

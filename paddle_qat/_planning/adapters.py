@@ -5,6 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import nn
 
+from .._paddle.attributes import get_own, has_own, pop_own, set_own
 from .._paddle.layers import has_own_forward
 from .._paddle.snapshot import Snapshot, borrowed, eager, set_class
 from ..wrappers._adapters import AdaptedBlock, Adapter
@@ -16,12 +17,13 @@ def wrap_adapted_blocks(model: nn.Layer) -> None:
     taken: set[nn.Layer] = set()
     for block in reversed(named_layers(model).values()):  # The innermost first.
         base = _base_of(block)
-        if base is None or base in taken or "forward" in vars(block):
+        if base is None or base in taken or has_own(block, "forward"):
             continue
         adapter = Adapter(block, base)
         if _is_linear(adapter):
             taken.add(base)
-            vars(base)["_adapter"] = vars(block)["_adapter"] = adapter
+            set_own(base, _adapter=adapter)
+            set_own(block, _adapter=adapter)
             if block is not base:
                 AdaptedBlock._wrap(block)
 
@@ -29,7 +31,7 @@ def wrap_adapted_blocks(model: nn.Layer) -> None:
 def _base_of(block: nn.Layer) -> nn.Linear | None:
     """The one full matrix of a layer whose other matrices all have a smaller rank."""
     layers = block.sublayers(include_self=True)
-    if len(layers) > 12 or any(isinstance(x, Wrapper) or "_ports" in vars(x) for x in layers):
+    if len(layers) > 12 or any(isinstance(x, Wrapper) or has_own(x, "_ports") for x in layers):
         return None
     matrices = sorted((p for p in block.parameters() if p.ndim > 1), key=lambda p: -min(p.shape))
     if len(matrices) < 3 or any(p.ndim != 2 for p in matrices):
@@ -59,7 +61,7 @@ def _is_linear(adapter: Adapter) -> bool:
 
 def adapters_in(layers: dict[str, nn.Layer]) -> dict[str, Adapter]:
     """By the name of the Linear."""
-    found = {name: vars(layer).get("_adapter") for name, layer in layers.items()}
+    found = {name: get_own(layer, "_adapter") for name, layer in layers.items()}
     return {name: each for name, each in found.items() if each and each.base is layers[name]}
 
 
@@ -68,6 +70,6 @@ def keep_used_adapters(model: nn.Layer) -> None:
     for adapter in adapters_in(named_layers(model)).values():
         if not isinstance(adapter.base, Wrapper):
             for layer in {adapter.base, adapter.block}:
-                del vars(layer)["_adapter"]
+                pop_own(layer, "_adapter")
             if isinstance(adapter.block, AdaptedBlock):
                 set_class(adapter.block, adapter.block._float_class)

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._config.settings import Settings
+from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.layers import is_batch_norm
 from .._plugin import SiteInfo
 from .._runtime.banking import Banking
@@ -60,8 +61,8 @@ class Applier:
     def apply(self) -> None:
         plan, model = self._plan, self._layers[""]
         skipped = [skip for skip in plan.skipped if skip.reason != ALREADY_QUANTIZED]
-        if plan.sites or "_left_float" not in vars(model):
-            vars(model)["_left_float"] = [*vars(model).get("_left_float", ()), *skipped]
+        if plan.sites or not has_own(model, "_left_float"):
+            set_own(model, _left_float=[*get_own(model, "_left_float", ()), *skipped])
         if not plan.sites:
             return
         for name in plan.weighted:
@@ -73,7 +74,7 @@ class Applier:
             wrapper_call.source = sites[index]
             wrapper_call.source_is_model_input = not planned.ports[0].name
         for (name, call), operands in plan.operands.items():
-            if "_ports" not in vars(self._layers[name]):
+            if not has_own(self._layers[name], "_ports"):
                 self._add_ports(name)
             sources = {path: sites[index] for path, index in operands.items()}
             self._layers[name]._ports.calls[call].operands = sources
@@ -112,7 +113,7 @@ class Applier:
         added = [p for site in sites for p in site.parameters() if not p.stop_gradient]
         if weights and added:
             watch = OptimizerWatch([weights[0], weights[-1]], added)
-            vars(layers[0])["_optimizer_watch"] = watch
+            set_own(layers[0], _optimizer_watch=watch)
 
     def _link_merged(self) -> Iterator[HeirWatch]:
         for name in self._plan.weighted:
@@ -132,7 +133,7 @@ class Applier:
     def _add_ports(self, name: str) -> None:
         layer, ports = self._layers[name], self._new_ports(name)
         if is_stock_rectifier(layer):
-            vars(QuantizedRectifier._wrap(layer))["_ports"] = ports
+            set_own(QuantizedRectifier._wrap(layer), _ports=ports)
         else:
             ports.attach_as_hooks(layer)
 
@@ -145,9 +146,9 @@ class Applier:
         ports = Ports(layer, name) if hosts_nothing else self._new_ports(name)
         target = self._request.target
         rounds_bias = name in self._plan.calls and (target is None or target.rounds_bias)
-        vars(layer).update(_ports=ports, weight_site=None, _rounds_bias=rounds_bias)
+        set_own(layer, _ports=ports, weight_site=None, _rounds_bias=rounds_bias)
         if self._is_large:
-            vars(layer)["_keeps_operands"] = False
+            set_own(layer, _keeps_operands=False)
 
     @functools.cached_property
     def _is_large(self) -> bool:
@@ -185,7 +186,7 @@ class Applier:
         if owner.op:
             site.notes["op"] = owner.op
         if planned.readers:
-            if "_ports" not in vars(host):
+            if not has_own(host, "_ports"):
                 self._add_ports(owner.layer)
             host._ports.calls[owner.call].lent += (site,)
         if owner.op or planned.readers:
@@ -195,7 +196,7 @@ class Applier:
         elif planned.role != "weight":
             for port in planned.ports:
                 layer = self._layers[port.layer]
-                if "_ports" not in vars(layer):
+                if not has_own(layer, "_ports"):
                     self._add_ports(port.layer)
                 call = layer._ports.calls[port.call]
                 (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))

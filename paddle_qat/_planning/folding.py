@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle import nn
 
+from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.hooks import add_hook
 from .._paddle.layers import (
@@ -19,6 +20,7 @@ from .._paddle.layers import (
 from .._runtime.passes import ForwardPass
 from ..wrappers._batch_norm import Fold, QuantizedBatchNorm
 from ..wrappers._catalog import wrapper_for
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .graph import PORTS, Node, Trace
 from .plan import Skip
@@ -85,9 +87,9 @@ def _mismatch(layer: nn.Layer, norm: nn.Layer, node: Node) -> str | None:
 
 def link_fold(layer: WeightedWrapper, norm: nn.Layer, norm_name: str) -> Fold:
     wrapped = QuantizedBatchNorm._wrap(norm)
-    fold = wrapped._fold = Fold(wrapped, norm_name, layer._commutes_with_fold())
+    fold = wrapped._fold = Fold(wrapped, norm_name, KernelMath(layer).commutes_with_fold())
     target = layer.weight_site.target if layer.weight_site else None
-    layer.__dict__.update(_fold=fold, _rounds_bias=target is None or target.rounds_bias)
+    set_own(layer, _fold=fold, _rounds_bias=target is None or target.rounds_bias)
     return fold
 
 
@@ -104,7 +106,7 @@ class LateFolds:
     def attach(self, model: nn.Layer) -> None:
         if self._weights and self._norms:
             # On the model, so that it is undone with the folds when a call is rolled back.
-            vars(model)["_folds_wait"] = True
+            set_own(model, _folds_wait=True)
             add_hook(model, self._fold, pre=True, first=True)
             self._pass.needs_whole_call = _NOT_YET_FOLDED
 
@@ -117,12 +119,12 @@ class LateFolds:
             return
         layers, hooks = named_layers(model), model._forward_pre_hooks
         # Paddle is iterating over these hooks, so the trace must add its own to a copy.
-        vars(model)["_forward_pre_hooks"] = OrderedDict(hooks)
+        set_own(model, _forward_pre_hooks=OrderedDict(hooks))
         try:
             flow = trace(layers, args, kwargs or {})
         finally:
-            vars(model)["_forward_pre_hooks"] = hooks
+            set_own(model, _forward_pre_hooks=hooks)
         folds, unfolded = find_folds(flow, layers, self._weights, self._norms)
         self._pass.folds = [link_fold(layers[n], layers[norm], norm) for n, norm in folds.items()]
-        vars(model)["_left_float"] = [*model._left_float, *unfolded]
+        set_own(model, _left_float=[*model._left_float, *unfolded])
         model._folds_wait, self._pass.needs_whole_call = False, None

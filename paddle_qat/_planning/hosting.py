@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from paddle import nn
 
+from .._paddle.attributes import set_own
 from .._runtime.affine import Affines, Chain
 from .._runtime.ports import Ports
 from .._runtime.site import Site
@@ -46,7 +47,7 @@ class Hosting:
             if any(event.step for _, event in events):
                 if not isinstance(layers[name], Host):
                     ports = new_ports(name)
-                    vars(Host._wrap(layers[name]))["_ports"] = ports
+                    set_own(Host._wrap(layers[name]), _ports=ports)
                 layers[name]._ports.calls[call].program = Program(events)
 
     def bind(self, planned: PlannedSite, site: Site) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from paddle import nn
 
+from .._paddle.attributes import pop_own
 from .._paddle.snapshot import set_class
 from ..wrappers._base import Wrapper
 from .planner import Request
@@ -50,7 +51,7 @@ class Origin:
                     getattr(layer, table).pop(key, None)
             if added.is_wrapped and isinstance(layer, Wrapper):
                 set_class(layer, layer._float_class)
-        del vars(model)["_origin"]
+        pop_own(model, "_origin")
 
     def __deepcopy__(self, memo: Any) -> Origin:
         return self

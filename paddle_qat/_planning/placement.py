@@ -12,6 +12,7 @@ from paddle import nn
 
 from .._checks import shown
 from .._config.ops import OPS, WITH_OPERANDS
+from .._paddle.attributes import has_own
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow, wrapper_for
 from .graph import PASSES_GRID, PORTS, Node, Trace
@@ -97,7 +98,7 @@ class Placer:
 
     def _has_sites(self, node: Node) -> bool:
         """Whether an earlier call of ``quantize`` dealt with the node's layer."""
-        return "_ports" in vars(self._scope.layers[node.layer])
+        return has_own(self._scope.layers[node.layer], "_ports")
 
     def _is_fed(self, node: Node) -> bool:
         if node.kind == "input":

@@ -15,6 +15,7 @@ from .._config.recipes import Recipe
 from .._config.rules import Rule
 from .._config.settings import Settings
 from .._config.targets import Target
+from .._paddle.attributes import has_own
 from .._paddle.layers import is_batch_norm
 from .._paddle.structure import Path, as_arguments, map_leaves
 from .._plugin import Role
@@ -66,7 +67,7 @@ def make_plan(
     functional = [
         name
         for name, layer in scope.layers.items()
-        if functional_op(layer) and "_ports" not in vars(layer) and not scope.skip_reason(name)
+        if functional_op(layer) and not has_own(layer, "_ports") and not scope.skip_reason(name)
     ]
     functional += [name for name in scope.layers if _is_chosen_operand(scope, name)]
     _check_something_to_do(plan, scope, unsupported, bool(functional))
@@ -104,7 +105,7 @@ def make_plan(
 def _is_chosen_operand(scope: Scope, name: str) -> bool:
     """Attention's operands stay float unless a rule has a setting for them."""
     layer = scope.layers[name]
-    if not isinstance(layer, Operand) or "_ports" in vars(layer) or scope.skip_reason(name):
+    if not isinstance(layer, Operand) or has_own(layer, "_ports") or scope.skip_reason(name):
         return False
     return scope.deciding_rule("output", name) is not None
 
@@ -148,7 +149,7 @@ def _choose_layers(plan: Plan, scope: Scope, request: Request, flow: Trace) -> l
             asked = asked or "weight_bits and activation_bits are None"
         if asked:
             plan.skipped.append(Skip(name, asked))
-        elif "forward" in vars(layer):
+        elif has_own(layer, "forward"):
             unsupported.append(Skip(name, "its forward was replaced on the instance; subclass it"))
         else:
             plan.weighted.append(name)

@@ -21,6 +21,7 @@ from .._config.recipes import RECIPES
 from .._config.rules import Rule, check_rules
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._config.targets import TARGETS, Target
+from .._paddle.attributes import has_own, set_own
 from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
 from .._runtime.seen_inputs import SeenInputs, keep_inputs, seen_inputs
@@ -154,7 +155,7 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
             keep_inputs(model, as_arguments(model, example_inputs), "the example inputs")
         origin = Origin(request, example_inputs is not None, before, model)
         # A second call builds on the first, so neither can be made again alone.
-        vars(model)["_origin"] = None if "_origin" in vars(model) else origin
+        set_own(model, _origin=None if has_own(model, "_origin") else origin)
     return model
 
 

@@ -8,6 +8,7 @@ from .._checks import shown
 from .._config.ops import OPS
 from .._config.settings import Settings
 from .._config.targets import Target
+from .._paddle.attributes import has_own
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import has_zero_padding
@@ -185,7 +186,7 @@ class TargetPlacer:
         if node.kind != "weighted":
             return False
         layer = self._scope.layers[node.layer]
-        has_own_site = "_ports" in vars(layer) or not is_in_dataflow(layer)
+        has_own_site = has_own(layer, "_ports") or not is_in_dataflow(layer)
         return has_own_site or self._scope.settings(node.layer).activation_bits is None
 
     def _note_float(self, kernel: Kernel) -> None:

@@ -19,6 +19,7 @@ from paddle import Tensor, nn
 
 from .._checks import add_context
 from .._config.ops import BY_GRAD_NODE, OPS
+from .._paddle.attributes import set_own
 from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
 from .._paddle.builds import as_the_cpu_build
 from .._paddle.hooks import add_hook
@@ -203,7 +204,7 @@ def record(recorder: Recorder, args: Any, kwargs: Any) -> Trace:
             add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
             add_hook(layer, recorder.leave, pre=False, first=True)
             if isinstance(layer, nn.Embedding) and not hasattr(layer, "attend"):
-                vars(layer)["attend"] = functools.partial(attend_in_float, layer)
+                set_own(layer, attend=functools.partial(attend_in_float, layer))
         try:
             return recorder.run(args, kwargs)
         except Exception as error:

@@ -13,8 +13,10 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
+from .._paddle.attributes import has_own
 from .._paddle.hooks import temporary_hooks
 from .._paddle.interception import OpCall
+from .._paddle.overrides import overriding
 from .._paddle.structure import tensors_in
 from .._runtime.site import Site
 from .._runtime.steps import Step
@@ -22,10 +24,11 @@ from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, QuantizedLinear, TransposeWrapper
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
+from ..wrappers._host import Host
 from ..wrappers._parallel import ParallelWrapper
 from ..wrappers._recurrent import cells_of, fused_cells
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
-from .probing import after_each_call, intercepted
+from .probing import after_each_call
 
 _KINDS = ("compute", "linear_compute", "memory")
 
@@ -62,14 +65,14 @@ class CostCounter:
             if isinstance(layer, QuantizedEmbedding)
         }
         hosts = {
-            layer: {step: functools.partial(self._count_op, name, step) for step in steps}
+            layer: {step: functools.partial(self._count_op, name, step) for step in steps}.get
             for name, layer in layers.items()
-            if (steps := steps_of(layer))
+            if isinstance(layer, Host) and (steps := steps_of(layer))
         }
         with (
             temporary_hooks() as handles,
-            intercepted(heads, "_attend"),
-            intercepted(hosts, "_overrides"),
+            overriding("_attend", heads),
+            overriding("_stand_in_for", hosts),
         ):
             for name, layer in layers.items():
                 if isinstance(layer, nn.MultiHeadAttention):
@@ -130,7 +133,7 @@ class CostCounter:
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
         given = dict(zip(("x", "y", "transpose_x"), args)) | kwargs
-        call = layer._ports.current if "_ports" in vars(layer) else None
+        call = layer._ports.current if has_own(layer, "_ports") else None
         found = {} if call is None else dict(call.inputs) | (call.operands or {})
         sites = found.get((0,)), found.get((1,))
         self._add_matmul(name, "matmul", sites, given["x"], bool(given.get("transpose_x")), y)
@@ -200,7 +203,7 @@ def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
 
 
 def _input_site(layer: nn.Layer, weight: str) -> Site | None:
-    if "_ports" not in vars(layer):
+    if not has_own(layer, "_ports"):
         return None
     call = layer._ports.current
     first = next((site for path, site in call.inputs if path[0] == 0), call.source)

@@ -9,6 +9,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._kernels import kernel_name, plain
+from .._paddle.attributes import get_own
 from .._planning.plan import FUSED_STATES, NOT_REACHED
 from .._runtime.site import Site
 from .._runtime.steps import Step
@@ -16,6 +17,7 @@ from ..preprocess import PACT
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .inventory import bits_of, granularity_of, has_lattice, named_sites, steps_of, weights_of
 
@@ -75,8 +77,8 @@ def _range(layer: nn.Layer, site: Site) -> list[float] | None:
 
 
 def _unrounded_weight(layer: nn.Layer, site: Site) -> Tensor | None:
-    if layer._weight_factor() is not None or site.repairs.is_compensated:
-        return layer._weights(site).unrounded
+    if KernelMath(layer).weight_factor() is not None or site.repairs.is_compensated:
+        return KernelMath(layer).weights(site).unrounded
     weight = next(w.parameter for w in weights_of(layer) if w.site is site)
     return weight if weight is None or site.preprocess is None else site.preprocess(weight)
 
@@ -123,7 +125,7 @@ def _lacks_weight_sites(layer: nn.Layer) -> bool:
 def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
     notes: dict[tuple[str, str], None] = {}
     for prefix, layer in layers.items():
-        for skip in vars(layer).get("_left_float", ()):
+        for skip in get_own(layer, "_left_float", ()):
             name = ".".join(part for part in (prefix, skip.layer) if part)
             # A later call of ``quantize`` may have taken a layer that an earlier one skipped.
             if skip.reason in (NOT_REACHED, FUSED_STATES) or not _is_wrapped(layers.get(name)):

@@ -8,9 +8,10 @@ import paddle
 from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
+from .._paddle.overrides import overriding
 from .._runtime.site import Site
 from .inventory import weights_of
-from .probing import Prober, intercepted
+from .probing import Prober
 
 
 def read_in_float(prober: Prober, layers: dict[str, nn.Layer], call: Arguments) -> set[Site]:
@@ -25,7 +26,7 @@ def read_in_float(prober: Prober, layers: dict[str, nn.Layer], call: Arguments) 
     try:
         for parameter in frozen:
             parameter.stop_gradient = False
-        with paddle.enable_grad(), intercepted(dict.fromkeys(weights, _cut)):
+        with paddle.enable_grad(), overriding("prepare_and_quantize", dict.fromkeys(weights, _cut)):
             leaves = {site: p.clone().grad_fn.next_functions[0] for site, p in weights.items()}
             reached = _graph_of(list(prober.run(0, call, weights).values()))
     finally:

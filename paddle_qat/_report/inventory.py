@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Union
 from paddle import Tensor, nn
 
 from .._config.rules import Rule
+from .._paddle.attributes import has_own
 from .._runtime.site import Site
 from .._runtime.steps import Step
 from ..quantizers import IntGrid, Quantizer
@@ -45,12 +46,12 @@ def weight_sites(layer: nn.Layer) -> list[Site]:
 
 
 def activation_sites(layer: nn.Layer) -> list[Site]:
-    return layer._ports.sites() if "_ports" in vars(layer) else []
+    return layer._ports.sites() if has_own(layer, "_ports") else []
 
 
 def steps_of(layer: nn.Layer) -> list[Step]:
     """The layer's functional ops, but for products that a layer stands in for."""
-    steps = layer._ports.steps() if "_ports" in vars(layer) else []
+    steps = layer._ports.steps() if has_own(layer, "_ports") else []
     return [step for step in steps if step.layer is None]
 
 
@@ -59,7 +60,7 @@ def op_name(layer: str, op: str | None) -> str:
 
 
 def precisions(layer: nn.Layer) -> list[Precision]:
-    return [layer._precision] if "_precision" in vars(layer) else []
+    return [layer._precision] if has_own(layer, "_precision") else []
 
 
 def named_sites(layers: dict[str, nn.Layer]) -> Iterator[tuple[str, Site]]:
@@ -79,13 +80,13 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
     """The layer's own matrices and kernels."""
     if cells_of(layer):  # An LSTM and its kin list their cells' weights a second time.
         return []
-    if "_is_merged" in vars(layer) or "_estate" in vars(layer):  # Their block's kernel counts.
+    if has_own(layer, "_is_merged") or has_own(layer, "_estate"):  # Their block's kernel counts.
         return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
     lent = {id(twin.weight) for twin in layer._sub_layers.values() if isinstance(twin, Twin)}
     unmatched = {k: p for k, p in unmatched.items() if id(p) not in lent}
     unmatched |= (
-        {"weight": layer.weight} if isinstance(layer, Twin) and "_owner" in vars(layer) else {}
+        {"weight": layer.weight} if isinstance(layer, Twin) and has_own(layer, "_owner") else {}
     )
     weights = []
     for key, site in layer._sub_layers.items():

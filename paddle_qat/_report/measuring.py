@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from paddle import nn
 
 from .._calibration.batches import calls_from
+from .._paddle.overrides import overriding
 from .._runtime.modes import sites_of
 from .._runtime.site import Site
 from .._runtime.steps import Step
 from .cost import CostCounter
 from .float_reads import read_in_float
 from .inventory import Switch
-from .probing import OutputError, Prober, check_comparable, intercepted, progress_bar
+from .probing import OutputError, Prober, check_comparable, progress_bar
 from .sensitivity import Metric, ranking, score
 from .statistics import SiteStatistics
 
@@ -45,7 +46,7 @@ def measure(
             reference = prober.outputs(index, call, ())
             if groups and metric is None:
                 check_comparable(reference, index, ", or pass a metric")
-            with costs.counting(call), intercepted(statistics):
+            with costs.counting(call), overriding("prepare_and_quantize", statistics):
                 model_error.add(prober.outputs(index, call, prober.switches), reference)
             if index == 0 and groups:
                 float_reads = read_in_float(prober, layers, call)

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from .._calibration.batches import Arguments, count_of
 from .._calibration.scores import Scores
+from .._paddle.attributes import get_own, set_own
 from .._paddle.snapshot import Snapshot, borrowed, eager
 from .._paddle.structure import Path, as_array
 from .._runtime.modes import disabled, sites_of
@@ -32,7 +33,7 @@ def lent(model: nn.Layer) -> Iterator[None]:
     """The model in eval mode and without gradients. What is set on its layers is undone."""
     plugins = [plugin for site in sites_of(model) for plugin in site.sublayers()]
     layers = model.sublayers(include_self=True)
-    passes = [each for layer in layers for each in vars(layer).get("_forward_passes", ())]
+    passes = [each for layer in layers for each in get_own(layer, "_forward_passes", ())]
     # ``borrowed`` leaves these out: what the passes have warned of, and the parameter that a
     # learned weight range sets when it is first evaluated.
     rest = Snapshot(passes, [p for plugin in plugins for p in plugin.parameters(False)])
@@ -48,20 +49,6 @@ def lent(model: nn.Layer) -> Iterator[None]:
             yield
     finally:
         rest.restore()
-
-
-@contextmanager
-def intercepted(
-    replacements: dict[Any, Any], method: str = "prepare_and_quantize"
-) -> Iterator[None]:
-    """Replace a method of some layers. Wrappers do not call their sites, so hooks would miss it."""
-    for layer, replacement in replacements.items():
-        vars(layer)[method] = replacement
-    try:
-        yield
-    finally:
-        for layer in replacements:
-            del vars(layer)[method]
 
 
 def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0) -> tqdm:
@@ -84,7 +71,7 @@ class Prober:
         """Each trial draws the same random numbers, so that they do not count as harm."""
         chosen = set(switches)
         for switch in self.switches:
-            switch.__dict__["enabled"] = switch in chosen
+            set_own(switch, enabled=switch in chosen)
         states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
         yield
         paddle.set_rng_state(states[0])

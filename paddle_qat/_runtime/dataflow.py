@@ -15,6 +15,7 @@ import paddle
 from paddle import nn
 
 from .._checks import first_few
+from .._paddle.attributes import has_own, set_own
 from .._paddle.structure import as_array
 
 _KEY = "dataflow"
@@ -27,7 +28,7 @@ class Dataflow(NamedTuple):
 
 
 def record_dataflow(layer: nn.Layer, dataflow: Dataflow) -> None:
-    vars(layer)["_dataflow"] = dataflow
+    set_own(layer, _dataflow=dataflow)
     layer.register_buffer(_KEY, paddle.to_tensor(list(dataflow.digest), "float32"))
 
 
@@ -35,7 +36,7 @@ def _recorders(model: nn.Layer) -> dict[str, nn.Layer]:
     return {
         name: x
         for name, x in model.named_sublayers()
-        if _KEY in x._buffers and "_dataflow" in vars(x)
+        if _KEY in x._buffers and has_own(x, "_dataflow")
     }
 
 

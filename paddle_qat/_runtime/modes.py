@@ -10,6 +10,7 @@ from paddle import nn
 
 from .._checks import check_model
 from .._config.targets import Target
+from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.compiling import forget_programs, with_other_programs
 from .._paddle.layers import freeze_statistics, is_batch_norm
 from .._plugin import Plugin
@@ -27,7 +28,7 @@ def sites_of(model: nn.Layer) -> list[Site]:
 def notice_edits(model: nn.Layer) -> None:
     """Catch up with layers that the user has replaced, as each pass does."""
     for layer in model.sublayers(include_self=True):
-        for forward_pass in vars(layer).get("_forward_passes", ()):
+        for forward_pass in get_own(layer, "_forward_passes", ()):
             forward_pass.notice_edits(layer)
 
 
@@ -76,17 +77,17 @@ def disabled(model: nn.Layer) -> Iterator[nn.Layer]:
     check_model(model)
     switches: list[Any] = sites_of(model)
     for layer in model.sublayers(include_self=True):
-        switches += vars(layer).get("_forward_passes", ())
-        switches += [layer._precision] if "_precision" in vars(layer) else []
+        switches += get_own(layer, "_forward_passes", ())
+        switches += [layer._precision] if has_own(layer, "_precision") else []
     before = [switch.enabled for switch in switches]
     for switch in switches:
-        vars(switch)["enabled"] = False
+        set_own(switch, enabled=False)
     try:
         with with_other_programs():
             yield model
     finally:
         for switch, enabled in zip(switches, before):
-            vars(switch)["enabled"] = enabled
+            set_own(switch, enabled=enabled)
 
 
 @contextmanager
@@ -94,6 +95,6 @@ def unrounded(model: nn.Layer) -> Iterator[None]:
     """Like ``disabled``, but the layers that stand in for functional ops still run."""
     with disabled(model):
         for layer in model.sublayers(include_self=True):
-            for forward_pass in vars(layer).get("_forward_passes", ()):
+            for forward_pass in get_own(layer, "_forward_passes", ()):
                 forward_pass.enabled = True
         yield

@@ -8,6 +8,7 @@ import warnings
 from paddle import Tensor
 from paddle.optimizer import Optimizer
 
+from .._paddle.attributes import get_own
 from .._paddle.compiling import is_tracing
 
 _PASSES_TO_WAIT = 2
@@ -46,7 +47,7 @@ def _in_any_optimizer() -> set[int]:
     for cls in classes:
         classes += cls.__subclasses__()
     optimizers = (each for each in gc.get_referrers(*classes) if type(each) in classes)
-    listed = (entry for each in optimizers for entry in vars(each).get("_parameter_list") or ())
+    listed = (entry for each in optimizers for entry in get_own(each, "_parameter_list") or ())
     return {
         id(p) for entry in listed for p in (entry["params"] if isinstance(entry, dict) else [entry])
     }

@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from .._paddle.attributes import get_own, set_own
 from .._paddle.snapshot import Snapshot
 from .site import Site
 
@@ -35,7 +36,7 @@ def keep_originals(values: Values) -> None:
     for layer, earlier in values.items():
         written = {key: _checksum(layer._parameters[key]) for key in earlier}
         changed = {k: (x, written[k]) for k, x in earlier.items() if written[k] != _checksum(x)}
-        vars(layer)["_originals"] = _Originals(changed)
+        set_own(layer, _originals=_Originals(changed))
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def with_originals(model: nn.Layer) -> Iterator[None]:
     entries = [
         (layer._parameters.get(key), *entry)
         for layer in model.sublayers(include_self=True)
-        for key, entry in vars(layer).get("_originals", {}).items()
+        for key, entry in get_own(layer, "_originals", {}).items()
     ]
     if not all(now is not None and _checksum(now) == written for now, _, written in entries):
         entries = []

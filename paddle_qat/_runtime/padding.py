@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model
+from .._paddle.attributes import pop_own, set_own
 from .._plugin import Plugin, SiteInfo
 
 _KEY_SIDE = ("k_proj", "v_proj", "key", "value")
@@ -71,14 +72,14 @@ def masking(layers: Iterable[nn.Layer], masks: Sequence[Tensor]) -> Iterator[Non
     ]
     before = [plugin.padding for plugin in plugins]
     for plugin in plugins:
-        plugin.__dict__["padding"] = functools.partial(_fitted, plugin.site, masks)
+        set_own(plugin, padding=functools.partial(_fitted, plugin.site, masks))
     try:
         yield
     finally:
         for plugin, padding in zip(plugins, before):
-            del plugin.__dict__["padding"]
+            pop_own(plugin, "padding")
             if padding is not None:
-                plugin.__dict__["padding"] = padding
+                set_own(plugin, padding=padding)
 
 
 def _fitted(site: SiteInfo | None, masks: Sequence[Tensor], x: Tensor) -> Tensor | None:

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._paddle import places
+from .._paddle.attributes import get_own, set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.hooks import add_hook
 from .._paddle.recompute import is_recomputing
@@ -78,7 +79,7 @@ class ForwardPass(Switch):
         self._ran_in_step: dict[str, bool] = {}
 
     def attach(self, model: nn.Layer) -> None:
-        vars(model)["_forward_passes"] = [*vars(model).get("_forward_passes", ()), self]
+        set_own(model, _forward_passes=[*get_own(model, "_forward_passes", ()), self])
         add_hook(model, self.begin, pre=True, first=True)
         add_hook(model, self.end, pre=False, first=False, always=True)
 

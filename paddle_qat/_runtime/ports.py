@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,9 @@ from paddle import Tensor, nn
 
 from .._checks import shown
 from .._kernels import Clip
+from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
-from .._paddle.hooks import add_hook, has_hooks
+from .._paddle.hooks import add_hook
 from .._paddle.interception import Place
 from .._paddle.recompute import as_in_first_run, is_recomputing
 from .._paddle.structure import Path, is_float_tensor, made_by, positional_names, replace_at
@@ -75,7 +76,7 @@ class Ports:
         return CallOrder(len(self.calls))
 
     def attach_as_hooks(self, layer: nn.Layer) -> None:
-        vars(layer)["_ports"] = self
+        set_own(layer, _ports=self)
         add_hook(layer, self.enter, pre=True, first=False)
         add_hook(layer, self.leave, pre=False, first=True)
 
@@ -125,18 +126,13 @@ class Ports:
             output = replace_at(output, path, functools.partial(self.apply, site))
         return output
 
-    def rectify_and_quantize(self, x: Tensor, rectifier: Clip) -> Tensor | None:
-        """``quantize_outputs`` of ``x`` behind ``rectifier``, if the fused kernel can do both."""
-        outputs = self.current.outputs
-        return self.try_fused_after_relu(outputs[0][1], rectifier, x) if len(outputs) == 1 else None
-
-    def try_fused_after_relu(self, site: Site, rectifier: Clip, x: Tensor) -> Tensor | None:
-        if not isinstance(x, Tensor) or has_hooks(site):
-            return None
+    def apply_after_relu(
+        self, site: Site, x: Tensor, rectifier: Clip, relu: Callable[[], Tensor]
+    ) -> Tensor:
         forward_pass = self._forward_pass
         if forward_pass is not None and forward_pass.is_open:
             forward_pass.ran[site.key] = True
-        return site.try_fused_after_relu(rectifier, x)
+        return site.call_after_relu(x, rectifier, relu)
 
     def _keyword(self, key: int | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if isinstance(key, str):

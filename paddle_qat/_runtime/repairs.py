@@ -14,7 +14,9 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._kernels import plain
+from .._paddle.attributes import set_own
 from .._paddle.compiling import forget_programs, is_tracing, live
+from .._paddle.overrides import overridable
 from .._paddle.structure import as_array
 
 GAIN_STEP = 1 / 8
@@ -53,12 +55,12 @@ class Repairable(nn.Layer):
         forget_programs()
 
     def forget_repairs(self) -> None:
-        self.__dict__["_repairs"] = None
+        set_own(self, _repairs=None)
 
     @property
     def repairs(self) -> Repairs:
         if self._repairs is None:
-            self.__dict__["_repairs"] = self._read_repairs()
+            set_own(self, _repairs=self._read_repairs())
         return self.__dict__["_repairs"]
 
     def _read_repairs(self) -> Repairs:
@@ -86,8 +88,10 @@ class Repairable(nn.Layer):
             return False
         return x.shape[self.gain_axis] in (gains.shape[0], -1)
 
+    @overridable
     def scaled(self, x: Tensor) -> Tensor:
         return x.astype("float32") * plain.along(self.gains(), x, self.gain_axis)
 
+    @overridable
     def unscaled(self, y: Tensor) -> Tensor:
         return y / plain.along(self.gains(), y, self.gain_axis)

@@ -8,6 +8,7 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
+from .._paddle.attributes import get_own
 from .._paddle.structure import forward_signature
 
 _MOST_EXAMPLES, _MOST_BYTES = 4, 64 << 20
@@ -30,7 +31,7 @@ class SeenInputs:
 
 
 def seen_inputs(model: nn.Layer) -> SeenInputs:
-    return vars(model).get("_seen_inputs") or SeenInputs()
+    return get_own(model, "_seen_inputs") or SeenInputs()
 
 
 def keep_inputs(model: nn.Layer, call: tuple[Any, dict[str, Any]], origin: str) -> None:

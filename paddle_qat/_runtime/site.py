@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,8 +18,10 @@ from .._config.settings import LayerSpec, Settings
 from .._config.targets import Target
 from .._kernels import Clip, backend_for, fused_kernel_for, plain
 from .._paddle import places
+from .._paddle.attributes import has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, traceable
 from .._paddle.hooks import add_hook, has_hooks
+from .._paddle.overrides import is_overridden, overridable
 from .._paddle.precision import without_auto_cast
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading
@@ -55,7 +57,7 @@ def _is_finite(x: Tensor) -> bool:
 
 def _evaluate(plugin: nn.Layer, args: Any, kwargs: Any = None) -> None:
     for layer in plugin.sublayers(include_self=True):
-        vars(layer)["training"] = False
+        set_own(layer, training=False)
 
 
 @contextmanager
@@ -133,11 +135,11 @@ class Site(Repairable, Switch):
         for key, numbers in records.items():
             if (record := self._buffers.get(key)) is not None:
                 record.set_value(paddle.to_tensor(numbers).astype(record.dtype))
-        self.__dict__["_written"] = records
+        set_own(self, _written=records)
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         if is_loading(args, kwargs):
-            self.__dict__["_written"] = None
+            set_own(self, _written=None)
             if self.forward_pass is not None:
                 self.forward_pass.was_loaded = True
         if not is_tracing() and (
@@ -147,7 +149,7 @@ class Site(Repairable, Switch):
         return super()._state_dict_impl(*args, **kwargs)
 
     def freeze(self) -> None:
-        self.__dict__["_held"] = None if self._held is None else ()
+        set_own(self, _held=None if self._held is None else ())
         for plugin in self.children():
             if hasattr(plugin, "freeze"):
                 plugin.freeze()
@@ -167,57 +169,53 @@ class Site(Repairable, Switch):
         own = tuple(p for p in self.parameters() if not p.stop_gradient)
         for parameter in own if is_frozen else self._held or ():
             parameter.stop_gradient = is_frozen
-        self.__dict__["_held"] = own if is_frozen else None
+        set_own(self, _held=own if is_frozen else None)
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        return self._forward(x)
+        return self.quantize(x)
 
     def call(self, x: Tensor) -> Tensor:
         """``self(x)`` from within an entry point, without what Paddle spends on a call."""
-        run, x = (
-            self if has_hooks(self) else self._forward,
-            places.beside(x, self._buffers["format"]),
-        )
+        run = self if has_hooks(self) else self.quantize
+        x = places.beside(x, self._buffers["format"])
         if self.has_gains_for(x) and self.is_on:
             return self.unscaled(run(self.scaled(x))).astype(x.dtype)
         return run(x)
 
-    def _forward(self, x: Tensor) -> Tensor:
-        y = self.try_fused(x)
+    def quantize(self, x: Tensor) -> Tensor:
+        """Preprocess and round, in one pass of the fused kernel if it can do both."""
+        y = self._fused(x, None) if self._suits_fused_kernel(x) else None
         if y is not None:
             return y
         return self.prepare_and_quantize(x)[1] if self.is_on else x
 
-    def has_only_builtin_plugins(self) -> bool:
-        """Whether only the package's own code takes part, so that it may take short cuts."""
-        for slot, plugin in self._sub_layers.items():
-            is_replaced = "transform" in plugin.__dict__ or "forward" in plugin.__dict__
-            if type(plugin) not in _OWN_PLUGINS.get(slot, ()) or is_replaced or has_hooks(plugin):
-                return False
-        return "prepare_and_quantize" not in self.__dict__
-
-    def try_fused(self, x: Tensor) -> Tensor | None:
-        """``forward``, if the fused kernel can do all of it at once. If not, nothing changes."""
-        return self._fused(x, None) if self._suits_fused_kernel(x) else None
-
-    def try_fused_after_relu(self, rectifier: Clip, x: Tensor) -> Tensor | None:
-        """``forward`` of ``x`` after a ReLU or ReLU6, if the fused kernel can do that part."""
-        fused = fused_kernel_for(x)
-        if fused is None or self.repairs.gains is not None or not self._suits_fused_kernel(x):
-            return None
+    def call_after_relu(self, x: Tensor, rectifier: Clip, relu: Callable[[], Tensor]) -> Tensor:
+        """``call(relu())``, where ``relu`` applies ``rectifier`` to ``x``."""
+        fused = None if has_hooks(self) or self.repairs.gains is not None else fused_kernel_for(x)
+        if fused is None or not self._suits_fused_kernel(x):
+            return self.call(relu())
         y = self._fused(x, rectifier)
         if y is not None:
             return y
         # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
         return self.prepare_and_quantize(fused.apply_clip(x, rectifier))[1]
 
-    def try_fused_hardswish(self, x: Tensor) -> Tensor | None:
-        """``x * forward(hardsigmoid(x))``, if the fused kernel can do all of it at once."""
-        plugins = self._sub_layers
-        if "preprocess" in plugins or has_hooks(self) or not self._suits_fused_kernel(x):
-            return None
-        return None if self._may_be_delayed() else plugins["quantizer"].try_fused_hardswish(x)
+    def call_as_gate(self, x: Tensor, op: str) -> Tensor:
+        """``x * call(op(x))``: a hardswish or a swish."""
+        plugins, y = self._sub_layers, None
+        is_plain = op == "hardsigmoid" and "preprocess" not in plugins and not has_hooks(self)
+        if is_plain and self._suits_fused_kernel(x) and not self._may_be_delayed():
+            y = plugins["quantizer"].fused_hardswish(x)
+        return x * self.call(getattr(nn.functional, op)(x)) if y is None else y
+
+    def has_only_builtin_plugins(self) -> bool:
+        """Whether only the package's own code takes part, so that it may take short cuts."""
+        for slot, plugin in self._sub_layers.items():
+            is_replaced = is_overridden(plugin) or has_own(plugin, "forward")
+            if type(plugin) not in _OWN_PLUGINS.get(slot, ()) or is_replaced or has_hooks(plugin):
+                return False
+        return not is_overridden(self)
 
     def _suits_fused_kernel(self, x: Tensor) -> bool:
         if not self.is_on or backend_for(x) is plain or not self.has_only_builtin_plugins():
@@ -238,10 +236,11 @@ class Site(Repairable, Switch):
             return None
         if "preprocess" not in plugins:
             x = x + self.compensation_of(x) if self.repairs.is_compensated else x
-            return plugins["quantizer"].try_fused(x, rectifier)
+            return plugins["quantizer"].fused(x, rectifier)
         clip = None if self.repairs.is_compensated else plugins["preprocess"].as_clip(x, rectifier)
-        return None if clip is None else plugins["quantizer"].try_fused(x, clip)
+        return None if clip is None else plugins["quantizer"].fused(x, clip)
 
+    @overridable
     def prepare_and_quantize(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
         """``x`` preprocessed, and that quantized, after multiplying by ``factor`` if given."""
         self._follow_if_weight(x)
@@ -314,7 +313,7 @@ class SiteAlias(nn.Layer):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        self.__dict__["site"] = site
+        set_own(self, site=site)
 
     def _state_dict_impl(self, destination: Any, *args: Any, **kwargs: Any) -> Any:
         # Paddle loads without hooks, and would warn of the alias where a checkpoint lacks it.

@@ -6,13 +6,13 @@ In eager mode an op is known by its place in the source, or else by what made it
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paddle import Tensor
-from paddle.nn import functional
 
 from .._checks import first_few
 from .._kernels.spec import RECTIFIERS
@@ -73,10 +73,8 @@ class Step:
         if override is not None:
             y = override(call, operands, lambda: self._compute(call, operands, ports))
         elif self.result is not None and self.op in RECTIFIERS:
-            y = ports.try_fused_after_relu(self.result, RECTIFIERS[self.op], operands[0])
-            if y is not None:
-                return y
-            y = call.run(operands)
+            relu = functools.partial(call.run, operands)
+            return ports.apply_after_relu(self.result, operands[0], RECTIFIERS[self.op], relu)
         else:
             y = self._compute(call, operands, ports)
         return y if self.result is None else ports.apply(self.result, y)
@@ -89,10 +87,7 @@ class Step:
                 self._warn(ports, "has other operands or attributes", "It computes in float")
             return call.run(operands) if y is None else y
         if self.gate is not None and self.gate.is_on:
-            y = self.gate.try_fused_hardswish(x) if self.gate_op == "hardsigmoid" else None
-            if y is not None:
-                return y
-            return x * ports.apply(self.gate, getattr(functional, str(self.gate_op))(x))
+            return self.gate.call_as_gate(x, str(self.gate_op))
         if self.term is not None and not self.term.note(call):
             self._warn(ports, "has an operand of another shape", "No layer takes it in")
         y = call.run(operands)

@@ -16,6 +16,7 @@ import paddle
 from paddle import nn
 
 from .._kernels import Array, backend_for, plain
+from .._paddle.attributes import set_own
 from .._paddle.ranks import gather, gather_objects, replica_groups
 from .._plugin import Plugin, Starter
 from ..quantizers._bank import states_of
@@ -105,14 +106,14 @@ class _Averages:
         self._before = states_of(self._ops, ranges)
         self._seen: list[list[Any]] = [[] for _ in ranges]
         for source, seen in zip(ranges, self._seen):
-            source.__dict__["seen"] = seen
+            set_own(source, seen=seen)
 
     def summary(self) -> Array:
         ops, counts = self._ops, []
         ends: list[Array] = []
         zero = ops.constant(0.0)
         for source, seen in zip(self.ranges, self._seen):
-            source.__dict__["seen"] = None
+            set_own(source, seen=None)
             if source.is_traced:  # For the first time, in this very pass.
                 seen.append(tuple(ops.read(source.pending)[:2]))
             low, high = seen[0] if seen else (zero, zero)

@@ -11,6 +11,7 @@ from .._checks import check_flag, check_number
 from .._kernels import Array, Backend, Clip, backend_for, plain
 from .._kernels.spec import LARGEST, learned_clip
 from .._paddle.compiling import is_tracing
+from .._paddle.overrides import overridable
 from .._plugin import Plugin, Starter, is_set, without_unstarted
 
 _SMALLEST_ALPHA = 1e-4
@@ -79,6 +80,7 @@ class PACT(Plugin, Starter):
         alpha = ops.at_least(without_unstarted(ops, alpha, started, _UNSTARTED), _SMALLEST_ALPHA)
         return ops.where(started > 0, alpha, float("inf"))
 
+    @overridable
     def transform(self, x: Tensor) -> Tensor:
         ops = backend_for(x)
         if self.is_updating():

@@ -1,7 +1,7 @@
 """Many ranges as the columns of one, so that a pass fits and updates them with a few ops in all.
 
 A pass on plain ops opens a bank at its start. Each quantizer then finds its grid ready, and leaves
-its batch's ends for the close. So the default recipe's averages lag by one pass there.
+its batch's ends for the close. An average that must take a batch in first cannot join.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
     if type(source) is not MovingAverage or source.of_weight or not source.is_known():
         return None
     is_paddles = source.start and grid.symmetric and grid.narrow and common[1:3] == (None, None)
-    if updates and not (is_paddles or quantizer.may_lag):
+    if updates and not (is_paddles or source.is_settled()):
         return None
     return (
         _PaddleBank if updates and is_paddles else _AverageBank,
@@ -175,6 +175,8 @@ class _AverageBank(Bank):
         summary = [low, high, plain.full_like(low, 1)]
         state = ranges[0].updated(plain, state, summary)
         plain.write_columns([source._buffers["state"] for source in ranges], state)
+        for source in ranges:
+            source.count_batch()
         if any("pending" in source._buffers for source in ranges):
             for source, *own in zip(ranges, *(row.split(len(ranges)) for row in summary)):
                 source._add_pending(plain, own)

@@ -6,6 +6,7 @@ in any case but the usual one. Layers' own dicts are read because their attribut
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Optional
@@ -62,9 +63,11 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     if seen is not None and ends is not None:
         seen.append(ends)
     settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
-    lattice = ops.ranges.moving_average(
-        state, channels, ends, *settings, window and window.numbers()
-    )
+    bounds = window and window.numbers()
+    fit = functools.partial(ops.ranges.moving_average, state, channels)
+    before = fit(None, *settings, bounds) if ends is not None and source.is_settled() else None
+    lattice = fit(ends, *settings, bounds)
+    lattice = lattice if before is None else before
     if quantizer.training:
         lattice = as_in_first_run(source, lattice)
     # Evaluation without a range gets a warning.

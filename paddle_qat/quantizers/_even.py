@@ -5,6 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._kernels import Backend, Clip, Lattice, plain
+from .._paddle.overrides import overridable
 from ._grids import IntGrid
 from ._quantizer import Quantizer
 from ._ranges import MinMax
@@ -25,9 +26,10 @@ class EvenLevels(Quantizer):
     def scheme(self) -> str:
         return f"{super().scheme}, even levels"
 
-    def try_fused(self, x: Tensor, clip: Clip | None = None) -> None:
+    def fused(self, x: Tensor, clip: Clip | None = None) -> None:
         return None
 
+    @overridable
     def transform(self, x: Tensor) -> Tensor:
         if self.collector is not None:
             return self.collector(x, x)

@@ -12,6 +12,7 @@ from paddle import Tensor
 from .._checks import check_bits, check_choice, check_number
 from .._kernels import host, plain
 from .._paddle.compiling import is_tracing
+from .._paddle.overrides import overridable
 from .._plugin import Plugin, Starter, is_set, warn_if_unstarted, without_unstarted
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
@@ -93,6 +94,7 @@ class DSQ(_SiteBits, Starter):
         scale, low, high = grid.fit(host, *least_error_range(grid, rows))
         return (np.concatenate([low, high - low]) * scale).astype(np.float32)
 
+    @overridable
     def transform(self, x: Tensor) -> Tensor:
         start = None
         if is_tracing():
@@ -167,6 +169,7 @@ class DoReFa(_SiteBits):
             plain.divide((plain.detached(share) * steps).round(), steps), share
         )
 
+    @overridable
     def transform(self, x: Tensor) -> Tensor:
         if not self._is_for_weights():
             if self.site is not None and self.site.preprocessed:  # PACT needs the gradient.

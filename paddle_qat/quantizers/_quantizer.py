@@ -16,6 +16,7 @@ from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain
 from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import release
 from .._paddle.compiling import is_tracing
+from .._paddle.overrides import overridable
 from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin, Shards, SiteInfo
 from ._bank import quantize_from_bank
@@ -77,8 +78,6 @@ class Quantizer(Plugin):
     window: Window | None = None
     pads_groups = False
     """Whether a channel's last group may be short."""
-    may_lag = False
-    """Whether a training batch may be quantized before its range has taken it in."""
 
     def __init__(
         self,
@@ -216,7 +215,7 @@ class Quantizer(Plugin):
     def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
-    def try_fused(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
+    def fused(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
         source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
@@ -233,7 +232,7 @@ class Quantizer(Plugin):
             release.allow(y, job.values)
         return self.restore(y, x)
 
-    def try_fused_hardswish(self, x: Tensor) -> Tensor | None:
+    def fused_hardswish(self, x: Tensor) -> Tensor | None:
         """``x * transform(hardsigmoid(x))``, if the fused kernel can do that in one pass."""
         source, ops, grid = self._sub_layers["range"], fused_kernel_for(x), self.grid
         if ops is None or type(source) is not Fixed or not self._suits_compiled_range(source):
@@ -247,8 +246,9 @@ class Quantizer(Plugin):
         knows_window = self.window is None or type(source) is MovingAverage
         return is_usual and knows_window and self.collector is None and self.padding is None
 
+    @overridable
     def transform(self, x: Tensor) -> Tensor:
-        y = self.try_fused(x)
+        y = self.fused(x)
         if y is None and not is_tracing():
             if self.per_channel:
                 self._check_channels(x)
@@ -267,7 +267,8 @@ class Quantizer(Plugin):
         if self.collector is not None:
             return self.collector(x, sample)
         ops = source.backend(x, None if isinstance(grid, IntGrid) else plain)
-        if self.is_updating():
+        updates_after = self.is_updating() and source.is_settled()
+        if self.is_updating() and not updates_after:
             source.observe(ops, sample, quantizing=True)
         elif not is_tracing() and not source.is_known():
             self.notice.warn_unseen(self._name(), only_zeros=source.has_seen_data())
@@ -280,12 +281,14 @@ class Quantizer(Plugin):
             y = ops.quantize(values, lattice, source.axis, self._rounding, learning)
         else:
             y = self._quantize_to_bound(grid, values, sample)
+        if updates_after:
+            source.observe(ops, sample, quantizing=True)
         return self.restore(y, x)
 
     def _sees_only_its_window(self) -> bool:
         """A range is about to be searched for, or follows one that was."""
         source = self.range
-        if isinstance(source, MovingAverage) and self.is_updating() and source.has_profile():
+        if self.is_updating() and source.has_profile():
             return True
         return not is_tracing() and bool(self.collector or not source.is_known())
 

@@ -16,12 +16,15 @@ from .._kernels import Array, Backend, Learning, backend_for, host, plain
 from .._kernels.average import average_in
 from .._kernels.spec import LARGEST_JUMP, SMALLEST_SHARE
 from .._paddle import places
+from .._paddle.attributes import set_own
 from .._paddle.compiling import is_tracing
 from .._paddle.state import ExactState
 from .._plugin import is_set
 from ._grids import Grid
 from ._profile import follow, profile_of
 from ._shards import AcrossShards
+
+_BATCHES_TO_SETTLE = 100
 
 
 class Range(ExactState):
@@ -60,6 +63,17 @@ class Range(ExactState):
 
     def learning(self, ops: Backend, x: Tensor) -> Learning | None:
         return None
+
+    def has_profile(self) -> bool:
+        """Whether it was calibrated, and now keeps its place among the values."""
+        return False
+
+    def is_settled(self) -> bool:
+        """Whether one batch hardly moves it, so that it takes a batch in after rounding it.
+
+        A pass on a GPU can then fit and update all such ranges at once.
+        """
+        return False
 
     def is_known(self) -> bool:
         return True
@@ -229,7 +243,7 @@ class UpdatedRange(Range):
         if self.seen is not None and not is_tracing():
             self.seen.append((summary[0], summary[1]))
         elif "pending" in self._buffers:
-            self.__dict__["is_traced"] = self.is_traced or is_tracing()
+            set_own(self, is_traced=self.is_traced or is_tracing())
             pending = ops.read(self.pending)
             rows = [self._combined(ops, row, pending[row], new) for row, new in enumerate(summary)]
             ops.write(self.pending, rows)
@@ -353,6 +367,20 @@ class MovingAverage(StoredRange):
             known["profile"] = bool(profile.numpy()[-1, 0] > 0)
         return bool(known["profile"])
 
+    def is_settled(self) -> bool:
+        if not self.keeps_profile:
+            return False
+        state = self._buffers["state"]
+        known = {} if places.is_on_cpu(state) else self.host_copies
+        if "batches" not in known:
+            known["batches"] = int(state.numpy()[3, 0])
+        return (known["batches"] >= _BATCHES_TO_SETTLE and self.is_known()) or self.has_profile()
+
+    def count_batch(self) -> None:
+        """So that a device is not asked again."""
+        if "batches" in self.host_copies:
+            self.host_copies["batches"] += 1
+
     def set_profile(self, ends: Any, extremes: Any, typical: float) -> None:
         """The calibrated ends, and the extremes and the typical magnitude of their data."""
         ends, extremes = (np.array(self.grid.cover(host, *each)) for each in (ends, extremes))
@@ -376,6 +404,7 @@ class MovingAverage(StoredRange):
 
     def take_in(self, ops: Backend, summary: Sequence[Array]) -> None:
         ops.write(self.state, self.updated(ops, ops.read(self.state), summary))
+        self.count_batch()
 
     def updated(self, ops: Backend, state: Array, summary: Sequence[Array]) -> Array:
         """The columns may be those of many ranges that have the same settings."""

@@ -16,6 +16,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._kernels import plain
+from .._paddle.attributes import get_own, pop_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, live, traceable
 from .._paddle.interception import handled_by
 from .._paddle.precision import exact
@@ -53,12 +54,12 @@ class Adapter:
         modes = {layer: layer.training for layer in self.block.sublayers(include_self=True)}
         try:
             for layer in modes:
-                vars(layer)["training"] = False
+                set_own(layer, training=False)
             with paddle.no_grad():
                 return self.in_float(x)
         finally:
             for layer, training in modes.items():
-                vars(layer)["training"] = training
+                set_own(layer, training=training)
 
     def merged_weight(self) -> Tensor:
         weight, bias = self.base._parameters["weight"], self.base.bias
@@ -77,11 +78,11 @@ class Adapter:
 
     @contextmanager
     def _merged(self) -> Iterator[None]:
-        vars(self.base)["weight"] = self.merged_weight()
+        set_own(self.base, weight=self.merged_weight())
         try:
             yield
         finally:
-            del vars(self.base)["weight"]
+            pop_own(self.base, "weight")
 
     def run(self, x: Tensor, quantized: Callable[[], Tensor]) -> Tensor | None:
         """The block's result, from ``quantized()`` of its Linear. ``None`` if it is no Linear
@@ -102,7 +103,7 @@ def adapters_merged(model: nn.Layer) -> Iterator[None]:
     """For a while in which no weight changes, each adapted Linear has its merged weight."""
     with ExitStack() as stack:
         for layer in model.sublayers(include_self=True):
-            adapter = vars(layer).get("_adapter")
+            adapter = get_own(layer, "_adapter")
             if adapter and adapter.base is layer and not adapter.stands_alone and adapter.holds():
                 stack.enter_context(adapter._merged())
                 stack.callback(setattr, adapter, "stands_alone", False)

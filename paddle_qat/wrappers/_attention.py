@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 from paddle.nn.layer.transformer import _convert_attention_mask
 
+from .._paddle.attributes import has_own
 from .._paddle.compiling import entry_point
 from .._paddle.layers import has_own_forward
 from ._base import Wrapper
@@ -43,7 +44,7 @@ def keep_used_operands(attention: nn.MultiHeadAttention) -> None:
     """An attention layer in which no operand got a site stays the stock layer."""
     for name in OPERANDS:
         operand = attention._sub_layers.get(name)
-        if isinstance(operand, Operand) and "_ports" not in vars(operand):
+        if isinstance(operand, Operand) and not has_own(operand, "_ports"):
             del attention._sub_layers[name]
         elif isinstance(operand, Operand):
             QuantizedMultiHeadAttention._wrap(attention)

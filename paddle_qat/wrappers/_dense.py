@@ -11,11 +11,11 @@ from paddle import Tensor, nn
 from paddle.utils import flatten
 
 from .._checks import shown
+from .._paddle.attributes import get_own, has_own, pop_own, set_own
 from .._paddle.compiling import live
 from .._paddle.layers import has_own_forward
 from .._paddle.structure import Path, first_argument
 from .._plugin import Role
-from ..quantizers import Quantizer
 from ._base import Wrapper
 from ._weighted import WeightedWrapper
 
@@ -34,10 +34,10 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
 
     @classmethod
     def _computes_as_stock(cls, layer: nn.Layer) -> bool:
-        return "_adapter" in vars(layer) or not has_own_forward(layer, nn.Linear)
+        return has_own(layer, "_adapter") or not has_own_forward(layer, nn.Linear)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
-        adapter, ports = vars(self).get("_adapter"), self._ports
+        adapter, ports = get_own(self, "_adapter"), self._ports
         if adapter is None:
             return WeightedWrapper._run(self, args, kwargs)
         is_whole = len(args) + len(kwargs) == 1 and (adapter.block is self or adapter.is_called)
@@ -57,30 +57,18 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
 
     @contextmanager
     def _unmerged(self) -> Iterator[None]:
-        merged = self.__dict__.pop("weight", None)
+        merged = pop_own(self, "weight")
         try:
             yield
         finally:
             if merged is not None:
-                self.__dict__["weight"] = merged
+                set_own(self, weight=merged)
 
     def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        if "_adapter" not in vars(self):
+        if not has_own(self, "_adapter"):
             return Wrapper._float_forward(self, shadows, args, kwargs)
         weight, bias = (live(shadows.get(key, getattr(self, key))) for key in ("weight", "bias"))
         return nn.functional.linear(first_argument(args, kwargs), weight, bias)
-
-    def _weight_factor(self) -> Tensor | None:
-        if not self._is_aqt_mode():
-            return super()._weight_factor()
-        source = self._ports.current.source
-        quantizer = source and source.quantizer
-        # A scale for the tensor, or for each example, comes out of the product as it is.
-        if not isinstance(quantizer, Quantizer) or not quantizer.per_channel:
-            return None
-        if quantizer.range.dynamic or quantizer.range.channels != self.weight.shape[0]:
-            return None
-        return quantizer.step().reshape([-1, 1]).astype(self.weight.dtype)
 
 
 def has_zero_padding(layer: nn.Layer) -> bool:

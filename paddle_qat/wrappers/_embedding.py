@@ -10,10 +10,12 @@ from paddle import Tensor, nn
 
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.interception import OpCall
+from .._paddle.overrides import overridable
 from .._paddle.structure import Path, as_array
 from .._paddle.threads import lock_of
 from .._runtime.padding import masking
 from .._runtime.site import Site
+from ._fingerprint import cached
 from ._weighted import WeightedWrapper
 
 QUERY: Path = ("query",)
@@ -47,12 +49,14 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
     def _bind_input(self, path: Path, site: Site) -> None:
         site.is_optional = True
 
+    @overridable
     def _table(self) -> Tensor:
         site = self.weight_site
         if site is None or not site.is_on:
             return self.weight
-        return self._cached(site, lambda site: site(self.weight))
+        return cached(self, site, lambda site: site(self.weight))
 
+    @overridable
     def _compute(self, args: Any, kwargs: Any) -> Any:
         # A sparse gradient cannot pass through a quantizer.
         is_quantized = self.weight_site is not None and self.weight_site.is_on
@@ -72,6 +76,7 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
         with lock_of(self):
             return self._attend((query,), {})
 
+    @overridable
     def _attend(self, args: Any, kwargs: Any) -> Tensor:
         return paddle.matmul(args[0], self._table(), transpose_y=True)
 

@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from .._checks import first_few
+from .._paddle.attributes import has_own
 from .._paddle.compiling import entry_point, is_tracing, traceable
 from .._paddle.interception import (
     OpCall,
@@ -22,6 +23,7 @@ from .._paddle.interception import (
     is_intercepting,
     locate,
 )
+from .._paddle.overrides import overridable
 from .._paddle.structure import made_by
 from .._runtime.ports import Ports
 from .._runtime.steps import ByPlace, ByScript, Event, Override, Program, Step
@@ -31,8 +33,6 @@ from ._base import Wrapper
 class Host(Wrapper):
     _float_class: ClassVar[Any]
     _ports: Ports
-    _overrides: dict[Step, Override] | None = None
-    """Set by export and by reports, on a model that they have borrowed."""
 
     @classmethod
     def _members_for(cls, float_class: Any) -> dict[str, Any]:
@@ -41,6 +41,11 @@ class Host(Wrapper):
         forward.__name__ = "forward"
         forward.__signature__ = inspect.signature(_undecorated(float_class.forward))
         return {"forward": forward}
+
+    @overridable
+    def _stand_in_for(self, step: Step) -> Override | None:
+        """Export and reports run some ops in their own way."""
+        return None
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         ports = self._ports
@@ -75,8 +80,8 @@ def _undecorated(forward: Any) -> Any:
 
 def can_host(layer: nn.Layer) -> bool:
     is_plain = inspect.isfunction(_undecorated(inspect.getattr_static(type(layer), "forward")))
-    is_taken = isinstance(layer, Wrapper) or "_ports" in vars(layer)
-    return is_plain and not is_taken and "forward" not in vars(layer)
+    is_taken = isinstance(layer, Wrapper) or has_own(layer, "_ports")
+    return is_plain and not is_taken and not has_own(layer, "forward")
 
 
 class _Visit:
@@ -93,9 +98,8 @@ class _Visit:
         step = self._finder.find(call, place, self._outer) if is_intercepting(boundary) else None
         if step is None:
             return None
-        override = self._host._overrides and self._host._overrides.get(step)
-        ports = self._host._ports
-        run = functools.partial(step.run, call, ports=ports, override=override or None)
+        override, ports = self._host._stand_in_for(step), self._host._ports
+        run = functools.partial(step.run, call, ports=ports, override=override)
         return made_by(step.name, compute(call, run))
 
     def recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:

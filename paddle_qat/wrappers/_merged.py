@@ -16,6 +16,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from .._kernels import plain
+from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, live
 from .._paddle.hooks import add_hook
 from .._paddle.interception import OpCall
@@ -99,15 +100,15 @@ class MergedConv2D(Twin, nn.Conv2D):
     """Set by export."""
 
     def merge(self, branches: list[Branch]) -> MergedConv2D:
-        shape = vars(self)["_parameters"].pop("weight").shape
-        self.__dict__.update(_branches=branches, _shape=shape, _pass=_Merging())
+        shape = get_own(self, "_parameters").pop("weight").shape
+        set_own(self, _branches=branches, _shape=shape, _pass=_Merging())
         return self
 
     def listen(self) -> None:
         lead = next(branch.conv for branch in self._branches if branch.conv is not None)
         add_hook(lead, self._note_input, pre=True, first=False)
         for conv in filter(None, (branch.conv for branch in self._branches)):
-            vars(conv)["_is_merged"] = True
+            set_own(conv, _is_merged=True)
 
     @entry_point
     def _note_input(self, layer: nn.Layer, args: Any, kwargs: Any = None) -> None:
@@ -116,8 +117,8 @@ class MergedConv2D(Twin, nn.Conv2D):
     @property
     @exact
     def weight(self) -> Tensor:
-        if "_branches" not in vars(self):  # It is being built.
-            return vars(self)["_parameters"]["weight"]
+        if not has_own(self, "_branches"):  # It is being built.
+            return get_own(self, "_parameters")["weight"]
         if self._heir is not None:
             return live(self._heir.weight)
         kernels = (
@@ -133,7 +134,7 @@ class MergedConv2D(Twin, nn.Conv2D):
     @property
     @exact
     def bias(self) -> Any:
-        if "_branches" not in vars(self):
+        if not has_own(self, "_branches"):
             return None
         if self._heir is not None:
             return live(self._heir.bias)
@@ -176,7 +177,7 @@ class MergedConv2D(Twin, nn.Conv2D):
             if self._pass._sum is not None and not is_tracing():  # The branches get the gradient.
                 is_frozen, weight, bias = weight.stop_gradient, weight.detach(), bias.detach()
                 weight.stop_gradient = is_frozen
-            self.__dict__.update(weight=weight, bias=bias)
+            set_own(self, weight=weight, bias=bias)
             try:
                 return self(x)
             finally:
@@ -202,7 +203,7 @@ class MergedConv2D(Twin, nn.Conv2D):
             are_gone = not any(branch.conv in present for branch in self._branches)
             merged, theirs = as_array(self.weight), as_array(conv.weight)
             if are_gone or np.allclose(theirs, merged, 0, 1e-2 * np.abs(merged).max()):
-                self.__dict__["_heir"] = conv
+                set_own(self, _heir=conv)
         return self._heir is conv
 
     def could_pass_to(self, layer: nn.Layer) -> bool:
@@ -231,4 +232,4 @@ class HeirWatch:
     def __call__(self) -> None:
         for layer in self._host._sub_layers.values():
             if self._twin.could_pass_to(layer) and layer not in self._in_use:
-                _Heir._wrap(layer).__dict__["_estate"] = self._host, self._twin
+                set_own(_Heir._wrap(layer), _estate=(self._host, self._twin))

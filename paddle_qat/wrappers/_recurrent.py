@@ -6,6 +6,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from .._paddle.overrides import overridable
 from .._paddle.structure import Path
 from .._plugin import Role
 from .._runtime.site import Site
@@ -34,9 +35,11 @@ class CellWrapper(WeightedWrapper):
         sites = {name: self._sub_layers.get(f"{name}_site") for name in self._weight_names(self)}
         return {name: site for name, site in sites.items() if site is not None}
 
+    @overridable
     def _quantized_weights(self) -> dict[str, Tensor]:
         return {name: site(getattr(self, name)) for name, site in self._weight_sites().items()}
 
+    @overridable
     def _compute(self, args: Any, kwargs: Any) -> Any:
         return self._float_forward(self._quantized_weights(), args, kwargs)
 
@@ -82,6 +85,7 @@ class FusedWrapper(WeightedWrapper):
     def _channels(cls, layer: nn.Layer, role: Role, path: Path) -> tuple[int, int]:
         return -1, layer.input_size
 
+    @overridable
     def _compute(self, args: Any, kwargs: Any) -> Any:
         weights, biases = [], []
         for cell in fused_cells(self):

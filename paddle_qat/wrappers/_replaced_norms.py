@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from paddle import nn
 
+from .._paddle.attributes import has_own, set_own
 from .._paddle.layers import ignores_statistics, is_batch_norm, is_channel_last, is_stock_batch_norm
 from .._runtime.site import Site
 from ._batch_norm import QuantizedBatchNorm
@@ -24,20 +25,20 @@ class _Watch:
         old, new = self._norm, self._parent._sub_layers.get(self._key)
         if new is old:
             return None
-        if new is not None and "_ports" not in vars(new):
+        if new is not None and not has_own(new, "_ports"):
             self._move_sites(old, new)
         if not isinstance(old, QuantizedBatchNorm):
             return None
         fold = old._fold
         if not _is_alike(old, new):
             return None if fold is None else fold.undo("it was replaced, or merged by hand")
-        QuantizedBatchNorm._wrap(new).__dict__.update(_fold=fold, _freeze_at=old._freeze_at)
+        set_own(QuantizedBatchNorm._wrap(new), _fold=fold, _freeze_at=old._freeze_at)
         if fold is not None:
             fold.norm = new
         return None
 
     def _move_sites(self, old: nn.Layer, new: nn.Layer) -> None:
-        if "_ports" in vars(old):
+        if has_own(old, "_ports"):
             old._ports.attach_as_hooks(new)
         is_container = isinstance(new, (nn.Sequential, nn.LayerList, nn.LayerDict))
         siblings = (layer for layer in self._parent.sublayers() if "weight_site" in dir(layer))

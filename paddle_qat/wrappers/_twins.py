@@ -10,6 +10,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.compiling import is_tracing
 from .._paddle.interception import OpCall
 
@@ -20,14 +21,14 @@ class Twin:
     _spelled: Any
 
     def borrow(self, owner: nn.Layer, key: str, call: OpCall) -> Any:
-        del vars(self)["_parameters"]["weight"]
-        vars(self).update(_owner=owner, _key=key, _spelled=_spelling(call))
+        del get_own(self, "_parameters")["weight"]
+        set_own(self, _owner=owner, _key=key, _spelled=_spelling(call))
         return self
 
     @property
     def weight(self) -> Tensor:
-        if "_owner" not in vars(self):  # It is being built.
-            return vars(self)["_parameters"]["weight"]
+        if not has_own(self, "_owner"):  # It is being built.
+            return get_own(self, "_parameters")["weight"]
         return getattr(self._owner, self._key)
 
     @weight.setter

@@ -3,76 +3,33 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_keywords
 from .._config.recipes import paddle_recipe
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
-from .._kernels import Array, Backend, backend_for, fused_kernel_for, plain
+from .._kernels import plain
 from .._paddle import release
+from .._paddle.attributes import get_own
 from .._paddle.compiling import entry_point
 from .._paddle.layers import has_own_forward
-from .._paddle.precision import exact
+from .._paddle.overrides import overridable
 from .._paddle.recompute import is_recomputing
 from .._paddle.structure import Path, first_argument, made_by
 from .._paddle.threads import lock_of
-from .._plugin import Plugin, Role, SiteInfo
-from .._runtime.affine import Affines, round_bias
+from .._plugin import Role, SiteInfo
+from .._runtime.affine import Affines
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.ports import Ports
-from .._runtime.site import Site, SiteBuilder, folded, site_key
+from .._runtime.site import Site, SiteBuilder, site_key
 from ..quantizers import Quantizer
 from ._base import Wrapper
 from ._batch_norm import Fold, Handover
-from ._fingerprint import Fingerprint
+from ._fingerprint import cached
 from ._merged import MergedConv2D
-
-
-def _is_integer(quantizer: nn.Layer) -> bool:
-    return (
-        isinstance(quantizer, Quantizer) and quantizer.is_affine and not quantizer.grid.half_steps
-    )
-
-
-class Weights(NamedTuple):
-    prepared: Tensor
-    """After the preprocess."""
-    quantized: Tensor
-    factor: Tensor | None
-    """What the weight was multiplied by between the two, if anything."""
-
-    @property
-    def unrounded(self) -> Tensor:
-        return folded(self.prepared, self.factor)
-
-    @property
-    def unfolded(self) -> Tensor:
-        """What the layer computes with, so that its BatchNorm completes the fold."""
-        if self.factor is None:
-            return self.quantized
-        # Where gamma is 0 the output is beta whatever the weight, but gamma needs a gradient.
-        is_zero = self.factor == 0
-        divided = self.quantized / plain.where(is_zero, 1.0, self.factor)
-        whole = divided + folded(self.prepared, is_zero.astype(self.factor.dtype))
-        return whole.astype(self.prepared.dtype)
-
-
-class Operands(NamedTuple):
-    """All that a call works out before it reads its input."""
-
-    weights: Weights
-    shadows: dict[str, Tensor]
-    """The weight to compute with and, if it is not the layer's own, the bias."""
-    input_shift: Tensor | None
-    """The padding is a level of the input's grid, which misses zero by this much."""
-    bias_rounding: Tensor | None
-    """What rounding adds to the folded bias."""
-    chain_bias: tuple[Tensor, Tensor, int] | None
-    """For the chain behind the layer, which rounds the bias itself."""
+from ._operands import KernelMath
 
 
 class WeightedWrapper(Wrapper):
@@ -156,7 +113,7 @@ class WeightedWrapper(Wrapper):
 
     @property
     def _fold(self) -> Fold | None:
-        fold = vars(self).get("_fold")
+        fold = get_own(self, "_fold")
         return None if fold is None or fold.is_undone else fold
 
     @classmethod
@@ -211,17 +168,6 @@ class WeightedWrapper(Wrapper):
     def _is_stock(self) -> bool:
         return self._computes_as_stock(self)
 
-    def _commutes_with_fold(self) -> bool:
-        """Whether the weight is quantized before the fold, as it can be if Q(c*W) is c*Q(W)."""
-        quantizer = self.weight_site.quantizer if self.weight_site else None
-        if getattr(quantizer, "ignores_magnitude", False) or self._is_aqt_mode():
-            return True
-        if not (isinstance(quantizer, Quantizer) and quantizer.is_affine) or self._shares_scales:
-            return False
-        first, last = quantizer.grid.signed_limits
-        is_mirrored = quantizer.grid.symmetric and first == -last
-        return is_mirrored and quantizer.range.axis == self._weight_axis
-
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._optimizer_watch is not None and self.training:
@@ -236,20 +182,24 @@ class WeightedWrapper(Wrapper):
         y = self.with_the_branches(args[0], lambda: self._compute(*ports.quantize_inputs(args, {})))
         return y if y is self._pass._sum else ports.quantize_outputs(y)
 
+    @overridable
     def _compute(self, args: Any, kwargs: Any) -> Any:
         site, fold = self._sub_layers.get("weight_site"), self._fold
         if site is None or not site.is_on:
             return self._float_forward({}, args, kwargs)
-        if (link := vars(self).get("_fold")) is not None:
+        if (link := get_own(self, "_fold")) is not None:
             link.expect()
-        affines = self._ports.current.affines
-        is_plain = (affines is None or not affines.changes_training) and not self._corrects_bias()
-        is_plain = is_plain and self._equalised_source() is None
-        if self.training and is_plain and (fold is None or fold.commutes):
-            weight = None if self._is_aqt_mode() else site.try_fused(self.weight)
-            if weight is not None:
-                return self._compute_and_release(weight, args, kwargs)
-        weights, shadows, shift, bias_rounding, chain_bias = self._cached(site, self._operands)
+        affines, math = self._ports.current.affines, KernelMath(self)
+        is_plain = (affines is None or not affines.changes_training) and not math.corrects_bias()
+        is_plain = is_plain and math.equalised_source() is None
+        if (
+            self.training
+            and is_plain
+            and (fold is None or fold.commutes)
+            and not self._is_aqt_mode()
+        ):
+            return self._compute_and_release(site.quantize(self.weight), args, kwargs)
+        weights, shadows, shift, bias_rounding, chain_bias = cached(self, site, math.operands)
         inputs = args, kwargs
         if shift is not None:
             x = first_argument(args, kwargs)
@@ -265,16 +215,6 @@ class WeightedWrapper(Wrapper):
             fold.handover = Handover(y, float_y, bias_rounding)
         return y
 
-    def _corrects_bias(self) -> bool:
-        mean = self._sub_layers.get("input_mean_site")
-        return mean is not None and mean.is_known()
-
-    @exact
-    def _bias_correction(self, weights: Weights) -> Tensor:
-        site, weight = self._sub_layers["weight_site"], weights.prepared
-        weight = self.weight if site.repairs.is_compensated else weight
-        return self.input_mean_site.correction(weight, weights.unfolded)
-
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
         self._ports.current.cached = None
         y = self._float_forward({"weight": weight}, args, kwargs)
@@ -286,104 +226,14 @@ class WeightedWrapper(Wrapper):
         """Whether backward reaches the weight through the output alone."""
         return self._is_stock() and self._stock in (nn.Linear, nn.Conv2D, nn.Conv2DTranspose)
 
-    @exact
-    def _operands(self, site: Site) -> Operands:
-        weights, affines = self._weights(site), self._affines
-        weight, additions = weights.unfolded, []
-        shift = bias_rounding = chain_bias = None
-        bias = self._folded_bias(weights) if self._rounds_bias and not self.training else None
-        step = None if bias is None else self._bias_step(weights)
-        if step is not None and affines.after is not None:
-            chain_bias = bias, step, self._output_axis()
-        elif step is not None:
-            bias_rounding = plain.detached(round_bias(bias, step) - bias)
-            additions += [bias_rounding] if self._fold is None else []
-        if affines.moves_zero_point:
-            shift = self._shift_in_bias()
-            additions.append(self._response(weight, shift))
-        if self._corrects_bias():
-            additions.append(self._bias_correction(weights))
-        shadows = {"weight": weight}
-        for addition in additions:
-            bias, addition = shadows.get("bias", self.bias), addition.astype(weight.dtype)
-            shadows["bias"] = addition if bias is None else bias + addition
-        return Operands(weights, shadows, shift, bias_rounding, chain_bias)
-
     @property
     def _affines(self) -> Affines:
         return self._ports.current.affines or Affines()
-
-    def _output_axis(self) -> int:
-        return self._channels(self, "output", ())[0]
-
-    def _cached(self, site: Site, compute: Callable[[Site], Any]) -> Any:
-        """In inference on the fused kernel, ``compute(site)`` is kept until its inputs change."""
-        call = self._ports.current
-        keeps = self._keeps_operands and not (self.training or paddle.is_grad_enabled())
-        fingerprint = self._fingerprint(site) if keeps else None
-        if fingerprint is None:
-            call.cached = None
-            return compute(site)
-        if call.cached is None or not fingerprint.matches(call.cached[0]):
-            call.cached = fingerprint, compute(site)
-        return call.cached[1]
-
-    def _fingerprint(self, site: Site) -> Fingerprint | None:
-        weight, call, fold = self.weight, self._ports.current, self._fold
-        kernel = fused_kernel_for(weight)
-        if kernel is None or site.training or not site.has_only_builtin_plugins():
-            return None
-        found, source, affines = Fingerprint(kernel), call.source, call.affines
-        found.add_values(weight, getattr(self, "bias", None), fold)
-        for plugin in site._sub_layers.values():
-            found.add_plugin(plugin)
-        found.add_objects(site.repairs, source and source.repairs)
-        if source is not None and (self._rounds_bias or affines or self._is_aqt_mode()):
-            found.add_values(source.enabled)
-            found.add_plugin(source._sub_layers["quantizer"])
-        for layer in (fold and fold.norm, self._sub_layers.get("input_mean_site")):
-            if layer is not None:
-                found.add_layer(layer)
-        for term in affines.before.terms if affines and affines.before else ():
-            found.add_values(term.constant, term.bias, term.fits)
-        return found if found.is_steady else None
-
-    def _weights(self, site: Site) -> Weights:
-        factor = self._weight_factor()
-        return Weights(*site.prepare_and_quantize(self.weight, factor), factor)
 
     def _is_aqt_mode(self) -> bool:
         site = self._sub_layers.get("weight_site")
         quantizer = site and site._sub_layers.get("quantizer")
         return isinstance(quantizer, Quantizer) and quantizer.mode == "aqt"
-
-    def _weight_factor(self) -> Tensor | None:
-        """What the weight is multiplied by before it is quantized."""
-        factor = None
-        if self._fold is not None and not self._fold.commutes:
-            factor = self._spread(self._fold.factor())
-        if (gain := self._input_gains()) is not None:
-            gain = self._spread_over_inputs(gain)
-            factor = gain if factor is None else factor * gain
-        if factor is None:
-            return None
-        # A custom quantizer may have parameters in the weight's dtype.
-        is_ours = self.weight_site is not None and isinstance(self.weight_site.quantizer, Plugin)
-        is_half = self.weight.dtype in (paddle.float16, paddle.bfloat16)
-        return factor if is_ours and is_half else factor.astype(self.weight.dtype)
-
-    def _equalised_source(self) -> Site | None:
-        source = self._ports.current.source
-        if source is None or source.repairs.gains is None or source.repairs.is_float:
-            return None
-        return source
-
-    def _input_gains(self) -> Tensor | None:
-        """What each channel of the kernel's integers is multiplied by on its way to the layer."""
-        before, source = self._affines.before, self._equalised_source()
-        if source is not None:
-            return 1 / source.gains()
-        return before.affine().gain if before is not None and before.scales_channels else None
 
     def _spread(self, per_channel: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -392,85 +242,3 @@ class WeightedWrapper(Wrapper):
     def _spread_over_inputs(self, per_channel: Tensor) -> Tensor:
         """One value for each input channel, shaped to multiply the weight."""
         return plain.along(per_channel, self.weight, 1 - self._weight_axis)
-
-    @exact
-    def _response(self, weight: Tensor, level: Tensor) -> Tensor:
-        """What each output gets from an input that is ``level`` everywhere."""
-        level = level if level.shape[0] == 1 else self._spread_over_inputs(level)
-        axes = [axis for axis in range(weight.ndim) if axis != self._weight_axis]
-        return (weight.astype("float32") * level).sum(axes)
-
-    def _zero_point_move(self) -> Tensor | None:
-        """The whole steps of the input's grid that come nearest to the shift in front."""
-        before, source = self._affines.before, self._ports.current.source
-        if before is None or source is None or not source.is_on or source.quantizer.collector:
-            return None
-        ops = backend_for(self.weight)
-        scale, low, high = map(ops.as_tensor, source.quantizer.lattice(ops))
-        steps = -before.root() / plain.where(scale > 0, scale, 1.0)
-        return paddle.minimum(paddle.maximum(steps.round(), -high), -low)
-
-    @exact
-    def _shift_in_bias(self) -> Tensor:
-        """The part of the shift in front that the kernel has in its bias."""
-        affines, source = self._affines, self._ports.current.source
-        assert affines.before is not None
-        gain, shift = affines.before.affine()
-        if not affines.moves_zero_point:
-            return shift
-        steps = self._zero_point_move()
-        is_active = source is not None and steps is not None and source.is_past_delay()
-        if is_active is False:
-            return paddle.zeros_like(shift)
-        ops = backend_for(self.weight)
-        scale = ops.as_tensor(self._input_scale(ops))
-        residue = plain.where(scale > 0, shift - gain * scale * steps, 0.0)
-        return residue if is_active is True else residue * is_active.astype("float32")
-
-    def _scalar_gain(self) -> Tensor | None:
-        """A scale in front that the weights are not multiplied by until they are shipped."""
-        before = self._affines.before
-        return None if before is None or before.scales_channels else before.affine().gain
-
-    def _folded_bias(self, weights: Weights) -> Tensor | None:
-        """The kernel's bias, but for a chain behind the layer."""
-        bias, affines = None if self.bias is None else self.bias.astype("float32"), self._affines
-        if affines.before is not None:
-            response = self._response(weights.unfolded, self._shift_in_bias())
-            bias = response if bias is None else bias + response
-        if self._corrects_bias():
-            correction = self._bias_correction(weights)
-            bias = correction if bias is None else bias + correction
-        if self._fold is not None:
-            return self._fold.bias(bias)
-        if bias is None and affines.after is not None:
-            return paddle.zeros([self._channels(self, "output", ())[1]], "float32")
-        return bias
-
-    def _input_scale(self, ops: Backend) -> Array | None:
-        """The step of the input, if it is one constant."""
-        source = self._ports.current.source
-        quantizer = None if source is None or source.repairs.is_float else source.quantizer
-        if quantizer is None or not _is_integer(quantizer) or quantizer.collector:
-            return None
-        is_constant = not (quantizer.per_channel or quantizer.range.dynamic)
-        return quantizer.lattice(ops).scale if is_constant else None
-
-    def _bias_step(self, weights: Weights) -> Tensor | None:
-        """An integer kernel's bias is a multiple of this: the product of the two scales."""
-        if not (self._rounds_bias and self._is_stock() and self.weight_site) or self._is_aqt_mode():
-            return None
-        quantizer, fold = self.weight_site.quantizer, self._fold
-        if not _is_integer(quantizer) or quantizer.range.axis not in (None, self._weight_axis):
-            return None
-        ops = backend_for(weights.prepared)
-        input_scale = self._input_scale(ops)
-        if input_scale is None:
-            return None
-        step = ops.as_tensor(quantizer.lattice(ops, weights.unrounded).scale * input_scale)
-        if self._shares_scales and step.shape[0] > 1:
-            step = step.tile([self._groups])
-        if fold is not None and fold.commutes:
-            step = step * fold.factor().abs()
-        gain = self._scalar_gain()
-        return step if gain is None else step * gain.abs()

@@ -11,7 +11,7 @@ from paddle.static import InputSpec
 from runtimes import run_file
 
 import paddle_qat
-from paddle_qat._export.onnx.format import OnnxFormat
+from paddle_qat._export.onnx.onnx_runtime import OnnxRuntimeFormat
 
 
 def both_forms(model, shape, folder, monkeypatch, bits=8):
@@ -19,7 +19,7 @@ def both_forms(model, shape, folder, monkeypatch, bits=8):
     x, spec = paddle.randn(shape), [InputSpec([None, shape[1], *[None] * len(shape[2:])], name="x")]
     paddle_qat.quantize(model.eval(), x, target="onnxruntime", weight_bits=bits)
     result = paddle_qat.export(calibrate_plainly(model, [x]), folder / "tuned.onnx", spec)
-    monkeypatch.setattr(OnnxFormat, "_tuned", lambda self, model: model)
+    monkeypatch.setattr(OnnxRuntimeFormat, "_tuned", lambda self, model: model)
     plain = paddle_qat.export(model, folder / "plain.onnx", spec)
     assert result.integer_layers == plain.integer_layers and not result.float_layers
     x = paddle.randn([1, shape[1], *(size + 3 for size in shape[2:])])

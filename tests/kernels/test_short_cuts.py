@@ -34,6 +34,7 @@ from paddle_qat.quantizers import Fixed, IntGrid, Learned, MinMax, MovingAverage
 from paddle_qat.quantizers._compiled import COMPILED
 from paddle_qat.quantizers._ranges import PairedMinMax
 from paddle_qat.quantizers._window import Window
+from paddle_qat.wrappers._operands import KernelMath
 
 
 def there_and_back(site, values):
@@ -162,7 +163,7 @@ def test_a_hardswish_in_one_pass_is_its_gate_and_its_product(delay, monkeypatch)
     with counting(fused.Job, "hardswish") as passes:
         results = [there_and_back(model, batch) for batch in batches]
     assert 0 < passes.call_count <= len(batches) - bool(delay)
-    monkeypatch.setattr(Site, "try_fused_hardswish", lambda *_: None)
+    monkeypatch.setattr(Quantizer, "fused_hardswish", lambda *_: None)
     for (y, gradient), batch in zip(results, batches):
         expected = there_and_back(twin, batch)
         assert_same(y, expected[0])
@@ -188,7 +189,7 @@ def test_a_relu_in_the_quantizers_pass_is_a_relu_in_front_of_it(rectifier, bits,
     with counting(fused.Job, "quantize") as passes, counting(rectifier, "forward") as own_passes:
         results += [there_and_back(layer, batch) for batch in batches[1:]]
     assert (passes.call_count, own_passes.call_count) == (len(batches) - 1, 0)
-    monkeypatch.setattr(Site, "try_fused_after_relu", lambda *_: None)
+    monkeypatch.setattr(Site, "call_after_relu", lambda site, x, _, relu: site.call(relu()))
     assert_same(results, [there_and_back(twin, batch) for batch in batches])
     assert_state(layer, state_of(twin))
     for own, other in zip(layer.parameters(), twin.parameters()):
@@ -283,7 +284,7 @@ def test_inference_reuses_weights_but_never_stale_ones(change, bits):
     model, x = nn.Sequential(conv(), batch_norm(), nn.ReLU(), conv()), images()
     paddle_qat.calibrate(paddle_qat.quantize(model, x, weight_bits=bits), [x]).eval()
     before = model(x).numpy()
-    with counting(type(model[0]), "_operands") as weights_quantized:
+    with counting(KernelMath, "operands") as weights_quantized:
         assert_same(model(x).numpy(), before)
     assert weights_quantized.call_count == 0
     CHANGES[change](model, x)
@@ -310,7 +311,7 @@ def test_so_it_does_with_folded_affines_and_a_corrected_bias(change):
     with paddle.enable_grad():
         uncached = model(x).numpy()
     model(x)
-    with counting(type(model[0]), "_operands") as weights_quantized:
+    with counting(KernelMath, "operands") as weights_quantized:
         assert_same(model(x).numpy(), uncached)
     assert weights_quantized.call_count == 0
     TARGET_CHANGES[change](model)

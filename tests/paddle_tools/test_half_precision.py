@@ -10,6 +10,7 @@ from paddle import nn
 from target_models import Gated
 
 import paddle_qat
+from paddle_qat.wrappers._operands import KernelMath
 from paddle_qat.wrappers._weighted import WeightedWrapper
 
 core = paddle.base.core
@@ -27,7 +28,7 @@ def test_a_fold_of_half_weights_has_the_levels_of_the_same_weights_in_float32(dt
     if half[0].weight.dtype == paddle.float32:  # It casts nothing without a GPU.
         half[0]._to_impl(dtype=dtype, floating_only=True)
     model[0].weight.set_value(half[0].weight.astype("float32"))
-    levels = [each[0]._weights(each[0].weight_site).quantized for each in (half, model)]
+    levels = [KernelMath(each[0]).weights(each[0].weight_site).quantized for each in (half, model)]
     assert levels[0].dtype == paddle.float32
     assert_same(*levels)
     state = half.state_dict()

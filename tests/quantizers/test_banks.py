@@ -28,6 +28,7 @@ def on_plain_ops(request, monkeypatch):
     ("case", "most"),
     [
         ("8-bit activation", 12),
+        ("the same after calibrate", 16),
         ("the same in Paddle's recipe", 4),
         ("4-bit activation", 22),
         ("8-bit weight", 9),
@@ -39,7 +40,7 @@ def on_plain_ops(request, monkeypatch):
 def test_the_ops_that_a_device_launches(as_on_a_device, case, most):
     each_site, each_pass = op_counts.count(*op_counts.CASES[case])
     assert 3 <= each_site <= most
-    assert each_pass <= 60
+    assert each_pass <= (110 if "calibrate" in case else 60)
 
 
 def chain(**settings):
@@ -96,24 +97,23 @@ def test_evaluation_is_the_same_to_the_bit(settings, target, monkeypatch):
     assert_same(model(x * 2), expected)
 
 
+@pytest.mark.parametrize("on_cpu", [False, True])
+@pytest.mark.parametrize("is_calibrated", [False, True])
 @pytest.mark.parametrize("target", [None, "tensorrt"])
-def test_the_default_averages_quantize_with_the_range_of_the_pass_before(on_plain_ops, target):
-    x = images()
-    model = chain(example_inputs=x, target=target)
-    model(x)
-    frozen, twin, x = copy.deepcopy(model), copy.deepcopy(model), images() * 3
-    for layer in frozen.sublayers():
-        if isinstance(layer, Quantizer):
-            layer.freeze()
-    outputs = model(x), alone(frozen, x)
-    assert_same(*outputs)
-    for y in outputs:
-        y.square().mean().backward()
-    assert_close(model[0].weight.grad, frozen[0].weight.grad)
-    alone(twin, x)
-    first = next(key for key in state_of(model) if key.endswith("range.state"))
-    assert_same(state_of(model)[first], state_of(twin)[first])
-    assert not np.array_equal(state_of(model)[first], state_of(frozen)[first])
+def test_training_gives_the_fused_kernels_numbers(is_calibrated, target, on_cpu, monkeypatch):
+    batches = [images() * factor for factor in (1, 1.5, 3, 0.7)]
+    model = chain(example_inputs=batches[0], target=target)
+    monkeypatch.setattr("paddle_qat.quantizers._ranges._BATCHES_TO_SETTLE", 2)
+    if is_calibrated:
+        paddle_qat.calibrate(model, batches[:1])
+    other = copy.deepcopy(model)
+    expected = [model(x) for x in batches]
+    monkeypatch.setattr(_kernels, "_cpu_backend", lambda: _kernels.plain)
+    monkeypatch.setattr(places, "is_on_cpu", lambda x: on_cpu)
+    for x, y in zip(batches, expected):  # A last bit of a range may move a few values by a level.
+        assert np.median(np.abs((other(x) - y).numpy())) < 1e-4
+    for own, wanted in zip(state_of(other).values(), state_of(model).values()):
+        assert_close(own, wanted, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["default", "paddle"])

@@ -1,4 +1,4 @@
-"""ONNX files for OpenVINO and TensorRT. ONNX Runtime checks their arithmetic, node for node."""
+"""ONNX files for OpenVINO and TensorRT."""
 
 from __future__ import annotations
 
@@ -36,12 +36,7 @@ def _count_padding_apart(editor: Editor, pool: ir.Node) -> None:
     editor.change(pool, "Mul", [means, shares])
 
 
-class _ForOtherRuntime(OnnxFormat):
-    def _tuned(self, model: ir.Model) -> ir.Model:
-        return model
-
-
-class OpenVinoFormat(_ForOtherRuntime):
+class OpenVinoFormat(OnnxFormat):
     runtime = "OpenVINO"
 
     def _convert(self, captured: Captured) -> ir.Model:
@@ -81,7 +76,7 @@ class OpenVinoFormat(_ForOtherRuntime):
         return Kernels({layers[name] for name in names if name in layers}, {})
 
 
-class TensorRTFormat(_ForOtherRuntime):
+class TensorRTFormat(OnnxFormat):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         written = super().write(captured, path, feeds)
         check_tensorrt_rules(self._shipped)
