@@ -14,7 +14,7 @@ from .._checks import first_few, shown
 from .._paddle.attributes import has_own
 from .._paddle.overrides import observe
 from .._paddle.ranks import replica_groups
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import first_argument
 from .._planning.scope import named_layers
 from .._runtime.site import Site
@@ -87,7 +87,7 @@ def adapt(
     """Each layer on its own, from the inputs that float weights give it."""
     for share in _within_budget(layers):
         moments = {layer: Moments(layer) for layer in share}
-        with borrowed(model), eager(), paddle.no_grad():
+        with temporary_eval(model), eager(), paddle.no_grad():
             for layer in layers:
                 assert layer.weight_site is not None
                 layer.weight_site.enabled = False
@@ -118,6 +118,6 @@ def _within_budget(layers: list[WeightedWrapper]) -> Iterator[list[WeightedWrapp
 
 
 def watch_input(layer: WeightedWrapper, add: Callable[[paddle.Tensor], None]) -> None:
-    """Inside ``borrowed``, show ``add`` the layer's input as it is after its quantizer."""
+    """Inside ``temporary_eval``, show ``add`` the layer's input as it is after its quantizer."""
     name = "_attend" if isinstance(layer, QuantizedEmbedding) else "_compute"
     observe(layer, name, lambda args, kwargs: add(first_argument(args, kwargs)))

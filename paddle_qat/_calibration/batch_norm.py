@@ -12,7 +12,7 @@ from .._checks import check_model
 from .._paddle.attributes import set_own
 from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
 from .._paddle.ranks import replica_groups, total
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import first_argument
 from .batches import calls_with_progress, run_batch
 
@@ -76,7 +76,7 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     if not norms:
         raise ValueError(f"This {type(model).__name__} has no BatchNorm to re-estimate.")
     estimators = {norm: _Estimator(norm) for norm in norms}
-    with borrowed(model), eager(), paddle.no_grad():
+    with temporary_eval(model), eager(), paddle.no_grad():
         for norm, estimator in estimators.items():
             set_own(norm, forward=estimator)
         for index, call in enumerate(calls_with_progress(model, batches)):

@@ -14,7 +14,7 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._runtime.input_mean import InputMean
 from .._runtime.modes import unrounded
 from ..wrappers._weighted import WeightedWrapper
@@ -31,7 +31,7 @@ class BiasCorrection:
         layers = (x for x in model.sublayers(True) if "input_mean_site" in x._sub_layers)
         means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
         if means and call is not None:
-            with borrowed(model), unrounded(model), eager(), paddle.no_grad():
+            with temporary_eval(model), unrounded(model), eager(), paddle.no_grad():
                 for layer, mean in means.items():
                     watch_input(layer, mean.add)
                 run_batch(model, 0, call)
@@ -53,7 +53,7 @@ class BiasCorrection:
         if not layers or self._call is None:
             return bool(self._in_float)
         states = [layer for layer in self._model.sublayers() if isinstance(layer, InputMean)]
-        with borrowed(self._model, keeping=states), eager(), paddle.no_grad():
+        with temporary_eval(self._model, keeping=states), eager(), paddle.no_grad():
             for layer in layers:
                 watch_input(layer, functools.partial(self._correct, layer))
             run_batch(self._model, 0, self._call)

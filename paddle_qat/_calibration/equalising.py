@@ -18,7 +18,7 @@ from paddle import Tensor, nn
 
 from .._kernels.spec import LARGEST
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import as_array
 from .._runtime.modes import sites_of
 from .._runtime.repairs import GAIN_STEP
@@ -53,7 +53,7 @@ def propose_gains(model: nn.Layer, calls: list[Arguments], only_free: bool) -> d
     seen = {site: _Channels(site) for site in readers}
     collectors = {site.quantizer: seen.get(site, lambda x, _: x) for site in sites_of(model)}
     if seen:
-        with borrowed(model), eager(), paddle.no_grad(), collecting(collectors):
+        with temporary_eval(model), eager(), paddle.no_grad(), collecting(collectors):
             for site, layers in readers.items():
                 for layer in layers:
                     watch_input(

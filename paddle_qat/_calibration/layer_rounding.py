@@ -16,7 +16,7 @@ from ..quantizers._ranges import PairedMinMax, TunedMinMax
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .moments import Moments, as_matrices, as_weight
-from .rounding import Levels, Rounder, nearest
+from .rounding import GPTQSolver, Levels, nearest
 
 # Making up for errors moves weights outwards, so the best range is wider than for plain rounding.
 _WIDTHS = (1.0, 1.2, 1.45, 1.75)
@@ -44,14 +44,14 @@ def adapt_layer(
     is_learned = isinstance(quantizer.range, Learned)
     if is_learned:
         _choose_range(layer, quantizer, seen, seconds)
-    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, seen))
+    scale, low, high = (part.numpy() for part in quantizer.qparams(plain, seen))
     pruned = original == 0
     pinned = _range_setters(quantizer, seen) | pruned
     levels = _levels(layer, quantizer, seen, (scale, low, high), pinned)
-    rounders = [(Rounder(second), block) for second, block in zip(seconds, moments.blocks)]
+    solvers = [(GPTQSolver(second), block) for second, block in zip(seconds, moments.blocks)]
     widths = _WIDTHS if is_learned else (1.0,)
     rounded, width = _round_best(
-        layer, quantizer, as_matrices(layer, seen.numpy()), levels, rounders, widths
+        layer, quantizer, as_matrices(layer, seen.numpy()), levels, solvers, widths
     )
 
     adapted = as_weight(layer, rounded)
@@ -120,11 +120,11 @@ def _levels(
     layer: WeightedWrapper,
     quantizer: Quantizer,
     weight: Tensor,
-    lattice: tuple[ndarray, ...],
+    qparams: tuple[ndarray, ...],
     pinned: ndarray,
 ) -> Levels:
-    """Each weight's lattice. A pinned weight has only the level nearest to it."""
-    scale, low, high = (_for_each_weight(quantizer, part, weight) for part in lattice)
+    """Each weight's qparams. A pinned weight has only the level nearest to it."""
+    scale, low, high = (_for_each_weight(quantizer, part, weight) for part in qparams)
     if pinned.any():
         level = nearest(weight.numpy(), scale, low, high) / np.where(scale > 0, scale, 1)
         low, high = (np.where(pinned, np.rint(level * 2) / 2, end) for end in (low, high))
@@ -136,7 +136,7 @@ def _round_best(
     quantizer: Quantizer,
     weight: ndarray,
     levels: Levels,
-    rounders: list[tuple[Rounder, slice]],
+    solvers: list[tuple[GPTQSolver, slice]],
     widths: tuple[float, ...],
 ) -> tuple[ndarray, ndarray]:
     """The rounding with the least error among the widths of the range, and each output's width."""
@@ -147,8 +147,8 @@ def _round_best(
     for width in widths:
         wider = levels._replace(scale=levels.scale * np.float32(width))
         parts = [
-            rounder(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)))
-            for rounder, at in rounders
+            solver(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)))
+            for solver, at in solvers
         ]
         loss = np.sum([loss for _, loss in parts], axis=0)
         loss = loss if outputs_are_apart else np.full_like(loss, loss.sum())

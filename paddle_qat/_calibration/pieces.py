@@ -21,7 +21,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._paddle.hooks import temporary_hooks
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import copied, map_leaves, tensors_in
 from .._plugin import Plugin
 from .._runtime.modes import disabled
@@ -64,7 +64,7 @@ def metering(model: nn.Layer) -> Iterator[Callable[[], int]]:
 
 def cost_per_byte(model: nn.Layer, call: Arguments) -> float:
     """From which the cost of other calls can be told without making them."""
-    with borrowed(model), disabled(model), eager(), paddle.no_grad(), metering(model) as cost:
+    with temporary_eval(model), disabled(model), eager(), paddle.no_grad(), metering(model) as cost:
         run_batch(model, 0, call)
         return cost() / max(bytes_of(call), 1)
 
@@ -234,7 +234,7 @@ def _form(call: Arguments) -> str:
 
 def _runs(model: nn.Layer, call: Arguments) -> bool:
     try:
-        with borrowed(model), disabled(model), eager(), paddle.no_grad():
+        with temporary_eval(model), disabled(model), eager(), paddle.no_grad():
             run_batch(model, 0, call)
     except Exception:  # It has a fixed size, or that axis is not what it seemed.
         return False

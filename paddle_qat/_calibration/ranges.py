@@ -12,7 +12,7 @@ from paddle import nn
 from tqdm.auto import tqdm
 
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._plugin import Plugin, Starter
 from .._runtime.site import Site
 from .._runtime.sync import share_starts
@@ -57,7 +57,7 @@ class Ranges:
         starters = [x for x in self._plugins if isinstance(x, Plugin) and isinstance(x, Starter)]
         waiting = [starter for starter in starters if groups and not starter.has_started()]
         with (
-            borrowed(model, keeping=self._plugins),
+            temporary_eval(model, keeping=self._plugins),
             eager(),
             paddle.no_grad(),
             collecting(self._idle | {each.quantizer: each for each in self.observers}),
@@ -97,7 +97,7 @@ class Ranges:
             for each in self.observers
             if gradients
         }
-        with borrowed(model), eager(), paddle.no_grad(), collecting(self._idle | collectors):
+        with temporary_eval(model), eager(), paddle.no_grad(), collecting(self._idle | collectors):
             for layer, gatherer in widenings.items():
                 watch_input(layer, paddle.no_grad()(gatherer.add))
             for index, call in enumerate(tqdm(calls, "fit ranges", leave=False, delay=5)):

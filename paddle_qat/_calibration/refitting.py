@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 from .._paddle.overrides import observe, overriding
 from .._paddle.ranks import gather_objects, replica_groups, total
-from .._paddle.snapshot import borrowed, eager, evaluating
+from .._paddle.snapshot import eager, evaluating, temporary_eval
 from .._paddle.structure import as_array, first_argument
 from .._runtime.modes import unrounded
 from ..wrappers._dense import ConvolutionWrapper
@@ -100,7 +100,7 @@ def _float_outputs(
         found[layer] = _Wanted(spool.part(range(start, len(spool))), sums)
         calls[layer] += 1
 
-    with borrowed(model), unrounded(model), eager(), paddle.no_grad():
+    with temporary_eval(model), unrounded(model), eager(), paddle.no_grad():
         for layer in layers:
             if not isinstance(layer, QuantizedEmbedding):
                 watch_input(layer, functools.partial(record, layer))

@@ -17,7 +17,7 @@ _CHUNK = 128
 
 
 class Levels(NamedTuple):
-    """The lattice of each weight; all are ``[groups, outputs, inputs]``."""
+    """The qparams of each weight; all are ``[groups, outputs, inputs]``."""
 
     scale: ndarray
     low: ndarray
@@ -30,7 +30,7 @@ def nearest(values: ndarray, scale: ndarray, low: ndarray, high: ndarray) -> nda
     return (np.rint(steps - offset) + offset) * scale
 
 
-class Rounder:
+class GPTQSolver:
     """Rounds weights for inputs of the given moments, ``[groups, inputs, inputs]``."""
 
     def __init__(self, moments: ndarray) -> None:
@@ -40,9 +40,9 @@ class Rounder:
         self._feedback, self._pivots = _factorize(moments[:, order][:, :, order])
 
     def __call__(self, weight: ndarray, levels: Levels) -> tuple[ndarray, ndarray]:
-        """``weight`` on its lattice, and the expected squared error of each output."""
+        """``weight`` on its qparams, and the expected squared error of each output."""
         order, feedback = self._order, self._feedback
-        weight, *lattice = (
+        weight, *qparams = (
             np.ascontiguousarray(a.swapaxes(1, 2)[:, order]) for a in (weight, *levels)
         )
         rounded, errors = np.empty_like(weight), np.zeros_like(weight)
@@ -52,7 +52,7 @@ class Rounder:
             targets = weight[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
             for k in range(start, min(start + _CHUNK, len(order))):
                 targets[:, k - start] += (feedback[:, k, None, start:k] @ errors[:, start:k])[:, 0]
-                rounded[:, k] = nearest(targets[:, k - start], *(a[:, k] for a in lattice))
+                rounded[:, k] = nearest(targets[:, k - start], *(a[:, k] for a in qparams))
                 errors[:, k] = weight[:, k] - rounded[:, k]
             loss += np.einsum(
                 "gko,gk->go", (targets - rounded[:, chunk]) ** 2, self._pivots[:, chunk]

@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 from .._config.ops import FLATTENING_GRAD_NODES
 from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
 from .._paddle.hooks import temporary_hooks
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, is_float_tensor, tensors_in
 from .._planning.scope import named_layers
 from .._runtime.modes import disabled
@@ -28,7 +28,7 @@ class Scores:
     def __init__(self, model: nn.Layer, call: Arguments) -> None:
         layers, graph = named_layers(model), _Graph()
         with (
-            borrowed(model),
+            temporary_eval(model),
             disabled(model),
             eager(),
             paddle.enable_grad(),

@@ -20,8 +20,8 @@ from .._runtime.modes import sites_of
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .bias_correction import BiasCorrection
+from .distance import FloatDistance
 from .equalising import propose_gains
-from .judge import Judge
 from .layer_rounding import offset_of
 from .pieces import MOST_JUDGED, PIECE_COST, Piece, hold_out, joined, within
 from .ranges import Ranges, plugins_of
@@ -47,12 +47,12 @@ class Steps:
         self._model, self._method, self._percentile = model, method, percentile
         self.fitting, held_out = hold_out(model, pieces)
         self.scores = Scores(model, pieces[0].call) if pieces else None
-        self._judge = Judge(model, self.scores, [piece.call for piece in held_out])
+        self._held_out = FloatDistance(model, self.scores, [piece.call for piece in held_out])
         # A repair cannot fit itself to the data, so a small model may show it more.
         others = [piece for piece in self.fitting if not any(piece is x for x in held_out)]
         more = within(held_out + others, PIECE_COST)[:MOST_JUDGED]
         is_same = len(more) == len(held_out)
-        self._scout = self._judge if is_same else Judge(model, self.scores, more)
+        self._wider = self._held_out if is_same else FloatDistance(model, self.scores, more)
         self._sites = sites_of(model)
         self._coarse = [site for site in self._sites if site.info.bits < 8]
         self._correction = BiasCorrection(model, joined(model, self.fitting, COST_TO_CORRECT))
@@ -85,10 +85,10 @@ class Steps:
         """``ranges`` may be chosen in other ways. Returns the distance."""
         start = self._snapshot([])
         # Below 8 bits, the error is the grid's, and rounding weights well is the remedy.
-        distance = self._judge.distance() if compensated else self._correct_biases()
+        distance = self._held_out.distance() if compensated else self._correct_biases()
         if distance > _HEALTHY:
             corrected, unrepaired = self._snapshot([]), distance
-            to_beat = math.inf if compensated else self._scout.distance()
+            to_beat = math.inf if compensated else self._wider.distance()
             start.restore()
             is_changed = self._repair(ranges, to_beat)
             if is_changed and not compensated:
@@ -98,13 +98,13 @@ class Steps:
                 distance = unrepaired
         if not compensated:
             return distance
-        before = self._judge.distance()
-        distance = self._try(lambda: self._round(compensated), self._judge.distance, before, 1)
+        before = self._held_out.distance()
+        distance = self._try(lambda: self._round(compensated), self._held_out.distance, before, 1)
         return distance if distance < before else self._correct_biases()
 
     def _correct_biases(self) -> float:
-        before = self._judge.distance()
-        return self._try(self._correction.apply, self._judge.distance, before, _NOT_WORSE)
+        before = self._held_out.distance()
+        return self._try(self._correction.apply, self._held_out.distance, before, _NOT_WORSE)
 
     def _round(self, layers: list[WeightedWrapper]) -> None:
         self._correction.apply_means()
@@ -116,7 +116,7 @@ class Steps:
         weights = [site for site in self._coarse if site.info.role == "weight"]
 
         def measure() -> float:
-            return self._scout.distance(weights)
+            return self._wider.distance(weights)
 
         first = distance = measure()
         for method in ("mse", "minmax") if ranges and distance > _HEALTHY else ():
@@ -129,7 +129,7 @@ class Steps:
             distance = self._try(lambda: self.equalise(True), measure, distance, _BETTER)
 
         def measure_fine() -> float:  # What low bits cost was asked for.
-            return self._scout.distance(self._coarse)
+            return self._wider.distance(self._coarse)
 
         is_costly = sum(piece.cost for piece in self.fitting) > _COSTLY
         start = fine = distance if weights == self._coarse else measure_fine()
@@ -184,8 +184,8 @@ class Steps:
         room, start = min(max(4, len(suspects) // 16), len(suspects) - 1), distance
         while distance > _HEALTHY and room > 0:
             on = [site for site in suspects if site.is_on]
-            found = self._scout.culprits(on, others, distance * _OUTSIZE)[:room]
-            after = self._scout.distance([*self._coarse, *found]) if found else distance
+            found = self._wider.culprits(on, others, distance * _OUTSIZE)[:room]
+            after = self._wider.distance([*self._coarse, *found]) if found else distance
             if after >= distance * _BETTER:
                 break
             for site in found:
@@ -202,18 +202,18 @@ class Steps:
             self._round(layers)
             return True
 
-        after = self._try(round_evenly, self._judge.distance, distance, _BETTER, layers)
+        after = self._try(round_evenly, self._held_out.distance, distance, _BETTER, layers)
         if after < distance or is_rounded:
             return after
         return self._try(
-            lambda: self._round(layers), self._judge.distance, distance, _BETTER, layers
+            lambda: self._round(layers), self._held_out.distance, distance, _BETTER, layers
         )
 
     def warn_if_far(self, distance: float) -> None:
         if distance <= (_FAR_AT_LOW_BITS if self._coarse else _FAR):
             return
         on = [site for site in self._sites if site.is_on]
-        worst = self._scout.culprits(on, [], max(self._scout.distance(), _FAR) * 0.7)
+        worst = self._wider.culprits(on, [], max(self._wider.distance(), _FAR) * 0.7)
         where = "No one site causes that. Call"
         if worst:
             where = (

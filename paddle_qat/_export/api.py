@@ -20,7 +20,7 @@ from .._checks import check_model, check_not_translated, first_few
 from .._files import ascii_folder, publish, staging_folder
 from .._paddle.attributes import get_own
 from .._paddle.programs import live_ops, with_inner_ops
-from .._paddle.snapshot import Snapshot, borrowed, eager
+from .._paddle.snapshot import Snapshot, eager, temporary_eval
 from .._planning.scope import named_layers
 from .._runtime.modes import notice_edits, sites_of, target_of
 from ..wrappers._adapters import adapters_merged
@@ -217,7 +217,7 @@ def _export_all(
         staging_folder(folder) as staging,
         _whole(model),
         adapters_merged(model),
-        borrowed(model),
+        temporary_eval(model),
         paddle.no_grad(),
     ):
         use_plain_batch_norm(model)
@@ -300,7 +300,7 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
     model, arguments, checks, companions = job
     for order in call_orders(model):
         order.begin()
-    with borrowed(model):
+    with temporary_eval(model):
         lowered = lower(model, target.emitter)
         with probing_choices(lowered.probes):
             captured = capture(model, arguments, companions.output_names)

@@ -34,7 +34,7 @@ from .._paddle.attributes import set_own
 from .._paddle.builds import as_the_cpu_build
 from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
-from .._paddle.snapshot import borrowed
+from .._paddle.snapshot import temporary_eval
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -106,7 +106,7 @@ def capture(
             f"input_spec must be a list with one entry for each argument of forward, such as "
             f"[InputSpec([None, 3, 224, 224])], not {type(input_spec).__name__}."
         )
-    with borrowed(model), _static_functions_inlined(model):
+    with temporary_eval(model), _static_functions_inlined(model):
         specs = _named_specs(model, arguments)
         log = _LayerLog(model)
         try:
@@ -376,7 +376,7 @@ def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict
 
 
 class _LayerLog:
-    """Which layer was running when each op was made. Use it inside ``borrowed``."""
+    """Which layer was running when each op was made. Use it inside ``temporary_eval``."""
 
     def __init__(self, model: nn.Layer) -> None:
         self.failed_layer = ""

@@ -20,28 +20,28 @@ from .._kernels import backend_for
 from .._paddle.interception import OpCall
 from .._paddle.overrides import override
 from .._paddle.programs import depends_on_inputs, is_same_value
-from .._runtime.affine import Affines, Chain, Term
-from .._runtime.steps import Override, Step
-from ..wrappers._host import Host
+from .._runtime.affine import AffineOp, Affines, Chain
+from .._runtime.steps import OpQuantSpec, Override
+from ..wrappers._interceptor import OpInterceptor
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .emitters import AffineParams, PlainEmitter
 
 
 class Chains:
-    """Use inside ``borrowed``, after an eager pass."""
+    """Use inside ``temporary_eval``, after an eager pass."""
 
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
         self._reached: dict[Chain, tuple[Tensor, Tensor]] = {}
         """For each chain under way, its latest value, and its first input or its folded result."""
         self._broken: set[Chain] = set()
-        self._before: dict[Step, Chain] = {}
-        self._after: dict[Step, Chain] = {}
+        self._before: dict[OpQuantSpec, Chain] = {}
+        self._after: dict[OpQuantSpec, Chain] = {}
         for affines in (call.affines for call in _calls(layers) if call.affines):
             for chain, steps in ((affines.before, self._before), (affines.after, self._after)):
                 steps.update(dict.fromkeys(chain.steps, chain) if chain else {})
         for host in layers.values():
-            if isinstance(host, Host):
+            if isinstance(host, OpInterceptor):
                 steps_with_terms = (step for step in host._ports.steps() if step.term)
                 override(
                     host, "_stand_in_for", {s: self._override(s) for s in steps_with_terms}.get
@@ -52,7 +52,7 @@ class Chains:
         """After the trace."""
         return self._broken | (set(self._reached) & set(self._after.values()))
 
-    def _override(self, step: Step) -> Override:
+    def _override(self, step: OpQuantSpec) -> Override:
         term, chain = step.term, self._before.get(step) or self._after.get(step)
         assert term is not None
         gain, shift = Chain([step]).affine()
@@ -133,7 +133,7 @@ def unfolded(layers: dict[str, nn.Layer], chains: set[Chain]) -> Iterator[None]:
             step.ends = chain
 
 
-def _is_constant(term: Term, call: OpCall) -> bool:
+def _is_constant(term: AffineOp, call: OpCall) -> bool:
     traced = call.operands[1 - term.index]
     if isinstance(traced, paddle.pir.Value):
         return term.fits and not depends_on_inputs(traced)
@@ -144,8 +144,8 @@ def _is_constant(term: Term, call: OpCall) -> bool:
 def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable[[Tensor], Tensor]:
     before, source = layer._affines.before, layer._ports.current.source
     assert before is not None and source is not None
-    lattice = source.quantizer.lattice(backend_for(layer.weight))
-    scale, low, high = (part.item() for part in lattice)
+    qparams = source.quantizer.qparams(backend_for(layer.weight))
+    scale, low, high = (part.item() for part in qparams)
     steps = KernelMath(layer).zero_point_move()
     if scale == 0 or steps is None:
         root = before.root().item()

@@ -18,7 +18,7 @@ from paddle import Tensor, nn
 
 from .._checks import first_few, shown
 from .._paddle.programs import depends_on_inputs, live_ops, ops_behind, with_inner_ops
-from .._paddle.snapshot import borrowed
+from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
@@ -133,7 +133,7 @@ class Checker:
         if is_aligned and difference(actual, expected, self._floor)[1] <= tolerance:
             return actual
         outputs, results = written.run_probed(feeds, self._probes) if self._probes else (actual, {})
-        with borrowed(model):
+        with temporary_eval(model):
             follower = _Follower(results, tolerance, self._ops_before_site)
             follower.has_block_kernel = written.emitter.has_block_kernel
             for site in sites_of(model):

@@ -20,7 +20,7 @@ from ..wrappers._weighted import WeightedWrapper
 
 
 class Gains:
-    """Use inside ``borrowed``."""
+    """Use inside ``temporary_eval``."""
 
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
         self._before_division = ValueDict()

@@ -66,7 +66,7 @@ class Bias:
 
 
 @dataclass
-class Shipped:
+class ExportedWeight:
     weight: IntegerWeight | ndarray
     """Floats, where the quantizer does not say which integers they stand for."""
     layout: Groups | None = None
@@ -84,7 +84,7 @@ class Shipped:
         return is_integer and self.layout is None and self.factor is None
 
 
-def ship_weight(site: Site, weights: Weights) -> Shipped:
+def ship_weight(site: Site, weights: Weights) -> ExportedWeight:
     quantizer, quantized = site.quantizer, weights.quantized.astype("float32")
     if not isinstance(quantizer, Quantizer):
         grid = (
@@ -93,10 +93,10 @@ def ship_weight(site: Site, weights: Weights) -> Shipped:
             else None
         )
         if grid is None:
-            return Shipped(as_array(quantized))
+            return ExportedWeight(as_array(quantized))
         scale = np.array(grid[0], np.float32).ravel()
         axis = None if scale.size == 1 else site.info.channel_axis
-        return Shipped(
+        return ExportedWeight(
             _as_multiples(site, weights, IntegerWeight(as_array(quantized), scale, axis))
         )
     values, axis = as_array(quantizer.arrange(quantized)), quantizer.range.axis
@@ -108,8 +108,8 @@ def ship_weight(site: Site, weights: Weights) -> Shipped:
     if quantizer.layout is not layout or (
         isinstance(quantizer.grid, FloatGrid) and not weight.float8
     ):
-        return Shipped(as_array(quantized))
-    return Shipped(_as_multiples(site, weights, weight), layout)
+        return ExportedWeight(as_array(quantized))
+    return ExportedWeight(_as_multiples(site, weights, weight), layout)
 
 
 def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> IntegerWeight:
@@ -141,7 +141,7 @@ def ship(
     weights: Weights,
     calls: list[Call],
     gains: paddle.Tensor | None = None,
-) -> Shipped:
+) -> ExportedWeight:
     """For those calls of the layer, which have the same folds. One of them is the current call.
 
     The kernel's result is the layer's times ``gains``.

@@ -1,4 +1,4 @@
-"""Turning a borrowed model into the function that is shipped: constants in place of state."""
+"""Turning a model, inside ``temporary_eval``, into the function that is shipped: constants in place of state."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .._runtime.modes import sites_of
 from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
-from ..wrappers._batch_norm import Fold, Handover, QuantizedBatchNorm
+from ..wrappers._batch_norm import Fold, FoldedOutput, QuantizedBatchNorm
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._merged import MergedConv2D
 from ..wrappers._operands import KernelMath, Weights
@@ -40,7 +40,7 @@ from .capture import MARKER_ATTRIBUTE, Captured, Marker
 from .chains import Chains
 from .emitters import AffineParams, PlainEmitter
 from .gains import Gains
-from .integers import IntegerWeight, Shipped, ship, ship_weight
+from .integers import ExportedWeight, IntegerWeight, ship, ship_weight
 
 Probe = tuple[Union[Site, str], int]
 """A site or an op that chooses, and how often it had run before."""
@@ -82,7 +82,7 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
 
 
 def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
-    """Use inside ``borrowed``, after an eager pass, which computes reparametrized weights."""
+    """Use inside ``temporary_eval``, after an eager pass, which computes reparametrized weights."""
     layers = named_layers(model)
     lowered = Lowered(Chains(layers), Gains(layers))
     for name, layer in layers.items():
@@ -145,7 +145,7 @@ def _lower_quantizer(quantizer: Quantizer, emitter: PlainEmitter, lowered: Lower
         lowered.float_sites[name] = f"it is {quantizer.scheme}, so it ships as plain ops"
         return
     state = [*quantizer.buffers(), paddle.zeros([1])][0]
-    scale, low, high = (part.item() for part in quantizer.lattice(backend_for(state)))
+    scale, low, high = (part.item() for part in quantizer.qparams(backend_for(state)))
     if scale == 0:
         lowered.float_sites[name] = "it has seen only zeros, so it passes values on unchanged"
         override(quantizer, "transform", lambda x: x)
@@ -221,7 +221,12 @@ def _is_for_blocks(site: Site, emitter: PlainEmitter) -> bool:
 
 
 def _weight_maker(
-    name: str, site: Site, shipped: Shipped, like: Tensor, emitter: PlainEmitter, lowered: Lowered
+    name: str,
+    site: Site,
+    shipped: ExportedWeight,
+    like: Tensor,
+    emitter: PlainEmitter,
+    lowered: Lowered,
 ) -> Callable[[], Tensor]:
     dtype, layout = like.dtype, shipped.layout
     if _is_for_blocks(site, emitter) and layout and isinstance(shipped.weight, IntegerWeight):
@@ -324,7 +329,7 @@ def _lower_product(
         if affines.after is not None:
             chains.begin(affines.after, unfolded, y)
         elif fold is not None:
-            fold.handover = Handover(unfolded, y)
+            fold.handover = FoldedOutput(unfolded, y)
         return unfolded
 
     override(layer, "_compute", compute)

@@ -14,7 +14,7 @@ from paddle import nn
 from .._checks import first_few
 from .._paddle.attributes import get_own
 from .._paddle.overrides import override
-from .._paddle.snapshot import borrowed
+from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array, tensors_in
 from .._planning.scope import named_layers
 from .._runtime.call_order import CallOrder
@@ -28,7 +28,7 @@ _PADDLES_OWN = frozenset(vars(nn.Layer()))
 
 
 def rehearse(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> None:
-    """Use inside ``borrowed``. A layer that inference never reaches needs no range."""
+    """Use inside ``temporary_eval``. A layer that inference never reaches needs no range."""
     unseen: dict[str, None] = {}
 
     def note(quantizer: Quantizer, x: paddle.Tensor) -> paddle.Tensor:
@@ -72,7 +72,7 @@ def check_stateless(model: nn.Layer, arguments: list[Any], feeds: list[ndarray])
         feed * -0.5 if feed.dtype.kind == "f" else feed[..., ::-1].copy() if feed.ndim else feed
         for feed in feeds
     ]
-    with borrowed(model), disabled(model):
+    with temporary_eval(model), disabled(model):
         states = [_state(model)]
         first = samples.call(model, arguments, feeds)
         states.append(_state(model))

@@ -13,7 +13,7 @@ from paddle.static import InputSpec
 
 from .._checks import add_context
 from .._kernels import plain
-from .._paddle.snapshot import borrowed
+from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_tensors, map_leaves
 from .._runtime.modes import disabled, sites_of
 from .._runtime.seen_inputs import seen_inputs
@@ -139,7 +139,7 @@ def _with_empty_caches(specs: list[InputSpec], feeds: list[ndarray]) -> list[nda
 
 def _failure(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Exception | None:
     try:
-        with borrowed(model), disabled(model):
+        with temporary_eval(model), disabled(model):
             call(model, arguments, feeds)
     except Exception as error:  # A model takes only some sizes, such as multiples of 32.
         return error
@@ -196,5 +196,5 @@ def _input_range(model: nn.Layer) -> tuple[float, float] | None:
         return None
     if quantizer.per_channel or quantizer.range.dynamic:
         return None
-    scale, low, high = (part.item() for part in quantizer.lattice(plain))
+    scale, low, high = (part.item() for part in quantizer.qparams(plain))
     return (scale * low, scale * high) if scale > 0 else None

@@ -19,7 +19,7 @@ from .._checks import add_context, check_integer, check_number
 from .._config.rules import Rule
 from .._paddle.attributes import get_own
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed, eager, evaluating
+from .._paddle.snapshot import eager, evaluating, temporary_eval
 from .._paddle.structure import map_leaves, tensors_in
 from .._planning.scope import named_layers
 from .._report.sensitivity import Metric, value_of
@@ -205,7 +205,7 @@ class _Run:
     def _score(self, when: str = "while layers are being chosen") -> float:
         if self._metric is None:
             return 0.0
-        with borrowed(self._model), paddle.no_grad():
+        with temporary_eval(self._model), paddle.no_grad():
             own = value_of(self._metric, self._model)
         value = float(np.mean(gather_objects(own, replica_groups())))
         if not math.isfinite(value):

@@ -15,12 +15,12 @@ from .._calibration.layer_rounding import offset_of
 from .._config.rules import Rule
 from .._paddle.attributes import get_own, set_own
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed
+from .._paddle.snapshot import temporary_eval
 from .._planning.origin import Origin
 from .._planning.quantize import run
 from .._planning.scope import named_layers
 from .._report.inventory import bits_of, rule_for
-from .._report.probing import OutputError, Prober, lent, progress_bar
+from .._report.probing import OutputError, Prober, probe_mode, progress_bar
 from .._report.sensitivity import sites_by_layer
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
@@ -102,7 +102,7 @@ class Promotion:
     def _as_float(self, names: list[str]) -> Iterator[None]:
         """Float stands in for 8 bits too."""
         sites = [site for name in names for site in self._groups[name]]
-        with borrowed(self._model):
+        with temporary_eval(self._model):
             self._load(names, fitted=False)
             for site in sites:
                 set_own(site, enabled=False)
@@ -113,7 +113,7 @@ class Promotion:
         """The worst first, by what each does to the outputs when it alone is quantized."""
         batches = self._batches.part(range(min(len(self._batches), _BATCHES_TO_RANK)))
         errors = {name: OutputError() for name in self._groups}
-        with progress_bar("rank layers", batches, len(errors)) as bar, lent(self._model):
+        with progress_bar("rank layers", batches, len(errors)) as bar, probe_mode(self._model):
             prober = Prober(self._model)
             self._load(self._values, fitted=False)
             for index in range(len(batches)):

@@ -21,15 +21,15 @@ from .._paddle import autograd, places
 from .._paddle.compiling import is_tracing
 from . import host, plain
 from .backend import Arithmetic, Backend
-from .spec import Array, Clip, Lattice, Learning, Rounding
+from .spec import Array, Clip, Learning, QParams, Rounding
 
 __all__ = [
     "Arithmetic",
     "Array",
     "Backend",
     "Clip",
-    "Lattice",
     "Learning",
+    "QParams",
     "Rounding",
     "backend_for",
     "fused_kernel_for",

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from paddle import Tensor
 
-from .spec import Array, Lattice, Learning, Rounding
+from .spec import Array, Learning, QParams, Rounding
 
 _Function = Callable[..., Array]
 
@@ -53,7 +53,7 @@ class Backend(Arithmetic, Protocol):
     def quantize(
         self,
         x: Tensor,
-        lattice: Lattice,
+        qparams: QParams,
         axis: int | None,
         rounding: Rounding,
         learning: Learning | None = None,

@@ -17,7 +17,7 @@ from .._paddle import autograd
 from . import loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
-from .spec import LARGEST, STRAIGHT_THROUGH, Clip, Lattice, Learning, Rounding, learned_clip
+from .spec import LARGEST, STRAIGHT_THROUGH, Clip, Learning, QParams, Rounding, learned_clip
 
 NAME = "fused (numba)"
 
@@ -62,12 +62,12 @@ def wider(first: ndarray, second: ndarray) -> ndarray:
     return np.where(abs(first) > abs(second), first, second)
 
 
-def _range_gradient(learning: Learning, sums: ndarray, lattice: ndarray) -> Tensor:
+def _range_gradient(learning: Learning, sums: ndarray, qparams: ndarray) -> Tensor:
     (parameter, rate), has_one_rate = learning, isinstance(learning.rate, float)
-    shape = parameter.shape[0], lattice.shape[1]
+    shape = parameter.shape[0], qparams.shape[1]
     gradient = memory.blank(shape)
     ranges.write_end_gradients(
-        gradient.data_ptr(), shape[0], sums, lattice, rate if has_one_rate else 1.0
+        gradient.data_ptr(), shape[0], sums, qparams, rate if has_one_rate else 1.0
     )
     if not has_one_rate:
         memory.view(gradient, shape)[:] *= rate
@@ -122,10 +122,10 @@ class Job:
         first, second = threads.run(loops.magnitude_moments, self._layout, *arguments, merge=np.add)
         return np.array([second / first if 0 < second < first * LARGEST else 0], float32)
 
-    def quantize(self, lattice: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
+    def quantize(self, qparams: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
         x, clip, margin = self.x, self.clip, rounding.margin
-        is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(lattice)
-        self._how = lattice, None if is_usual else rounding.half_up, margin, clip and clip.numbers
+        is_usual = not (rounding.half_up or rounding.half_steps) and ranges.is_ranged(qparams)
+        self._how = qparams, None if is_usual else rounding.half_up, margin, clip and clip.numbers
         self._version = x.inplace_version
         sources = autograd.requiring_grad(
             x, learning and learning.parameter, clip and clip.parameter
@@ -195,14 +195,14 @@ class Job:
 
     def _split_gradient(self, gradient: Tensor) -> list[Tensor]:
         gradient, learning = _as_float32(gradient), self._learning
-        lattice, _, margin, _ = self._how
+        qparams, _, margin, _ = self._how
         gradients = [memory.blank(self._shape)] if self._input_learns else []
         passed = gradients[0].data_ptr() if gradients else None
         needs_steps = learning is not None or margin is not None or None
         arguments = self._address(), gradient.data_ptr(), passed, needs_steps, *self._how
         sums = threads.run(loops.split_gradient, self._layout, *arguments, merge=np.add)
         if learning is not None:
-            gradients.append(_range_gradient(learning, sums, lattice))
+            gradients.append(_range_gradient(learning, sums, qparams))
         if self._bound is not None:
             total = memory.blank([1])
             ranges.write_bound_gradient(total.data_ptr(), sums)
@@ -243,12 +243,12 @@ def typical_magnitude(x: Tensor) -> ndarray:
 
 def quantize(
     x: Tensor,
-    lattice: Lattice,
+    qparams: QParams,
     axis: int | None,
     rounding: Rounding,
     learning: Learning | None = None,
 ) -> Tensor:
-    return Job(x, axis).quantize(np.array(lattice, float32), rounding, learning)
+    return Job(x, axis).quantize(np.array(qparams, float32), rounding, learning)
 
 
 def clip(x: Tensor, bound: ndarray, parameter: Tensor, two_sided: bool) -> Tensor:

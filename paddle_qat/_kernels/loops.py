@@ -4,7 +4,7 @@ A tensor is an address and a layout, ``(outer, channels, inner)``. It is cut int
 what threads share out and what vectorises. A run lies within one channel, unless the channels are
 the last axis: then it lies across them all.
 
-A lattice is an array with the rows of a ``Lattice``, and a clip is ``Clip.numbers``. Numba compiles
+A qparams is an array with the rows of a ``QParams``, and a clip is ``Clip.numbers``. Numba compiles
 a version of a loop for each choice of the arguments that may be ``None``, without the dead work.
 """
 
@@ -159,7 +159,7 @@ def _rounded(
 ) -> tuple[float32, float32, float32]:
     """The value, and ``x`` in steps before and after rounding.
 
-    ``half_up`` is ``None`` for the usual lattice: whole steps, ties to even, and no scale of 0.
+    ``half_up`` is ``None`` for the usual qparams: whole steps, ties to even, and no scale of 0.
     """
     steps = x / scale
     level = low if steps < low else steps
@@ -182,20 +182,20 @@ def _edges(low: float32, high: float32, margin: float | None) -> tuple[float32, 
 
 @inlined
 def _quantize_one(
-    x: float32, lattice: Any, half_up: bool | None, margin: float | None, clip: Any
+    x: float32, qparams: Any, half_up: bool | None, margin: float | None, clip: Any
 ) -> tuple[float32, Flag]:
     value, at_bottom, at_top = _clipped(x, clip)
-    y, steps, _ = _rounded(value, lattice[0], lattice[1], lattice[2], half_up)
+    y, steps, _ = _rounded(value, qparams[0], qparams[1], qparams[2], half_up)
     if margin is None:
         return y, at_bottom | at_top
-    first, last = _edges(lattice[1], lattice[2], margin)
+    first, last = _edges(qparams[1], qparams[2], margin)
     return y, at_bottom | at_top | (not (steps >= first) & (steps <= last))
 
 
 @inlined
-def _lattice_of(lattice: ndarray, c: int) -> tuple[float32, float32, float32]:
+def _lattice_of(qparams: ndarray, c: int) -> tuple[float32, float32, float32]:
     channel = np.uint64(c)  # A signed index is checked for counting from the end.
-    return lattice[0, channel], lattice[1, channel], lattice[2, channel]
+    return qparams[0, channel], qparams[1, channel], qparams[2, channel]
 
 
 @compiled
@@ -203,7 +203,7 @@ def quantize(
     x: int,
     y: int,
     blocked: ndarray | None,
-    lattice: ndarray,
+    qparams: ndarray,
     half_up: bool | None,
     margin: float | None,
     clip: Any,
@@ -219,12 +219,12 @@ def quantize(
             flags = blocked[start : start + length]
         if _is_across(layout):
             for k in range(length):
-                own = _lattice_of(lattice, k)
+                own = _lattice_of(qparams, k)
                 target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
                 if blocked is not None:
                     flags[k] = is_blocked
         else:
-            own = _lattice_of(lattice, c)
+            own = _lattice_of(qparams, c)
             for k in range(length):
                 target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
                 if blocked is not None:
@@ -253,7 +253,7 @@ def _split_one(
     x: float32,
     gradient: float32,
     needs_steps: bool | None,
-    lattice: Any,
+    qparams: Any,
     half_up: bool | None,
     margin: float | None,
     clip: Any,
@@ -262,8 +262,8 @@ def _split_one(
     value, at_bottom, at_top = _clipped(x, clip)
     below = above = error = bound = ZERO
     if needs_steps is not None:
-        _, steps, level = _rounded(value, lattice[0], lattice[1], lattice[2], half_up)
-        first, last = _edges(lattice[1], lattice[2], margin)
+        _, steps, level = _rounded(value, qparams[0], qparams[1], qparams[2], half_up)
+        first, last = _edges(qparams[1], qparams[2], margin)
         below, above = gradient if steps < first else ZERO, gradient if steps > last else ZERO
         is_inside = (steps >= first) & (steps <= last)
         error = (level - steps) * gradient if is_inside else ZERO
@@ -291,7 +291,7 @@ def split_gradient(
     gradient: int,
     passed: int | None,
     needs_steps: bool | None,
-    lattice: ndarray,
+    qparams: ndarray,
     half_up: bool | None,
     margin: float | None,
     clip: Any,
@@ -313,7 +313,7 @@ def split_gradient(
             target = words(passed, start, length, float32)
         if _is_across(layout):
             for k in range(length):
-                own = _lattice_of(lattice, k)
+                own = _lattice_of(qparams, k)
                 terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
                 if passed is not None:
                     target[k] = terms[0]
@@ -323,7 +323,7 @@ def split_gradient(
                 if clip is not None:
                     fourth[k] += terms[4]
             continue
-        own = _lattice_of(lattice, c)
+        own = _lattice_of(qparams, c)
         below = above = error = bound = ZERO
         for k in range(length):
             terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)

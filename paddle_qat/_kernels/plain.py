@@ -23,7 +23,7 @@ from .elementwise import (
     window_of,
 )
 from .reductions import reduce
-from .spec import EDGE_TOLERANCE, LARGEST, Lattice, Learning, Rounding
+from .spec import EDGE_TOLERANCE, LARGEST, Learning, QParams, Rounding
 
 NAME = "plain Paddle ops"
 
@@ -173,9 +173,9 @@ def with_gradients(
 
 
 def _level(
-    ops: Elementwise, steps: Tensor, lattice: Lattice, rounding: Rounding, offset: Tensor | None
+    ops: Elementwise, steps: Tensor, qparams: QParams, rounding: Rounding, offset: Tensor | None
 ) -> Tensor:
-    level = ops.clamp(steps, lattice.low, lattice.high)
+    level = ops.clamp(steps, qparams.low, qparams.high)
     level = level if offset is None else level - ops.spread(offset)
     level = (level + 0.5).floor() if rounding.half_up else ops.round(level)
     return level if offset is None else level + ops.spread(offset)
@@ -183,18 +183,18 @@ def _level(
 
 def quantize(
     x: Tensor,
-    lattice: Lattice,
+    qparams: QParams,
     axis: int | None,
     rounding: Rounding,
     learning: Learning | None = None,
 ) -> Tensor:
     # Without a range, endless limits and a tiny power of two as the scale change no value.
-    is_ranged, ops = lattice.scale > full_like(lattice.scale, 0.0), elementwise_for(x, axis)
-    stand_ins = lattice.scale + 2.0**-60, -math.inf, math.inf
-    scale, low, high = used = Lattice(
-        *(where(is_ranged, *pair) for pair in zip(lattice, stand_ins))
+    is_ranged, ops = qparams.scale > full_like(qparams.scale, 0.0), elementwise_for(x, axis)
+    stand_ins = qparams.scale + 2.0**-60, -math.inf, math.inf
+    scale, low, high = used = QParams(
+        *(where(is_ranged, *pair) for pair in zip(qparams, stand_ins))
     )
-    offset = lattice.low - lattice.low.floor() if rounding.half_steps else None
+    offset = qparams.low - qparams.low.floor() if rounding.half_steps else None
     steps = ops.divide(detached(x), scale)
     y = ops.multiply(_level(ops, steps, used, rounding, offset), scale)
     learning = learning if learning and autograd.requiring_grad(learning.parameter) else None
@@ -212,12 +212,12 @@ def quantize(
         error = finite_part(_level(ops, steps, used, rounding, offset) - inside(steps)) * gradient
         if not has_two_ends:
             return [error]
-        low_share = lattice.low / (lattice.low - lattice.high)
+        low_share = qparams.low / (qparams.low - qparams.high)
         below = error - ops.window(steps, edges[0], None)(error)
         low_end = below + ops.multiply(inside(error), low_share)
         return [low_end, error - low_end]
 
-    slopes = _Slopes(parts, learning.parameter, lattice.scale * learning.rate, axis)
+    slopes = _Slopes(parts, learning.parameter, qparams.scale * learning.rate, axis)
     return with_gradients(y, x, None if rounding.margin is None else inside, slopes)
 
 

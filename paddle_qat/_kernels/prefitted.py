@@ -23,7 +23,7 @@ Limit = Union[Tensor, float]
 
 
 class Fitted(NamedTuple):
-    """A lattice. The limits of a symmetric one are numbers."""
+    """Quantization parameters. The limits of a symmetric one are numbers."""
 
     scale: Tensor
     low: Limit

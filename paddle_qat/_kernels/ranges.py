@@ -1,6 +1,6 @@
 """The usual ranges and ``IntGrid.fit``, compiled: as NumPy calls they cost more than a small loop.
 
-Each function gives the very bits that the range's own arithmetic does, as a lattice for ``loops``.
+Each function gives the very bits that the range's own arithmetic does, as qparams for ``loops``.
 ``grid`` is ``IntGrid.numbers``.
 """
 
@@ -18,7 +18,7 @@ from .spec import SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
 
 
 @inlined
-def _fit(lattice: ndarray, c: int, low: float32, high: float32, grid: Any) -> None:
+def _fit(qparams: ndarray, c: int, low: float32, high: float32, grid: Any) -> None:
     is_symmetric, first, last = grid[0], float32(grid[1]), float32(grid[2])
     if is_symmetric:
         scale = max(low / first, high / last)
@@ -28,14 +28,14 @@ def _fit(lattice: ndarray, c: int, low: float32, high: float32, grid: Any) -> No
         zero_point = np.floor(-low / max(scale, float32(SMALLEST_SCALE)) + HALF)
         first = -min(max(zero_point, ZERO), steps)
         last = steps + first
-    lattice[0, c], lattice[1, c], lattice[2, c] = scale, first, last
+    qparams[0, c], qparams[1, c], qparams[2, c] = scale, first, last
 
 
 @compiled
-def is_ranged(lattice: ndarray) -> bool:
+def is_ranged(qparams: ndarray) -> bool:
     has_zero = False
-    for c in range(lattice.shape[1]):
-        has_zero |= lattice[0, c] == ZERO
+    for c in range(qparams.shape[1]):
+        has_zero |= qparams[0, c] == ZERO
     return not has_zero
 
 
@@ -65,10 +65,10 @@ def means(sums: ndarray, count: int) -> ndarray:
 
 @compiled
 def min_max(ends: ndarray, coefficient: float, grid: Any) -> ndarray:
-    lattice = np.empty((3, ends.shape[1]), float32)
+    qparams = np.empty((3, ends.shape[1]), float32)
     for c in range(ends.shape[1]):
-        _fit(lattice, c, ends[0, c] * float32(coefficient), ends[1, c] * float32(coefficient), grid)
-    return lattice
+        _fit(qparams, c, ends[0, c] * float32(coefficient), ends[1, c] * float32(coefficient), grid)
+    return qparams
 
 
 _updated = inlined(
@@ -102,8 +102,8 @@ def moving_average(
     grid: Any,
     window: Any,
 ) -> ndarray:
-    """Take in a batch's ``ends``, if there are any, and return the lattice after that."""
-    state, lattice = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
+    """Take in a batch's ``ends``, if there are any, and return the qparams after that."""
+    state, qparams = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
     for c in range(channels):
         if ends is not None:
             low, high = ends[0, c], ends[1, c]
@@ -121,8 +121,8 @@ def moving_average(
         low, high = state[0, c] / weight, state[1, c] / weight
         if window is not None:
             low, high = _in_window(low, high, window, grid)
-        _fit(lattice, c, low, high, grid)
-    return lattice
+        _fit(qparams, c, low, high, grid)
+    return qparams
 
 
 @inlined
@@ -145,7 +145,7 @@ def learned(
     rows = 1 if grid[0] else 2
     state = words(state_address, 0, (4, channels), float32)
     stretch = words(stretch_address, 0, (rows, channels), float32)
-    lattice = np.empty((3, channels), float32)
+    qparams = np.empty((3, channels), float32)
     for c in range(channels):
         unit = ONE
         if magnitudes is not None:
@@ -153,18 +153,18 @@ def learned(
         lower = _growth(stretch[0, c], gain, furthest) * unit
         upper = lower if rows == 1 else _growth(stretch[1, c], gain, furthest) * unit
         weight = max(state[2, c], float32(SMALLEST_SHARE))
-        _fit(lattice, c, state[0, c] / weight * lower, state[1, c] / weight * upper, grid)
-    return lattice
+        _fit(qparams, c, state[0, c] / weight * lower, state[1, c] / weight * upper, grid)
+    return qparams
 
 
 @compiled
 def write_end_gradients(
-    address: int, rows: int, sums: ndarray, lattice: ndarray, rate: float
+    address: int, rows: int, sums: ndarray, qparams: ndarray, rate: float
 ) -> None:
     """From ``split_gradient``'s sums, those of the logarithms of the two ends, or of both."""
-    gradients = words(address, 0, (rows, lattice.shape[1]), float32)
-    for c in range(lattice.shape[1]):
-        scale, low, high = lattice[0, c] * rate, lattice[1, c], lattice[2, c]
+    gradients = words(address, 0, (rows, qparams.shape[1]), float32)
+    for c in range(qparams.shape[1]):
+        scale, low, high = qparams[0, c] * rate, qparams[1, c], qparams[2, c]
         error = sums[2, c] / (high - low)
         lower, upper = scale * low * (sums[0, c] - error), scale * high * (sums[1, c] + error)
         gradients[rows - 1, c] = upper

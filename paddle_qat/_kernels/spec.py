@@ -38,7 +38,7 @@ EDGE_TOLERANCE = 1 + 2.0**-21
 """A value on the end of the range is inside it, though ``x / scale`` may land a few ulp beyond."""
 
 
-class Lattice(NamedTuple):
+class QParams(NamedTuple):
     """The values ``scale * k`` for ``k = low, low + 1, ..., high``.
 
     The limits are relative to the zero point. They are whole, or halves where zero is no level.
@@ -63,7 +63,7 @@ STRAIGHT_THROUGH = Rounding(half_up=False, half_steps=False, margin=None)
 
 
 class Learning(NamedTuple):
-    """A parameter that moves the lattice: one row for both ends, or a row for each."""
+    """A parameter that moves the qparams: one row for both ends, or a row for each."""
 
     parameter: paddle.Tensor
     rate: Array

@@ -28,7 +28,7 @@ from .compiling import entry_point, is_tracing
 from .replacing import Replacement, SharedReplacements
 from .structure import is_float_tensor, made_by, maker_of
 
-Place = tuple[tuple[Any, ...], ...]
+CallSite = tuple[tuple[Any, ...], ...]
 """Where in the user's source an op is called: a position for each function on the way to it."""
 
 _KEYWORDS = (("x", "input"), ("y", "other", "mat2"))
@@ -299,7 +299,7 @@ _BOUNDARIES = {
 }
 
 
-def locate(frame: FrameType) -> tuple[Place, FrameType]:
+def locate(frame: FrameType) -> tuple[CallSite, FrameType]:
     """The way from the call of the innermost layer down to ``frame``, and that call's frame."""
     place = []
     while frame.f_code not in _BOUNDARIES and frame.f_back is not None:
@@ -321,7 +321,7 @@ def position_of(frame: FrameType) -> tuple[Any, ...]:
     return _position(frame.f_code, frame.f_lasti, frame.f_lineno)
 
 
-def callers(frame: FrameType, count: int) -> Place:
+def callers(frame: FrameType, count: int) -> CallSite:
     """The innermost positions in the user's code that lead to ``frame``."""
     return tuple(map(position_of, itertools.islice(users_frames(frame), count)))
 

@@ -105,8 +105,8 @@ def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) ->
 
 
 @contextmanager
-def borrowed(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None]:
-    """Lend out ``model`` in eval mode, then put back its layers, statistics and random state.
+def temporary_eval(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None]:
+    """Put ``model`` in eval mode, then put back its layers, statistics and random state.
 
     The layers in ``keeping`` get back only their mode.
     """

@@ -7,7 +7,7 @@ from paddle import nn
 
 from .._paddle.attributes import get_own, has_own, pop_own, set_own
 from .._paddle.layers import has_own_forward
-from .._paddle.snapshot import Snapshot, borrowed, eager, set_class
+from .._paddle.snapshot import Snapshot, eager, set_class, temporary_eval
 from ..wrappers._adapters import AdaptedBlock, Adapter
 from ..wrappers._base import Wrapper
 from .scope import named_layers
@@ -49,7 +49,7 @@ def _is_linear(adapter: Adapter) -> bool:
     others = [p for p in block.parameters() if p.ndim > 1 and p is not weight]
     earlier = Snapshot([], others)
     try:
-        with borrowed(block), eager():
+        with temporary_eval(block), eager():
             for parameter in others:
                 parameter.set_value(paddle.randn(parameter.shape).astype(parameter.dtype) * 0.1)
             return adapter.holds()

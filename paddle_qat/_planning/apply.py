@@ -13,7 +13,7 @@ from .._config.settings import Settings
 from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.layers import is_batch_norm
 from .._plugin import SiteInfo
-from .._runtime.banking import Banking
+from .._runtime.batching import RangeBatching
 from .._runtime.dataflow import record_dataflow
 from .._runtime.input_mean import InputMean
 from .._runtime.optimizer_watch import OptimizerWatch
@@ -22,24 +22,24 @@ from .._runtime.ports import Ports
 from .._runtime.site import Site, SiteAlias, SiteBuilder, move_like, site_key
 from .._runtime.sync import RangeSync
 from ..quantizers import Quantizer
-from ..quantizers._window import Window
+from ..quantizers._saturation import SaturationBounds
 from ..wrappers._attention import Operand
 from ..wrappers._batch_norm import QuantizedBatchNorm
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper
-from ..wrappers._merged import HeirWatch, MergedConv2D
+from ..wrappers._merged import MergedConv2D, ReparamWatch
 from ..wrappers._rectifier import QuantizedRectifier, is_stock_rectifier
 from ..wrappers._replaced_norms import norm_watches
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
-from .hosting import Hosting
+from .op_sites import OpSites
 from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
 from .repairs import make_room_for_repairs
 from .scope import Scope, children, walk
 from .target_checks import block_size, check_site
 
-_SITES_FOR_A_BANK = 6
+_SITES_TO_BATCH = 6
 """With fewer, its fixed cost is more than it saves."""
 _LARGE_MODEL = 1 << 26
 """In parameters. Beyond it, memory counts for more than the speed of evaluation."""
@@ -67,7 +67,7 @@ class Applier:
             return
         for name in plan.weighted:
             self._wrap(name)
-        self._hosting = Hosting(plan, self._layers, self._new_ports)
+        self._op_sites = OpSites(plan, self._layers, self._new_ports)
         sites = [self._add_site(planned, index) for index, planned in enumerate(plan.sites)]
         for (name, call), index in plan.sources.items():
             planned, wrapper_call = plan.sites[index], self._layers[name]._ports.calls[call]
@@ -78,7 +78,7 @@ class Applier:
                 self._add_ports(name)
             sources = {path: sites[index] for path, index in operands.items()}
             self._layers[name]._ports.calls[call].operands = sources
-        self._hosting.link(sites)
+        self._op_sites.link(sites)
         for name, maker in plan.sole_makers.items():
             self._layers[name]._ports.calls[0].sole_maker = self._layers[maker]
         layers = self._layers
@@ -91,8 +91,8 @@ class Applier:
         if self._pass is not None:
             self._pass.folds = folds
             self._attach_pass(self._pass)
-        if len(sites) >= _SITES_FOR_A_BANK:
-            Banking(sites).attach(model)
+        if len(sites) >= _SITES_TO_BATCH:
+            RangeBatching(sites).attach(model)
 
     def _attach_pass(self, forward_pass: ForwardPass) -> None:
         model = self._layers[""]
@@ -115,15 +115,15 @@ class Applier:
             watch = OptimizerWatch([weights[0], weights[-1]], added)
             set_own(layers[0], _optimizer_watch=watch)
 
-    def _link_merged(self) -> Iterator[HeirWatch]:
+    def _link_merged(self) -> Iterator[ReparamWatch]:
         for name in self._plan.weighted:
-            if isinstance(twin := self._layers[name], MergedConv2D):
-                twin.listen()
+            if isinstance(proxy := self._layers[name], MergedConv2D):
+                proxy.listen()
                 host = name.rpartition(".")[0]
                 prefix = f"{host}." if host else ""
                 parts = children(self._layers[host])
                 in_use = [part for key, part in parts if prefix + key in self._plan.calls]
-                yield HeirWatch(self._layers[host], twin, in_use)
+                yield ReparamWatch(self._layers[host], proxy, in_use)
 
     def _new_ports(self, name: str) -> Ports:
         calls = self._plan.calls.get(name, 1)
@@ -177,7 +177,7 @@ class Applier:
             and not info.symmetric
             and isinstance(site.quantizer, Quantizer)
         ):
-            site.quantizer.window = Window(*planned.window)
+            site.quantizer.window = SaturationBounds(*planned.window)
 
         self._check_mode(site, host)
         self._store(keeper, key, site)
@@ -190,7 +190,7 @@ class Applier:
                 self._add_ports(owner.layer)
             host._ports.calls[owner.call].lent += (site,)
         if owner.op or planned.readers:
-            self._hosting.bind(planned, site)
+            self._op_sites.bind(planned, site)
         elif planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):
             host._bind_input(owner.path, site)
         elif planned.role != "weight":

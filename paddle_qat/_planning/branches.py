@@ -36,12 +36,12 @@ def merge_branches(flow: Trace, layers: dict[str, nn.Layer]) -> None:
     ordinals: Counter[str] = Counter()
     for node, found in reversed(sums.items()):
         is_container = isinstance(layers[node.layer], (nn.Sequential, nn.LayerList, nn.LayerDict))
-        if node in gone or is_container or (twin := _twin_for(found.branches)) is None:
+        if node in gone or is_container or (proxy := _twin_for(found.branches)) is None:
             continue
         gone.update(found.nodes)
         label = f"merged_{ordinals[node.layer]}"
         ordinals[node.layer] += 1
-        made[node] = _replace(flow, node, found, label, twin)
+        made[node] = _replace(flow, node, found, label, proxy)
     flow.nodes = [new for n in flow.nodes for new in made.get(n, [] if n in gone else [n])]
     for node in flow.nodes:
         node.consumers = []
@@ -51,11 +51,11 @@ def merge_branches(flow: Trace, layers: dict[str, nn.Layer]) -> None:
             operand.consumers.append(node)
 
 
-def _replace(flow: Trace, last: Node, found: _Sum, label: str, twin: MergedConv2D) -> list[Node]:
-    sightings = flow.sightings[last.layer, 0]
-    sightings[:] = [s._replace(label=label) if s.label == last.label else s for s in sightings]
+def _replace(flow: Trace, last: Node, found: _Sum, label: str, proxy: MergedConv2D) -> list[Node]:
+    traced_ops = flow.traced_ops[last.layer, 0]
+    traced_ops[:] = [s._replace(label=label) if s.label == last.label else s for s in traced_ops]
     name = last.port._replace(op=label).name
-    flow.twins[name], flow.calls[name] = twin, 1
+    flow.proxies[name], flow.calls[name] = proxy, 1
     flow.merged[name] = [node.layer for node in found.nodes if node.kind == "weighted"]
     inlet = Node("inlet", name, [found.source], path=(0,), shape=found.source.shape)
     layer = Node("weighted", name, [inlet], is_layer=True)
@@ -158,7 +158,7 @@ def _twin_for(branches: list[Branch]) -> MergedConv2D | None:
     sizes = [max(conv._kernel_size[axis] for conv in convs) for axis in (0, 1)]
     padding = [size // 2 + margin for size, margin in zip(sizes, margins)]
     zeros = nn.initializer.Constant(0.0)
-    twin = MergedConv2D(
+    proxy = MergedConv2D(
         inputs,
         outputs,
         sizes,
@@ -168,5 +168,5 @@ def _twin_for(branches: list[Branch]) -> MergedConv2D | None:
         weight_attr=zeros,
         bias_attr=False,
     )
-    twin.skip_quant = any(getattr(conv, "skip_quant", False) is True for conv in convs)
-    return twin.merge(branches)
+    proxy.skip_quant = any(getattr(conv, "skip_quant", False) is True for conv in convs)
+    return proxy.merge(branches)

@@ -17,7 +17,7 @@ _REACH = 5
 
 
 def describe_dataflow(plan: Plan, flow: Trace) -> None:
-    """Of each site and twin that has others of its kind beside it."""
+    """Of each site and proxy that has others of its kind beside it."""
     nodes: dict[tuple[str, int, str], list[Node]] = defaultdict(list)
     for node in flow.nodes:
         if node.label or node.kind == "inlet":
@@ -25,14 +25,14 @@ def describe_dataflow(plan: Plan, flow: Trace) -> None:
     families: dict[Any, list[tuple[Any, str, list[Node], Any]]] = defaultdict(list)
     for index, site in enumerate(plan.sites):
         port = site.ports[0]
-        if site.role != "weight" and port.layer not in flow.twins:
+        if site.role != "weight" and port.layer not in flow.proxies:
             path = () if port.op else port.path
             family = port.layer, port.op.rpartition("_")[0], site.role, path
             operand = port.path[0] if port.op and site.role == "input" else None
             families[family].append(
                 (index, port.layer, nodes[port.layer, port.call, port.op], operand)
             )
-    for name in (name for name in flow.twins if name in plan.weighted):
+    for name in (name for name in flow.proxies if name in plan.weighted):
         host = name.rpartition(".")[0]
         families[name.rpartition("_")[0]].append((name, host, nodes[name, 0, ""], None))
     for family, members in families.items():
@@ -66,9 +66,9 @@ class _Words:
         flow, own = self._flow, node.op or node.kind
         if node.kind in PORTS:
             own = str(node.path) if not node.layer else ""
-        elif node.layer in flow.twins:
+        elif node.layer in flow.proxies:
             branches = flow.merged.get(node.layer, ())
-            own = str([*map(self._name, branches), getattr(flow.twins[node.layer], "_key", "")])
+            own = str([*map(self._name, branches), getattr(flow.proxies[node.layer], "_key", "")])
         elif node.is_layer:
             own = self._name(node.layer)
             if flow.calls[node.layer] == 1:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from paddle import nn
 
 from .._config.ops import KEEPS_GRID
-from .._paddle.interception import Place
+from .._paddle.interception import CallSite
 from .._paddle.structure import Path
-from .._runtime.affine import Term
+from .._runtime.affine import AffineOp
 from .plan import Port
 
 PORTS = ("inlet", "outlet")
@@ -37,7 +37,7 @@ class Node:
     """Its name in the op table, if it is a functional op."""
     label: str = ""
     """The op's name within its layer, such as ``add_1``, if it was caught and can have sites."""
-    term: Term | None = None
+    term: AffineOp | None = None
     """If it only scales or shifts one tensor by a constant."""
     window: tuple[float, float] | None = None
     """If it gives the same for all inputs beyond these."""
@@ -80,12 +80,12 @@ class Use(NamedTuple):
     """Whether it gets the very tensor."""
 
 
-class Sighting(NamedTuple):
+class TracedOp(NamedTuple):
     """A functional op as a pass will meet it again."""
 
     op: str
     rank: int
-    place: Place
+    place: CallSite
     label: str
 
 
@@ -94,11 +94,11 @@ class Trace:
     nodes: list[Node]
     """Producers come before their consumers."""
     calls: dict[str, int]
-    places: dict[str, list[Place]] = field(default_factory=dict)
+    places: dict[str, list[CallSite]] = field(default_factory=dict)
     """Where in the source each call of each layer came from."""
-    sightings: dict[tuple[str, int], list[Sighting]] = field(default_factory=dict)
+    traced_ops: dict[tuple[str, int], list[TracedOp]] = field(default_factory=dict)
     """For each call of a layer, the ops that were caught in it, in order."""
-    twins: dict[str, nn.Layer] = field(default_factory=dict)
+    proxies: dict[str, nn.Layer] = field(default_factory=dict)
     """By the op's name, the layer that is to stand in for each product with a parameter."""
 
     heads: dict[Port, str] = field(default_factory=dict)
@@ -106,10 +106,10 @@ class Trace:
     tied_tables: set[str] = field(default_factory=set)
     """Those, and any whose ``attend`` is called."""
     merged: dict[str, list[str]] = field(default_factory=dict)
-    """The convolutions that each of the twins for a sum of branches takes in."""
+    """The convolutions that each of the proxies for a sum of branches takes in."""
 
     @property
     def parameters(self) -> set[int]:
         """The ids of the weights of those layers, and of the constants of scales and shifts."""
         constants = {id(node.term.constant) for node in self.nodes if node.term}
-        return constants | {id(twin.weight) for twin in self.twins.values()}
+        return constants | {id(proxy.weight) for proxy in self.proxies.values()}

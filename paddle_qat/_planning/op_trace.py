@@ -23,14 +23,14 @@ from .._paddle.interception import (
     look_for_aliases,
 )
 from .._paddle.structure import as_array, is_float_tensor, map_leaves
-from .._runtime.affine import Term
+from .._runtime.affine import AffineOp
 from ..wrappers._attention import is_stock_attention
 from ..wrappers._embedding import attend_in_float, is_product_with
 from ..wrappers._functional import functional_op
-from ..wrappers._host import can_host
-from ..wrappers._twins import twin_for
+from ..wrappers._interceptor import can_intercept
+from ..wrappers._proxies import twin_for
 from .branches import merge_branches
-from .graph import Node, Sighting, Trace
+from .graph import Node, Trace, TracedOp
 from .plan import Port
 from .trace import Recorder, record
 
@@ -49,7 +49,7 @@ def trace_with_ops(layers: dict[str, nn.Layer], args: Any, kwargs: Any, places_o
     look_for_aliases()
     flow = record(_OpRecorder(layers), args, kwargs)
     if not places_ops:
-        flow.twins = {}
+        flow.proxies = {}
         flow.nodes = [node for node in flow.nodes if node.label or node.layer in layers]
         return flow
     computed = [node for node in flow.nodes if node.term and not node.term.is_stored]
@@ -85,11 +85,11 @@ def _drop_terms_of_the_data(
 class _OpRecorder(Recorder):
     def __init__(self, layers: dict[str, nn.Layer]) -> None:
         super().__init__(layers)
-        self._twins: dict[str, nn.Layer] = {}
+        self._proxies: dict[str, nn.Layer] = {}
         self._heads: dict[Port, str] = {}
         self._attending: set[str] = set()
         self._tables = {k: x.weight for k, x in layers.items() if isinstance(x, nn.Embedding)}
-        self._sightings: dict[tuple[str, int], list[Sighting]] = defaultdict(list)
+        self._sightings: dict[tuple[str, int], list[TracedOp]] = defaultdict(list)
         self._ordinals: Counter[tuple[str, int, str]] = Counter()
         self._hosts = {name for name, layer in layers.items() if self._looks_into(layer)}
         self._parameters = {
@@ -106,15 +106,15 @@ class _OpRecorder(Recorder):
 
     def _looks_into(self, layer: nn.Layer) -> bool:
         # Attention has its own way to sites, and may get another ``forward`` for them.
-        return can_host(layer) and not (self.opaque_kind(layer) or is_stock_attention(layer))
+        return can_intercept(layer) and not (self.opaque_kind(layer) or is_stock_attention(layer))
 
     def opaque_kind(self, layer: nn.Layer) -> str | None:
-        is_open = functional_op(layer) and can_host(layer)
+        is_open = functional_op(layer) and can_intercept(layer)
         return None if is_open else super().opaque_kind(layer)
 
     def run(self, args: Any, kwargs: Any) -> Trace:
         flow = intercepting(self, super().run, args, kwargs)
-        flow.sightings, flow.twins = dict(self._sightings), self._twins
+        flow.traced_ops, flow.proxies = dict(self._sightings), self._proxies
         flow.heads, flow.tied_tables = self._heads, self._attending
         return flow
 
@@ -130,17 +130,17 @@ class _OpRecorder(Recorder):
         inputs = [self._operand(x, name) for x in call.operands]
         label, y = "", None
         if any(inputs):
-            twin = self._twin(call, inputs)
-            op = "linear" if twin is not None and call.op == "matmul" else call.op
+            proxy = self._proxy(call, inputs)
+            op = "linear" if proxy is not None and call.op == "matmul" else call.op
             label = f"{op}_{self._ordinals[name, index, op]}"
             self._ordinals[name, index, op] += 1
-            if twin is not None:
-                y = self._call_twin(Port(name, index, (), label).name, twin, call.operands[0])
+            if proxy is not None:
+                y = self._call_twin(Port(name, index, (), label).name, proxy, call.operands[0])
             else:
                 y = self._add_op(call, Node(OPS[op].kind, name, inputs, [], index, label=label))
-            if twin is None and call.op == "matmul" and inputs[1] is None:
+            if proxy is None and call.op == "matmul" and inputs[1] is None:
                 self._note_head(call, Port(name, index, (), label), caller)
-        self._sightings[name, index].append(Sighting(call.op, call.rank, place, label))
+        self._sightings[name, index].append(TracedOp(call.op, call.rank, place, label))
         return y
 
     def _note_head(self, call: OpCall, port: Port, caller: FrameType) -> None:
@@ -167,7 +167,7 @@ class _OpRecorder(Recorder):
         self._by_address[y.grad_fn.node_ptr()] = node
         return y
 
-    def _term(self, call: OpCall, inputs: list[Node | None]) -> Term | None:
+    def _term(self, call: OpCall, inputs: list[Node | None]) -> AffineOp | None:
         if call.op not in _ARITHMETIC or call.in_place or all(inputs):
             return None
         index = 0 if inputs[0] else 1
@@ -175,15 +175,15 @@ class _OpRecorder(Recorder):
         if index and call.op in ("divide", "scale"):
             return None
         if isinstance(constant, numbers.Real):
-            return Term(call, index, None, True)
+            return AffineOp(call, index, None, True)
         if not is_float_tensor(constant) or constant.ndim > x.ndim:
             return None
         axes = [x.ndim - constant.ndim + i for i, size in enumerate(constant.shape) if size != 1]
         if len(axes) > 1 or (axes and x.shape[axes[0]] != constant.size):
             return None
-        return Term(call, index, axes[0] if axes else None, id(constant) in self._stored)
+        return AffineOp(call, index, axes[0] if axes else None, id(constant) in self._stored)
 
-    def _twin(self, call: OpCall, inputs: list[Node | None]) -> nn.Layer | None:
+    def _proxy(self, call: OpCall, inputs: list[Node | None]) -> nn.Layer | None:
         if call.op not in ("conv2d", "matmul") or id(call.operands[1]) not in self._parameters:
             return None
         host = self.layers[self._open[-1][0]]
@@ -191,11 +191,11 @@ class _OpRecorder(Recorder):
             return None  # It would run a new sublayer as a stage.
         return twin_for(call, *self._parameters[id(call.operands[1])])
 
-    def _call_twin(self, name: str, twin: nn.Layer, x: Tensor) -> Tensor:
-        twin = self._twins.setdefault(name, twin)
+    def _call_twin(self, name: str, proxy: nn.Layer, x: Tensor) -> Tensor:
+        proxy = self._proxies.setdefault(name, proxy)
         with handled_by(None):
-            args, _ = self.enter(name, twin, (x,), {})
-            return self.leave(twin, args, twin(*args))
+            args, _ = self.enter(name, proxy, (x,), {})
+            return self.leave(proxy, args, proxy(*args))
 
 
 def _window(call: OpCall) -> tuple[float, float] | None:

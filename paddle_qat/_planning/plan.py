@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._config.settings import Settings
 from .._paddle.structure import Path
 from .._plugin import Role
-from .._runtime.affine import Term
+from .._runtime.affine import AffineOp
 from .._runtime.dataflow import Dataflow
 
 ALREADY_QUANTIZED = "already quantized"
@@ -58,7 +58,7 @@ class PlannedSite:
 
 
 @dataclass
-class PlannedStep:
+class PlannedOp:
     """A functional op that a pass must find again."""
 
     op: str
@@ -67,7 +67,7 @@ class PlannedStep:
     """For each operand, the index of the site on whose grid it lies."""
     makers: tuple[str | None, ...] = ()
     gate: str | None = None
-    term: Term | None = None
+    term: AffineOp | None = None
 
 
 class PlannedChain(NamedTuple):
@@ -104,15 +104,15 @@ class Plan:
     """Those that a target has an integer kernel for."""
     sole_makers: dict[str, str] = field(default_factory=dict)
     """As in a call's ports."""
-    steps: dict[Port, PlannedStep] = field(default_factory=dict)
+    steps: dict[Port, PlannedOp] = field(default_factory=dict)
     heads: dict[Port, str] = field(default_factory=dict)
     """As in the trace."""
     rounds_queries: bool = False
     chains: list[PlannedChain] = field(default_factory=list)
-    sightings: dict[tuple[str, int], list[Any]] = field(default_factory=dict)
+    traced_ops: dict[tuple[str, int], list[Any]] = field(default_factory=dict)
     """As in the trace."""
     dataflows: dict[int | str, Dataflow] = field(default_factory=dict)
-    """By the index of a site, or the name of a twin."""
+    """By the index of a site, or the name of a proxy."""
     skipped: list[Skip] = field(default_factory=list)
     _noted: set[Skip] = field(default_factory=set)
 

@@ -173,7 +173,7 @@ def _merged_layers(scope: Scope, flow: Trace) -> dict[str, str]:
         host = name.rpartition(".")[0]
         for key, layer in children(scope.layers[host]):
             spare = f"{host}.{key}" if host else key
-            if spare not in flow.calls and scope.layers[name].could_pass_to(layer):
+            if spare not in flow.calls and scope.layers[name].could_merge_into(layer):
                 reasons[spare] = f"{MERGED} {name!r}, if the model's own merge fills it"
     return reasons
 
@@ -267,7 +267,7 @@ def _place_heads(plan: Plan, recipe: Recipe, flow: Trace) -> None:
         if table in tables and (recipe.follows_dataflow or flow.calls[port.layer] == 1)
     }
     plan.rounds_queries = recipe.in_blocks
-    plan.sightings = {key: flow.sightings[key] for key in (port[:2] for port in plan.heads)}
+    plan.traced_ops = {key: flow.traced_ops[key] for key in (port[:2] for port in plan.heads)}
 
 
 def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) -> None:

@@ -165,13 +165,13 @@ def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> N
     flow = trace_with_ops(
         layers, *as_arguments(model, example_inputs), request.recipe.follows_dataflow
     )
-    homes = {name: name.rpartition(".")[::2] for name in flow.twins}
+    homes = {name: name.rpartition(".")[::2] for name in flow.proxies}
     for name, (host, key) in homes.items():
         if hasattr(layers[host], key):
             raise ValueError(
                 f"{shown(name)} is needed as the name of an op. Rename that attribute."
             )
-        layers[host].add_sublayer(key, flow.twins[name]).training = layers[host].training
+        layers[host].add_sublayer(key, flow.proxies[name]).training = layers[host].training
     ops = [node.port for node in flow.nodes if node.label]
     scope = Scope(model, request.settings, request.rules, ops)
     for name, branches in flow.merged.items():

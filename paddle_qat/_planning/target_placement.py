@@ -12,9 +12,9 @@ from .._paddle.attributes import has_own
 from .._plugin import Role
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import has_zero_padding
+from .fusion import TOO_SHORT, FusionGroup, FusionGroups
 from .graph import Node, Trace
-from .kernels import TOO_SHORT, Kernel, Kernels
-from .plan import Plan, PlannedChain, PlannedSite, PlannedStep, Port, Skip
+from .plan import Plan, PlannedChain, PlannedOp, PlannedSite, Port, Skip
 from .scope import Scope
 
 _PROBABILITIES = ("sigmoid", "hardsigmoid")
@@ -26,13 +26,13 @@ class TargetPlacer:
     ) -> None:
         self._scope, self._plan, self._target = scope, plan, target
         self._trace, self._quantizes_output = trace, quantizes_output
-        self._kernels = Kernels(trace, scope, plan, target)
+        self._kernels = FusionGroups(trace, scope, plan, target)
         self._grids: dict[Node, int] = {}
         """The site on whose grid a tensor lies, up to a scale that is folded."""
         self._operand_sites: dict[tuple[Node, int], int] = {}
 
     def place(self) -> None:
-        self._plan.sightings = self._trace.sightings
+        self._plan.traced_ops = self._trace.traced_ops
         for kernel in self._kernels.all:
             sources = self._place_operands(kernel) if kernel.is_integer else {}
             self._describe(kernel, sources)
@@ -43,10 +43,10 @@ class TargetPlacer:
             if reader := self._kernels.sole_reader(kernel):
                 self._plan.sole_makers[reader.head.layer] = kernel.head.layer
 
-    def _step(self, node: Node) -> PlannedStep:
+    def _step(self, node: Node) -> PlannedOp:
         port = node.port._replace(path=())
         makers = tuple(None if x is None else x.origin.name for x in node.inputs)
-        return self._plan.steps.setdefault(port, PlannedStep(node.op, makers=makers))
+        return self._plan.steps.setdefault(port, PlannedOp(node.op, makers=makers))
 
     def _add(self, role: Role, node: Node, port: Port, subjects: list[str], reason: str) -> int:
         settings, rule = self._scope.settings(*subjects), self._scope.deciding_rule(role, *subjects)
@@ -54,14 +54,14 @@ class TargetPlacer:
             self._step(node)
         return self._plan.add(PlannedSite(role, [port], settings, rule, reason, node.shape))
 
-    def _widen_unless_multiplied(self, site: int, takers: list[Kernel]) -> None:
+    def _widen_unless_multiplied(self, site: int, takers: list[FusionGroup]) -> None:
         """A tensor takes a byte anyway, so fewer bits are only for the operands of products."""
         planned, allowed = self._plan.sites[site], self._target.activation_bits
         is_chosen = planned.rule is not None or planned.settings.act_quantize_layer is not None
         if planned.bits in allowed and not is_chosen and not self._has_product(takers):
             planned.settings = dataclasses.replace(planned.settings, activation_bits=allowed[-1])
 
-    def _has_product(self, kernels: list[Kernel]) -> bool:
+    def _has_product(self, kernels: list[FusionGroup]) -> bool:
         return any(
             kernel.is_layer
             or kernel.head.kind == "matmul"
@@ -69,7 +69,7 @@ class TargetPlacer:
             for kernel in kernels
         )
 
-    def _place_operands(self, kernel: Kernel) -> dict[int, int]:
+    def _place_operands(self, kernel: FusionGroup) -> dict[int, int]:
         """The site of each operand. One that has none upstream gets one here."""
         reader, sources = kernel.reader, {}
         for index, source in kernel.operands():
@@ -82,7 +82,7 @@ class TargetPlacer:
                 sources[index] = self._operand_site(kernel, index)
         return sources
 
-    def _operand_site(self, kernel: Kernel, index: int) -> int:
+    def _operand_site(self, kernel: FusionGroup, index: int) -> int:
         reader = kernel.reader
         if (reader, index) not in self._operand_sites:
             operand = reader.inputs[index]
@@ -95,14 +95,16 @@ class TargetPlacer:
             self._operand_sites[reader, index] = site
         return self._operand_sites[reader, index]
 
-    def _describe(self, kernel: Kernel, sources: dict[int, int]) -> None:
+    def _describe(self, kernel: FusionGroup, sources: dict[int, int]) -> None:
         """Tell the plan what the kernel's ops do beside holding sites."""
         head, plan = kernel.head, self._plan
         if kernel.is_layer:
             if 0 in sources or kernel.before:
                 plan.sources[head.layer, head.call] = next(iter(sources.values()))
             for side, nodes in (("before", kernel.before), ("after", kernel.after)):
-                self._add_chain(head, side, nodes.nodes if isinstance(nodes, Kernel) else nodes)
+                self._add_chain(
+                    head, side, nodes.nodes if isinstance(nodes, FusionGroup) else nodes
+                )
             return
         if not head.label or not (kernel.is_integer or head.kind == "matmul"):
             return
@@ -128,7 +130,7 @@ class TargetPlacer:
         ports = tuple(node.port for node in nodes)
         self._plan.chains.append(PlannedChain(layer.layer, layer.call, side, ports, meets_padding))
 
-    def _place_result(self, kernel: Kernel, sources: dict[int, int]) -> None:
+    def _place_result(self, kernel: FusionGroup, sources: dict[int, int]) -> None:
         tail, readers = kernel.tail, self._kernels.readers(kernel.tail)
         takers = [reader for reader in readers if reader.is_integer]
         port = self._result_port(tail)
@@ -166,7 +168,9 @@ class TargetPlacer:
         is_own = tail.is_layer and self._kernels.is_integer(tail) and len(outlets) == 1
         return outlets[0].port if is_own else None
 
-    def _needs_site(self, kernel: Kernel, readers: list[Kernel], takers: list[Kernel]) -> bool:
+    def _needs_site(
+        self, kernel: FusionGroup, readers: list[FusionGroup], takers: list[FusionGroup]
+    ) -> bool:
         if not readers or any(self._wants_float(reader.head) for reader in readers):
             return False
         if len(readers) == 1 and takers and takers[0].head.op in self._target.shared_scales:
@@ -189,7 +193,7 @@ class TargetPlacer:
         has_own_site = has_own(layer, "_ports") or not is_in_dataflow(layer)
         return has_own_site or self._scope.settings(node.layer).activation_bits is None
 
-    def _note_float(self, kernel: Kernel) -> None:
+    def _note_float(self, kernel: FusionGroup) -> None:
         head, kernels = kernel.head, self._kernels
         is_done = kernel.is_integer or kernel.is_folded or head.port in self._plan.heads
         if is_done or not (head.op or kernel.is_layer):
@@ -215,7 +219,7 @@ class TargetPlacer:
                 self._plan.note(Skip(head.layer, reason))
 
 
-def _only_rescales(kernel: Kernel, takers: list[Kernel], target: Target) -> bool:
+def _only_rescales(kernel: FusionGroup, takers: list[FusionGroup], target: Target) -> bool:
     """A tensor times a scalar is the same integers with another scale, for any op to read."""
     is_scale = kernel.is_integer and kernel.is_chain and not any(t.shifts for t in kernel.terms)
     return is_scale and not any(t.is_layer or t.head.op in target.shared_scales for t in takers)

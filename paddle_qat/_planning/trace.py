@@ -23,10 +23,10 @@ from .._paddle.attributes import set_own
 from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
 from .._paddle.builds import as_the_cpu_build
 from .._paddle.hooks import add_hook
-from .._paddle.interception import Place, position_of, users_frames
+from .._paddle.interception import CallSite, position_of, users_frames
 from .._paddle.layers import is_batch_norm
 from .._paddle.replacing import replaced
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
 from .._runtime.modes import disabled
 from ..wrappers._catalog import wrapper_for
@@ -185,7 +185,7 @@ class Recorder:
         return output
 
 
-def _places(stacks: list[dict[object, Any]]) -> list[Place]:
+def _places(stacks: list[dict[object, Any]]) -> list[CallSite]:
     """Each call's way from the innermost frame that makes them all. What calls that may change."""
     common = next((token for token in stacks[0] if all(token in each for each in stacks)), None)
     depths = (len(each) if common is None else [*each].index(common) + 1 for each in stacks)
@@ -199,7 +199,13 @@ def trace(layers: dict[str, nn.Layer], args: Any, kwargs: Any) -> Trace:
 def record(recorder: Recorder, args: Any, kwargs: Any) -> Trace:
     """Run the model, ``layers[""]``, once in float and in eval mode, and leave it as it was."""
     layers, model = recorder.layers, recorder.layers[""]
-    with borrowed(model), disabled(model), eager(), paddle.enable_grad(), without_saved_tensors():
+    with (
+        temporary_eval(model),
+        disabled(model),
+        eager(),
+        paddle.enable_grad(),
+        without_saved_tensors(),
+    ):
         for name, layer in layers.items():
             add_hook(layer, functools.partial(recorder.enter, name), pre=True, first=False)
             add_hook(layer, recorder.leave, pre=False, first=True)

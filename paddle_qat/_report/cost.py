@@ -19,12 +19,12 @@ from .._paddle.interception import OpCall
 from .._paddle.overrides import overriding
 from .._paddle.structure import tensors_in
 from .._runtime.site import Site
-from .._runtime.steps import Step
+from .._runtime.steps import OpQuantSpec
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, QuantizedLinear, TransposeWrapper
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._functional import functional_op
-from ..wrappers._host import Host
+from ..wrappers._interceptor import OpInterceptor
 from ..wrappers._parallel import ParallelWrapper
 from ..wrappers._recurrent import cells_of, fused_cells
 from .inventory import FLOAT_BITS, Weight, activation_sites, bits_of, steps_of, weights_of
@@ -49,7 +49,7 @@ class CostCounter:
         self._multiplications: Counter[_Product] = Counter()
         self._called: set[str] = set()
         self._examples = 0
-        self._values: Counter[Step] = Counter()
+        self._values: Counter[OpQuantSpec] = Counter()
 
     @contextmanager
     def counting(self, call: Arguments) -> Iterator[None]:
@@ -67,7 +67,7 @@ class CostCounter:
         hosts = {
             layer: {step: functools.partial(self._count_op, name, step) for step in steps}.get
             for name, layer in layers.items()
-            if isinstance(layer, Host) and (steps := steps_of(layer))
+            if isinstance(layer, OpInterceptor) and (steps := steps_of(layer))
         }
         with (
             temporary_hooks() as handles,
@@ -89,7 +89,7 @@ class CostCounter:
     def _count_op(
         self,
         name: str,
-        step: Step,
+        step: OpQuantSpec,
         call: OpCall,
         operands: list[Any],
         compute: Callable[[], Tensor],
@@ -102,7 +102,7 @@ class CostCounter:
             self._add_matmul(name, part, step.sources, operands[0], is_transposed, y)
         return y
 
-    def values_per_example(self, step: Step) -> float:
+    def values_per_example(self, step: OpQuantSpec) -> float:
         return _tidy(self._values[step] / max(self._examples, 1))
 
     def _count_weights(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Any) -> None:

@@ -12,7 +12,7 @@ from .._kernels import kernel_name, plain
 from .._paddle.attributes import get_own
 from .._planning.plan import FUSED_STATES, NOT_REACHED
 from .._runtime.site import Site
-from .._runtime.steps import Step
+from .._runtime.steps import OpQuantSpec
 from ..preprocess import PACT
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._ranges import StoredRange
@@ -72,7 +72,7 @@ def _range(layer: nn.Layer, site: Site) -> list[float] | None:
         weight = _unrounded_weight(layer, site)
     if weight is None and (quantizer.range.dynamic or site.info.role == "weight"):
         return None
-    scale, low, high = (part.numpy() for part in quantizer.lattice(plain, weight))
+    scale, low, high = (part.numpy() for part in quantizer.qparams(plain, weight))
     return [float(np.min(scale * low)), float(np.max(scale * high))] if scale.any() else None
 
 
@@ -92,9 +92,9 @@ def folds(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
     ]
 
 
-def ops(layers: dict[str, nn.Layer]) -> dict[Step, dict[str, Any]]:
+def ops(layers: dict[str, nn.Layer]) -> dict[OpQuantSpec, dict[str, Any]]:
     """The functional ops that a target runs on integers or folds, and each functional matmul."""
-    folded_into: dict[Step, list[str]] = defaultdict(list)
+    folded_into: dict[OpQuantSpec, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         calls = layer._ports.calls if isinstance(layer, WeightedWrapper) else []
         for affines in filter(None, (call.affines for call in calls)):

@@ -12,11 +12,11 @@ from paddle import Tensor, nn
 from .._config.rules import Rule
 from .._paddle.attributes import has_own
 from .._runtime.site import Site
-from .._runtime.steps import Step
+from .._runtime.steps import OpQuantSpec
 from ..quantizers import IntGrid, Quantizer
 from ..wrappers._precision import Precision
+from ..wrappers._proxies import FunctionalProxy
 from ..wrappers._recurrent import cells_of
-from ..wrappers._twins import Twin
 
 FLOAT_BITS = 16
 """What the cost model charges for an operand that is not quantized."""
@@ -49,7 +49,7 @@ def activation_sites(layer: nn.Layer) -> list[Site]:
     return layer._ports.sites() if has_own(layer, "_ports") else []
 
 
-def steps_of(layer: nn.Layer) -> list[Step]:
+def steps_of(layer: nn.Layer) -> list[OpQuantSpec]:
     """The layer's functional ops, but for products that a layer stands in for."""
     steps = layer._ports.steps() if has_own(layer, "_ports") else []
     return [step for step in steps if step.layer is None]
@@ -80,13 +80,21 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
     """The layer's own matrices and kernels."""
     if cells_of(layer):  # An LSTM and its kin list their cells' weights a second time.
         return []
-    if has_own(layer, "_is_merged") or has_own(layer, "_estate"):  # Their block's kernel counts.
+    if has_own(layer, "_is_merged") or has_own(
+        layer, "_merged_from"
+    ):  # Their block's kernel counts.
         return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
-    lent = {id(twin.weight) for twin in layer._sub_layers.values() if isinstance(twin, Twin)}
+    lent = {
+        id(proxy.weight)
+        for proxy in layer._sub_layers.values()
+        if isinstance(proxy, FunctionalProxy)
+    }
     unmatched = {k: p for k, p in unmatched.items() if id(p) not in lent}
     unmatched |= (
-        {"weight": layer.weight} if isinstance(layer, Twin) and has_own(layer, "_owner") else {}
+        {"weight": layer.weight}
+        if isinstance(layer, FunctionalProxy) and has_own(layer, "_owner")
+        else {}
     )
     weights = []
     for key, site in layer._sub_layers.items():

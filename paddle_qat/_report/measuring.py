@@ -12,7 +12,7 @@ from .._calibration.batches import calls_from
 from .._paddle.overrides import overriding
 from .._runtime.modes import sites_of
 from .._runtime.site import Site
-from .._runtime.steps import Step
+from .._runtime.steps import OpQuantSpec
 from .cost import CostCounter
 from .float_reads import read_in_float
 from .inventory import Switch
@@ -24,7 +24,7 @@ from .statistics import SiteStatistics
 class Measurements(NamedTuple):
     sites: dict[Site, dict[str, Any]]
     model: dict[str, Any]
-    values_of: Callable[[Step], float]
+    values_of: Callable[[OpQuantSpec], float]
     """How many values a functional op makes for one example."""
 
 

@@ -18,29 +18,29 @@ from tqdm.auto import tqdm
 from .._calibration.batches import Arguments, count_of
 from .._calibration.scores import Scores
 from .._paddle.attributes import get_own, set_own
-from .._paddle.snapshot import Snapshot, borrowed, eager
+from .._paddle.snapshot import Snapshot, eager, temporary_eval
 from .._paddle.structure import Path, as_array
 from .._runtime.modes import disabled, sites_of
 from ..quantizers import DSQ, Quantizer
-from ..quantizers._quantizer import Notice
+from ..quantizers._quantizer import WarnOnce
 from .inventory import Switch, precisions
 
 PROGRESS_DELAY = 3.0
 
 
 @contextmanager
-def lent(model: nn.Layer) -> Iterator[None]:
+def probe_mode(model: nn.Layer) -> Iterator[None]:
     """The model in eval mode and without gradients. What is set on its layers is undone."""
     plugins = [plugin for site in sites_of(model) for plugin in site.sublayers()]
     layers = model.sublayers(include_self=True)
     passes = [each for layer in layers for each in get_own(layer, "_forward_passes", ())]
-    # ``borrowed`` leaves these out: what the passes have warned of, and the parameter that a
+    # ``temporary_eval`` leaves these out: what the passes have warned of, and the parameter that a
     # learned weight range sets when it is first evaluated.
     rest = Snapshot(passes, [p for plugin in plugins for p in plugin.parameters(False)])
-    silenced = Notice()
+    silenced = WarnOnce()
     silenced.given = True  # The advice names unseen ranges, and the user's one warning is kept.
     try:
-        with borrowed(model), eager(), paddle.no_grad(), disabled(model):
+        with temporary_eval(model), eager(), paddle.no_grad(), disabled(model):
             for forward_pass in passes:
                 forward_pass.enabled = True
             for plugin in plugins:
@@ -58,7 +58,7 @@ def progress_bar(title: str, batches: Any, passes_per_batch: int, more: int = 0)
 
 
 class Prober:
-    """Runs a model that is ``lent``."""
+    """Runs a model that is in ``probe_mode``."""
 
     def __init__(self, model: nn.Layer) -> None:
         self.model = model

@@ -24,7 +24,7 @@ from .._runtime.modes import sites_of
 from .._runtime.site import Site, SiteBuilder
 from .inventory import Weight, rule_for, weight_sites, weights_of
 from .knapsack import least_harm
-from .probing import OutputError, Prober, check_comparable, lent, progress_bar
+from .probing import OutputError, Prober, check_comparable, probe_mode, progress_bar
 
 _FEWEST_BITS = 1
 _MOST_ROUNDS = 4
@@ -67,7 +67,7 @@ def search_bits(
         )
     # Optimizer checkpoints are keyed by generated names, so the trial quantizers must use up none.
     with (
-        lent(model),
+        probe_mode(model),
         paddle.utils.unique_name.guard("search_bits_"),
         tempfile.TemporaryFile() as file,
     ):

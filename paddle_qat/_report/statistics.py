@@ -130,8 +130,8 @@ class SiteStatistics:
     def _on_lattice(self, x: ndarray, y: ndarray, prepared: Tensor) -> tuple[ndarray, ndarray]:
         """Which values are clipped, and the values in the histogram's unit."""
         quantizer = self._site.quantizer
-        lattice = quantizer.lattice(plain, prepared)
-        scale, low, high = (_spread(quantizer, part, prepared) for part in lattice)
+        qparams = quantizer.qparams(plain, prepared)
+        scale, low, high = (_spread(quantizer, part, prepared) for part in qparams)
         has_range = scale > 0  # Otherwise the channel passes unchanged.
         if not has_range.any():
             return np.zeros(x.shape, bool), x

@@ -20,7 +20,7 @@ from . import description, page
 from .advice import advise
 from .inventory import named_sites
 from .measuring import measure
-from .probing import lent
+from .probing import probe_mode
 from .sensitivity import Metric, sites_by_layer
 from .text import as_text
 
@@ -105,7 +105,7 @@ def summary(
         "kernel": description.kernel(model),
     }
     ops = description.ops(layers)
-    with lent(model):
+    with probe_mode(model):
         rows = {
             site: description.describe_site(name, layers[name], site)
             for name, site in named_sites(layers)

@@ -35,7 +35,7 @@ class Affine(NamedTuple):
     shift: Tensor
 
 
-class Term:
+class AffineOp:
     """One op between a tensor and what the trace took for a constant."""
 
     fits = True

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from .._paddle.compiling import is_tracing
-from .._paddle.interception import Place, callers, users_frames
+from .._paddle.interception import CallSite, callers, users_frames
 from .._paddle.recompute import is_in_recompute
 from .._paddle.threads import PerThread
 
@@ -23,17 +23,17 @@ _ALONE = "alone"
 
 
 class CallOrder:
-    _turns: PerThread[Counter[Place]] = PerThread(lambda _: Counter())
+    _turns: PerThread[Counter[CallSite]] = PerThread(lambda _: Counter())
     _script: PerThread[list[int | None]] = PerThread(lambda _: [])
-    _strays: PerThread[Counter[Place]] = PerThread(lambda _: Counter())
+    _strays: PerThread[Counter[CallSite]] = PerThread(lambda _: Counter())
     _caller: PerThread[FrameType | None] = PerThread(lambda _: None)
     """Outside a pass, the frame whose calls are being counted."""
 
-    def __init__(self, count: int, places: Sequence[Place] = ()) -> None:
+    def __init__(self, count: int, places: Sequence[CallSite] = ()) -> None:
         self._count, self._places = count, list(places)
 
     @functools.cached_property
-    def _calls_from(self) -> dict[Place, list[int]]:
+    def _calls_from(self) -> dict[CallSite, list[int]]:
         """The longest places first."""
         places = self._places or [()] * self._count
         return {
@@ -47,7 +47,7 @@ class CallOrder:
         return {}
 
     @functools.cached_property
-    def _aliases(self) -> dict[Place, Place]:
+    def _aliases(self) -> dict[CallSite, CallSite]:
         """Loops that training runs in place of a traced one, as a head that is written twice."""
         return {}
 

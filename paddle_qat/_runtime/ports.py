@@ -14,7 +14,7 @@ from .._kernels import Clip
 from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.hooks import add_hook
-from .._paddle.interception import Place
+from .._paddle.interception import CallSite
 from .._paddle.recompute import as_in_first_run, is_recomputing
 from .._paddle.structure import Path, is_float_tensor, made_by, positional_names, replace_at
 from .._paddle.threads import PerThread
@@ -22,7 +22,7 @@ from .affine import Affines
 from .call_order import CallOrder
 from .passes import ForwardPass
 from .site import Site
-from .steps import Program, Step
+from .steps import OpQuantSpec, Program
 
 # Paddle's layers take their input under either keyword.
 _INPUT_KEYWORDS = ("x", "input")
@@ -60,7 +60,7 @@ class Ports:
         name: str,
         calls: int = 1,
         forward_pass: ForwardPass | None = None,
-        places: Sequence[Place] = (),
+        places: Sequence[CallSite] = (),
     ) -> None:
         self.name = name
         self.calls = [Call() for _ in range(calls)]
@@ -85,7 +85,7 @@ class Ports:
         own += [site for call in self.calls for site in call.lent]
         return own + [site for step in self.steps() for site in step.sites()]
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[OpQuantSpec]:
         return [step for call in self.calls if call.program for step in call.program.steps]
 
     @property

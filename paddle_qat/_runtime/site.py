@@ -30,7 +30,7 @@ from .._plugin import Plugin, SiteInfo
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._even import EvenLevels
-from ..quantizers._quantizer import Notice
+from ..quantizers._quantizer import WarnOnce
 from .passes import ForwardPass, Switch
 from .records import describe, describe_target
 from .repairs import Repairable
@@ -327,7 +327,7 @@ class SiteBuilder:
 
     def __init__(self, weight: QuantizerFactory, activation: QuantizerFactory) -> None:
         self._weight, self._activation = weight, activation
-        self._notice = Notice()
+        self._notice = WarnOnce()
         self._blamed: dict[str, bool] = {}
         self._used: dict[int, nn.Layer] = {}
 

@@ -16,9 +16,9 @@ from paddle import Tensor
 
 from .._checks import first_few
 from .._kernels.spec import RECTIFIERS
-from .._paddle.interception import OpCall, Place
+from .._paddle.interception import CallSite, OpCall
 from .._paddle.structure import maker_of
-from .affine import Chain, Term
+from .affine import AffineOp, Chain
 from .site import Site
 
 Override = Callable[[OpCall, list[Any], Callable[[], Tensor]], Tensor]
@@ -26,7 +26,7 @@ Override = Callable[[OpCall, list[Any], Callable[[], Tensor]], Tensor]
 
 
 @dataclass(eq=False)
-class Step:
+class OpQuantSpec:
     """What is done at one op."""
 
     name: str
@@ -36,7 +36,7 @@ class Step:
     gate: Site | None = None
     gate_op: str | None = None
     result: Site | None = None
-    term: Term | None = None
+    term: AffineOp | None = None
     ends: Chain | None = None
     """The chain, folded into the layer in front of it, whose last term this is."""
     sources: tuple[Site | None, ...] = ()
@@ -103,17 +103,17 @@ class Step:
 class Event(NamedTuple):
     op: str
     rank: int
-    step: Step | None
+    step: OpQuantSpec | None
 
 
 class Program:
     """All ops that the trace saw in a call, with the steps of those that have one."""
 
-    def __init__(self, events: list[tuple[Place, Event]]) -> None:
+    def __init__(self, events: list[tuple[CallSite, Event]]) -> None:
         self.steps = [event.step for _, event in events if event.step is not None]
         self.ops = {event.op for _, event in events if event.step is not None}
         """No other op can be mistaken for a step, so no other is looked at."""
-        self.by_place: dict[tuple[str, Place], list[Step | None]] = {}
+        self.by_place: dict[tuple[str, CallSite], list[OpQuantSpec | None]] = {}
         for place, event in events:
             self.by_place.setdefault((event.op, place), []).append(event.step)
         self.traced = [event for _, event in events if event.op in self.ops]
@@ -121,16 +121,16 @@ class Program:
         """The last eager pass in training mode, and in eval mode."""
 
 
-class ByPlace:
+class ByCallSite:
     """Finds the steps of an eager pass."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._counts: Counter[tuple[str, Place]] = Counter()
-        self._ran: set[Step | None] = set()
+        self._counts: Counter[tuple[str, CallSite]] = Counter()
+        self._ran: set[OpQuantSpec | None] = set()
         self.script: list[Event] = []
 
-    def find(self, call: OpCall, place: Place, outer: int) -> Step | None:
+    def find(self, call: OpCall, place: CallSite, outer: int) -> OpQuantSpec | None:
         """The last ``outer`` positions lead to ``recompute``, which the trace may not have used."""
         key, step = (call.op, place), None
         if outer and key not in self._program.by_place:
@@ -145,19 +145,19 @@ class ByPlace:
         self.script.append(Event(call.op, call.rank, step))
         return step
 
-    def _by_operands(self, call: OpCall) -> Step | None:
+    def _by_operands(self, call: OpCall) -> OpQuantSpec | None:
         """Detectors write their heads twice, as ``forward_train`` and ``forward_eval``."""
         events = (event for event in self._program.traced if event[:2] == (call.op, call.rank))
         steps = (event.step for event in events if event.step and event.step not in self._ran)
         return next((step for step in steps if step.is_spelled_again(call)), None)
 
-    def _called_directly(self, op: str, inner: Place) -> tuple[str, Place] | None:
+    def _called_directly(self, op: str, inner: CallSite) -> tuple[str, CallSite] | None:
         for key, steps in self._program.by_place.items():
             if (key[0], key[1][: len(inner)]) == (op, inner) and self._counts[key] < len(steps):
                 return key
         return None
 
-    def finish(self) -> list[Step]:
+    def finish(self) -> list[OpQuantSpec]:
         """The steps that did not run, or whose loop ran longer than it has steps for."""
         return [
             step
@@ -174,14 +174,14 @@ class ByScript:
         self._program, self._expected = program, script
         self.script: list[Event] = []
 
-    def find(self, call: OpCall, place: Place, outer: int) -> Step | None:
+    def find(self, call: OpCall, place: CallSite, outer: int) -> OpQuantSpec | None:
         done = len(self.script)
         if done == len(self._expected) or self._expected[done][:2] != (call.op, call.rank):
             raise self._other_ops()
         self.script.append(self._expected[done])
         return self._expected[done].step
 
-    def finish(self) -> list[Step]:
+    def finish(self) -> list[OpQuantSpec]:
         if len(self.script) < len(self._expected):
             raise self._other_ops()
         return []

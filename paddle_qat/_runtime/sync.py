@@ -19,7 +19,7 @@ from .._kernels import Array, backend_for, plain
 from .._paddle.attributes import set_own
 from .._paddle.ranks import gather, gather_objects, replica_groups
 from .._plugin import Plugin, Starter
-from ..quantizers._bank import states_of
+from ..quantizers._batched import states_of
 from ..quantizers._ranges import MovingAverage, Range
 
 

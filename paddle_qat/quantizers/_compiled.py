@@ -1,6 +1,6 @@
 """The recipes' ranges in one call of the fused kernel, where their own arithmetic takes dozens.
 
-Each function returns the very lattice that the range would, or ``None``, having changed nothing,
+Each function returns the very qparams that the range would, or ``None``, having changed nothing,
 in any case but the usual one. Layers' own dicts are read because their attributes are slow.
 """
 
@@ -66,12 +66,12 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     bounds = window and window.numbers()
     fit = functools.partial(ops.ranges.moving_average, state, channels)
     before = fit(None, *settings, bounds) if ends is not None and source.is_settled() else None
-    lattice = fit(ends, *settings, bounds)
-    lattice = lattice if before is None else before
+    qparams = fit(ends, *settings, bounds)
+    qparams = qparams if before is None else before
     if quantizer.training:
-        lattice = as_in_first_run(source, lattice)
+        qparams = as_in_first_run(source, qparams)
     # Evaluation without a range gets a warning.
-    return (lattice, None) if ends is not None or ops.ranges.is_ranged(lattice) else None
+    return (qparams, None) if ends is not None or ops.ranges.is_ranged(qparams) else None
 
 
 def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
@@ -87,10 +87,10 @@ def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     if source.is_on_trial and quantizer.is_updating() and source.is_refuted_by(job.input_array()):
         return None
     magnitudes = job.mean_magnitude() if source.of_weight else None
-    lattice = ops.ranges.learned(
+    qparams = ops.ranges.learned(
         *addresses, channels, magnitudes, source.GAIN, source.FURTHEST, grid.numbers
     )
-    return lattice, source.learning(ops, None)
+    return qparams, source.learning(ops, None)
 
 
 COMPILED: dict[type, Callable[[ModuleType, Any, Any, Plugin], Fit]] = {

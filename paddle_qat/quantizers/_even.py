@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .._kernels import Backend, Clip, Lattice, plain
+from .._kernels import Backend, Clip, QParams, plain
 from .._paddle.overrides import overridable
 from ._grids import IntGrid
 from ._quantizer import Quantizer
@@ -38,9 +38,9 @@ class EvenLevels(Quantizer):
         halves = values / plain.where(step > 0, step, 1.0) * (_PAST_THE_TIE / 2)
         return plain.straight_through((halves.round() * 2).clip(-top, top) * step, x)
 
-    def lattice(self, ops: Backend, x: Tensor | None = None) -> Lattice:
-        scale, low, high = super().lattice(ops, x)
-        return Lattice(scale * 2, (low + 1) / 2, (high - 1) / 2)
+    def qparams(self, ops: Backend, x: Tensor | None = None) -> QParams:
+        scale, low, high = super().qparams(ops, x)
+        return QParams(scale * 2, (low + 1) / 2, (high - 1) / 2)
 
     def step(self, x: Tensor | None = None) -> Tensor:
-        return self.lattice(plain, x).scale / 2
+        return self.qparams(plain, x).scale / 2

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from .._checks import check_bits, check_choice, check_flag
-from .._kernels import Arithmetic, Array, Lattice
+from .._kernels import Arithmetic, Array, QParams
 from .._kernels.spec import SMALLEST_SCALE
 from ._formats import BoundedGrid
 
@@ -68,15 +68,15 @@ class IntGrid:
         first, last = self.signed_limits
         return ops.minimum(low, high * (first / last)), ops.maximum(high, low * (last / first))
 
-    def fit(self, ops: Arithmetic, low: Array, high: Array) -> Lattice:
+    def fit(self, ops: Arithmetic, low: Array, high: Array) -> QParams:
         if self.symmetric:
             first, last = self.signed_limits
             scale = ops.maximum(ops.divide(low, first), ops.divide(high, last))
-            return Lattice(scale, ops.full_like(scale, first), ops.full_like(scale, last))
+            return QParams(scale, ops.full_like(scale, first), ops.full_like(scale, last))
         scale = ops.divide(high - low, self.steps)
         zero_point = self._zero_point(ops, low / ops.at_least(scale, SMALLEST_SCALE))
         zero_point = zero_point.clip(0.0, float(self.steps))
-        return Lattice(scale, -zero_point, self.steps - zero_point)
+        return QParams(scale, -zero_point, self.steps - zero_point)
 
     def _zero_point(self, ops: Arithmetic, low_in_steps: Array) -> Array:
         return ops.floor(0.5 - low_in_steps)

@@ -17,7 +17,7 @@ from .._plugin import Plugin, Starter, is_set, warn_if_unstarted, without_unstar
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
 from ._learned import Learned
-from ._quantizer import Notice
+from ._quantizer import WarnOnce
 
 
 class _SiteBits(Plugin):
@@ -64,7 +64,7 @@ class DSQ(_SiteBits, Starter):
             last = check_number("high", high, f"above low={low}", math.nextafter(first, math.inf))
             start = [first, last - first]
         self._first_logit = math.log(alpha / (0.5 - alpha))
-        self.notice = Notice()
+        self.notice = WarnOnce()
         self.register_buffer("start", paddle.to_tensor(start, "float32"))
         self.register_buffer("started", paddle.full([1], float(start[1] > 0), "float32"))
         # The shift of the low end in spans, and the logarithms of the span's and alpha's changes.

@@ -12,27 +12,27 @@ import paddle
 from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
-from .._kernels import Backend, Clip, Lattice, Rounding, fused_kernel_for, plain
+from .._kernels import Backend, Clip, QParams, Rounding, fused_kernel_for, plain
 from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import release
 from .._paddle.compiling import is_tracing
 from .._paddle.overrides import overridable
 from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin, Shards, SiteInfo
-from ._bank import quantize_from_bank
+from ._batched import quantize_batched
 from ._compiled import COMPILED
 from ._formats import BoundedGrid
 from ._grids import Grid, IntGrid, SignOrStepGrid
 from ._layouts import Blocks, Groups, Tokens
 from ._learned import Learned
 from ._ranges import Fixed, MeanMagnitude, MinMax, MovingAverage, PairedMinMax, Range, TunedMinMax
-from ._window import Window
+from ._saturation import SaturationBounds
 
 _GRADIENT_MARGINS = {"clipped": 0.0, "rounded": 0.5, "identity": None}
 _EXTREMES = (MinMax, PairedMinMax, TunedMinMax)
 
 
-class Notice:
+class WarnOnce:
     """Lets the quantizers of one model give one warning between them."""
 
     given = False
@@ -75,7 +75,7 @@ class Quantizer(Plugin):
 
     collector: Callable[[Tensor, Tensor], Tensor] | None = None
     """While calibration sets this, it gets each tensor and the range's view of it, and answers."""
-    window: Window | None = None
+    window: SaturationBounds | None = None
     pads_groups = False
     """Whether a channel's last group may be short."""
 
@@ -109,7 +109,7 @@ class Quantizer(Plugin):
         self.gradient = check_choice("gradient", gradient, _GRADIENT_MARGINS)
         self.mode = check_choice("mode", mode, ("fake_quant", "aqt"))
         self.layout: Tokens | Groups | None = Tokens() if per_token else None
-        self.notice = Notice()
+        self.notice = WarnOnce()
         self._prepared = False
         if not self.per_channel:
             self._prepare(0 if per_token else None, 1)
@@ -252,7 +252,7 @@ class Quantizer(Plugin):
         if y is None and not is_tracing():
             if self.per_channel:
                 self._check_channels(x)
-            y = quantize_from_bank(self, x)
+            y = quantize_batched(self, x)
         return self._step_by_step(x) if y is None else y
 
     def _step_by_step(self, x: Tensor) -> Tensor:
@@ -276,9 +276,9 @@ class Quantizer(Plugin):
             bound = source.largest(values.detach())
             y = plain.quantize_to_largest(values, bound, source.axis, grid.signed_limits[1])
         elif isinstance(grid, IntGrid):
-            lattice, learning = self._lattice(ops, sample), source.learning(ops, values)
-            lattice = self._as_in_first_run(lattice)
-            y = ops.quantize(values, lattice, source.axis, self._rounding, learning)
+            qparams, learning = self._qparams(ops, sample), source.learning(ops, values)
+            qparams = self._as_in_first_run(qparams)
+            y = ops.quantize(values, qparams, source.axis, self._rounding, learning)
         else:
             y = self._quantize_to_bound(grid, values, sample)
         if updates_after:
@@ -318,10 +318,10 @@ class Quantizer(Plugin):
             1
         ]
 
-    def _lattice(self, ops: Backend, sample: Tensor | None) -> Lattice:
+    def _qparams(self, ops: Backend, sample: Tensor | None) -> QParams:
         assert isinstance(self.grid, IntGrid)
         if isinstance(self.range, Fixed) and self.range.low == self.range.high:
-            return Lattice(ops.constant(1), ops.constant(0), ops.constant(0))
+            return QParams(ops.constant(1), ops.constant(0), ops.constant(0))
         low, high = self.range.ends(ops, sample)
         if self.window is not None:
             low, high = self.window.fit(ops, low, high, self.grid.steps)
@@ -338,9 +338,9 @@ class Quantizer(Plugin):
             sample = self.window.clip(sample)
         self.range.observe(self.range.backend(x), sample, quantizing=False)
 
-    def lattice(self, ops: Backend, x: Tensor | None = None) -> Lattice:
-        """The lattice of an ``IntGrid`` in evaluation. A weight's or a dynamic one needs ``x``."""
-        return self._lattice(
+    def qparams(self, ops: Backend, x: Tensor | None = None) -> QParams:
+        """The qparams of an ``IntGrid`` in evaluation. A weight's or a dynamic one needs ``x``."""
+        return self._qparams(
             self.range.backend(x, ops), None if x is None else self.arrange(x.astype("float32"))
         )
 
@@ -348,7 +348,7 @@ class Quantizer(Plugin):
         """For each range, the unit of the grid's values in evaluation; 0 where there is none."""
         grid = self.grid
         if isinstance(grid, IntGrid):
-            scale, low, _ = self.lattice(plain, x)
+            scale, low, _ = self.qparams(plain, x)
             return paddle.where(low == low.floor(), scale, scale / 2)
         bound = self._bound(None if x is None else self.arrange(x.astype("float32")))
         return grid.step(bound) * (bound > 0).astype("float32")

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._kernels import Array, Backend, Lattice, Learning, Rounding
+from .._kernels import Array, Backend, Learning, QParams, Rounding
 from .._paddle.ranks import gather, gather_objects, total
 
 
@@ -36,10 +36,10 @@ class AcrossShards:
         return np.concatenate(gather_objects(rows, self._groups), axis=1)
 
     def quantize(
-        self, x: Tensor, lattice: Lattice, axis: int | None, rounding: Rounding, learning: Any
+        self, x: Tensor, qparams: QParams, axis: int | None, rounding: Rounding, learning: Any
     ) -> Tensor:
         if learning is not None and paddle.is_grad_enabled():
             parameter = learning.parameter.clone()
             parameter.register_hook(lambda gradient: total(gradient, self._groups))
             learning = Learning(parameter, learning.rate)
-        return self._ops.quantize(x, lattice, axis, rounding, learning)
+        return self._ops.quantize(x, qparams, axis, rounding, learning)

@@ -23,7 +23,7 @@ from .._runtime.passes import StepCounter
 from ._base import Wrapper
 
 
-class Handover(NamedTuple):
+class FoldedOutput(NamedTuple):
     output: Tensor
     other_output: Tensor | None
     """In training, that of the float weights, for the statistics. In export, the folded one."""
@@ -34,7 +34,7 @@ class Handover(NamedTuple):
 class Fold:
     """The link between a weighted layer and the BatchNorm that alone consumes its output."""
 
-    handover: PerThread[Handover | None] = PerThread(lambda _: None)
+    handover: PerThread[FoldedOutput | None] = PerThread(lambda _: None)
     is_waiting = PerThread(lambda _: False)
     """Whether the layer has run, and the BatchNorm not since."""
     is_undone = False
@@ -59,7 +59,7 @@ class Fold:
     def expect(self) -> None:
         self.is_waiting = not self.is_undone or self._is_suspended
 
-    def take(self, x: Tensor) -> Handover | None:
+    def take(self, x: Tensor) -> FoldedOutput | None:
         """What the layer left for the BatchNorm, if ``x`` is the output that it goes with."""
         if self._is_suspended and self.is_waiting:
             self.is_undone = self._is_suspended = False

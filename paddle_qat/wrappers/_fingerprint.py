@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from .._kernels import fused_kernel_for
 from .._plugin import Plugin
 from .._runtime.site import Site
-from ..quantizers._window import Window
+from ..quantizers._saturation import SaturationBounds
 
 
 class Fingerprint:
@@ -38,7 +38,7 @@ class Fingerprint:
             self.is_steady = False
         self._objects += attributes.values()
         self.add_values(*attributes["_parameters"].values(), *attributes["_buffers"].values())
-        if isinstance(window := attributes.get("window"), Window):
+        if isinstance(window := attributes.get("window"), SaturationBounds):
             self.add_values(window.low, window.high, *(anchor() for anchor in window.anchors))
 
     def add_plugin(self, plugin: nn.Layer) -> None:

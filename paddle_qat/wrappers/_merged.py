@@ -25,7 +25,7 @@ from .._paddle.structure import as_array, first_argument
 from .._paddle.threads import PerThread, lock_of
 from .._runtime.site import Site
 from ._base import Wrapper
-from ._twins import Twin
+from ._proxies import FunctionalProxy
 
 
 def is_the_same(actual: Tensor, expected: Tensor) -> bool:
@@ -93,8 +93,8 @@ class _Merging:
     """Whether the sum was the merged kernel's result when that was last checked."""
 
 
-class MergedConv2D(Twin, nn.Conv2D):
-    _heir: nn.Conv2D | None = None
+class MergedConv2D(FunctionalProxy, nn.Conv2D):
+    _reparam_conv: nn.Conv2D | None = None
     """The convolution that the model's own merge method has filled, and calls from then on."""
     _replaces_branches = False
     """Set by export."""
@@ -119,8 +119,8 @@ class MergedConv2D(Twin, nn.Conv2D):
     def weight(self) -> Tensor:
         if not has_own(self, "_branches"):  # It is being built.
             return get_own(self, "_parameters")["weight"]
-        if self._heir is not None:
-            return live(self._heir.weight)
+        if self._reparam_conv is not None:
+            return live(self._reparam_conv.weight)
         kernels = (
             self._kernel(b) * b.factor_and_bias()[0].reshape([-1, 1, 1, 1]) for b in self._branches
         )
@@ -129,15 +129,15 @@ class MergedConv2D(Twin, nn.Conv2D):
 
     @weight.setter
     def weight(self, parameter: Tensor) -> None:
-        """As for any twin."""
+        """As for any proxy."""
 
     @property
     @exact
     def bias(self) -> Any:
         if not has_own(self, "_branches"):
             return None
-        if self._heir is not None:
-            return live(self._heir.bias)
+        if self._reparam_conv is not None:
+            return live(self._reparam_conv.bias)
         zeros = paddle.zeros([self._out_channels], "float32")
         dtype = next(b.conv.weight.dtype for b in self._branches if b.conv is not None)
         return sum((branch.factor_and_bias()[1] for branch in self._branches), zeros).astype(dtype)
@@ -197,16 +197,16 @@ class MergedConv2D(Twin, nn.Conv2D):
             self._pass.holds = y is not None
         return total if y is None else y
 
-    def is_succeeded_by(self, conv: nn.Conv2D, host: nn.Layer) -> bool:
-        if self._heir is None and not is_tracing():
-            present = set(host.sublayers())
+    def is_merged_into(self, conv: nn.Conv2D, parent: nn.Layer) -> bool:
+        if self._reparam_conv is None and not is_tracing():
+            present = set(parent.sublayers())
             are_gone = not any(branch.conv in present for branch in self._branches)
             merged, theirs = as_array(self.weight), as_array(conv.weight)
             if are_gone or np.allclose(theirs, merged, 0, 1e-2 * np.abs(merged).max()):
-                set_own(self, _heir=conv)
-        return self._heir is conv
+                set_own(self, _reparam_conv=conv)
+        return self._reparam_conv is conv
 
-    def could_pass_to(self, layer: nn.Layer) -> bool:
+    def could_merge_into(self, layer: nn.Layer) -> bool:
         if type(layer) is not nn.Conv2D or any(layer is branch.conv for branch in self._branches):
             return False
         settings = ("_stride", "_updated_padding", "_dilation", "_groups", "_padding_mode")
@@ -214,22 +214,22 @@ class MergedConv2D(Twin, nn.Conv2D):
         return is_alike and layer.weight.shape == self._shape
 
 
-class _Heir(Wrapper):
+class ReparamConv(Wrapper):
     @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        host, twin = self._estate
-        if twin.is_succeeded_by(self, host):
-            return twin.on(first_argument(args, kwargs))
+        parent, proxy = self._merged_from
+        if proxy.is_merged_into(self, parent):
+            return proxy.on(first_argument(args, kwargs))
         return self._float_forward({}, args, kwargs)
 
 
-class HeirWatch:
+class ReparamWatch:
     """Finds the convolution that a block's own merge method makes, or has ready."""
 
-    def __init__(self, host: nn.Layer, twin: MergedConv2D, in_use: list[nn.Layer]) -> None:
-        self._host, self._twin, self._in_use = host, twin, in_use
+    def __init__(self, parent: nn.Layer, proxy: MergedConv2D, in_use: list[nn.Layer]) -> None:
+        self._parent, self._proxy, self._in_use = parent, proxy, in_use
 
     def __call__(self) -> None:
-        for layer in self._host._sub_layers.values():
-            if self._twin.could_pass_to(layer) and layer not in self._in_use:
-                set_own(_Heir._wrap(layer), _estate=(self._host, self._twin))
+        for layer in self._parent._sub_layers.values():
+            if self._proxy.could_merge_into(layer) and layer not in self._in_use:
+                set_own(ReparamConv._wrap(layer), _merged_from=(self._parent, self._proxy))

@@ -152,7 +152,7 @@ class KernelMath:
         if before is None or source is None or not source.is_on or source.quantizer.collector:
             return None
         ops = backend_for(layer.weight)
-        scale, low, high = map(ops.as_tensor, source.quantizer.lattice(ops))
+        scale, low, high = map(ops.as_tensor, source.quantizer.qparams(ops))
         steps = -before.root() / plain.where(scale > 0, scale, 1.0)
         return paddle.minimum(paddle.maximum(steps.round(), -high), -low)
 
@@ -204,7 +204,7 @@ class KernelMath:
         if quantizer is None or not _is_integer(quantizer) or quantizer.collector:
             return None
         is_constant = not (quantizer.per_channel or quantizer.range.dynamic)
-        return quantizer.lattice(ops).scale if is_constant else None
+        return quantizer.qparams(ops).scale if is_constant else None
 
     def bias_step(self, weights: Weights) -> Tensor | None:
         """An integer kernel's bias is a multiple of this: the product of the two scales."""
@@ -221,7 +221,7 @@ class KernelMath:
         input_scale = self.input_scale(ops)
         if input_scale is None:
             return None
-        step = ops.as_tensor(quantizer.lattice(ops, weights.unrounded).scale * input_scale)
+        step = ops.as_tensor(quantizer.qparams(ops, weights.unrounded).scale * input_scale)
         if layer._shares_scales and step.shape[0] > 1:
             step = step.tile([layer._groups])
         if fold is not None and fold.commutes:

@@ -26,7 +26,7 @@ from .._runtime.ports import Ports
 from .._runtime.site import Site, SiteBuilder, site_key
 from ..quantizers import Quantizer
 from ._base import Wrapper
-from ._batch_norm import Fold, Handover
+from ._batch_norm import Fold, FoldedOutput
 from ._fingerprint import cached
 from ._merged import MergedConv2D
 from ._operands import KernelMath
@@ -212,7 +212,7 @@ class WeightedWrapper(Wrapper):
         if not fold.commutes and fold.norm._takes_float_statistics():
             float_y = self._float_forward({"weight": weights.prepared}, args, kwargs)
         if float_y is not None or bias_rounding is not None:
-            fold.handover = Handover(y, float_y, bias_rounding)
+            fold.handover = FoldedOutput(y, float_y, bias_rounding)
         return y
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from paddle import nn
 
 import paddle_qat
 from paddle_qat._calibration import adapting, moments, refitting
-from paddle_qat._calibration.rounding import Levels, Rounder
+from paddle_qat._calibration.rounding import GPTQSolver, Levels
 from paddle_qat.quantizers import DSQ, IntGrid, Learned, MinMax, Quantizer
 
 
@@ -52,7 +52,7 @@ def test_rounding_matches_the_textbook_algorithm():
     )
     second = x.T @ x / len(x)
     levels = Levels(*(np.full((1, 3, 150), value, "float32") for value in (0.9, -3, 3)))
-    rounded, loss = Rounder(second[None])(weight[None], levels)
+    rounded, loss = GPTQSolver(second[None])(weight[None], levels)
     error, damped = weight - rounded[0], second + 0.01 * np.diag(second).mean() * np.eye(150)
     assert_close(loss[0], np.einsum("oi,ij,oj->o", error, damped, error), rtol=1e-3)
     assert_close(rounded[0], textbook_gptq(weight, 0.9, second), atol=1e-4)

@@ -14,7 +14,7 @@ from helpers import assert_close, assert_same, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_qat._kernels import Lattice, Learning, Rounding, fused, plain
+from paddle_qat._kernels import Learning, QParams, Rounding, fused, plain
 from paddle_qat._paddle import places
 
 WAYS = [(fused, True), (plain, True), (plain, False)]
@@ -41,7 +41,7 @@ def reference(x, gradient, scale, low, high, axis, half_up, margin):
 
 
 def lattice_for(ops, *parts):
-    return Lattice(*(part if ops is fused else paddle.to_tensor(part) for part in parts))
+    return QParams(*(part if ops is fused else paddle.to_tensor(part) for part in parts))
 
 
 @given(
@@ -114,10 +114,10 @@ def test_a_slice_is_read_from_its_own_offset(every_way):
 
 @pytest.mark.parametrize("margin", [None, 0.0])
 def test_nan_stays_and_infinity_saturates(every_way, margin):
-    lattice = lattice_for(every_way, *(np.float32([value]) for value in (0.5, -4, 3)))
+    qparams = lattice_for(every_way, *(np.float32([value]) for value in (0.5, -4, 3)))
     x, parameter = tensor([np.nan, np.inf, -np.inf, 0.3], True), tensor([[0]], True)
     y = every_way.quantize(
-        x, lattice, None, Rounding(False, False, margin), Learning(parameter, 1.0)
+        x, qparams, None, Rounding(False, False, margin), Learning(parameter, 1.0)
     )
     assert_same(y.numpy(), [np.nan, 1.5, -2, 0.5])
     y.backward(paddle.ones([4]))
@@ -126,8 +126,8 @@ def test_nan_stays_and_infinity_saturates(every_way, margin):
 
 
 def test_a_tiny_scale_is_still_a_range(every_way):
-    lattice = lattice_for(every_way, *(np.float32([value]) for value in (2.0**-70, -4, 3)))
-    y = every_way.quantize(tensor([1.25 * 2.0**-70, 1]), lattice, None, Rounding(False, False, 0.0))
+    qparams = lattice_for(every_way, *(np.float32([value]) for value in (2.0**-70, -4, 3)))
+    y = every_way.quantize(tensor([1.25 * 2.0**-70, 1]), qparams, None, Rounding(False, False, 0.0))
     assert_same(y.numpy(), np.float32([1, 3]) * 2.0**-70)
 
 

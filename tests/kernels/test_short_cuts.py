@@ -33,7 +33,7 @@ from paddle_qat.preprocess import PACT
 from paddle_qat.quantizers import Fixed, IntGrid, Learned, MinMax, MovingAverage, Quantizer
 from paddle_qat.quantizers._compiled import COMPILED
 from paddle_qat.quantizers._ranges import PairedMinMax
-from paddle_qat.quantizers._window import Window
+from paddle_qat.quantizers._saturation import SaturationBounds
 from paddle_qat.wrappers._operands import KernelMath
 
 
@@ -126,7 +126,7 @@ def assert_compiling_changes_nothing(quantizer, batches):
 @pytest.mark.parametrize("bits", [2, 8])
 def test_so_they_do_inside_a_window(ends, anchors, bits):
     quantizer = Quantizer(IntGrid(bits, symmetric=False), MovingAverage())
-    quantizer.window = Window(*ends, [lambda at=at: tensor([at]) for at in anchors])
+    quantizer.window = SaturationBounds(*ends, [lambda at=at: tensor([at]) for at in anchors])
     batches = np.random.randn(5, 99) * [[0], [4], [0.1], [0.1], [9]]
     assert_compiling_changes_nothing(quantizer, batches)
 

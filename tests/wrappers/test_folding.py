@@ -120,7 +120,7 @@ def test_evaluation_is_integer_arithmetic_on_the_folded_layer(kernel, recipe):
     weight = layer.weight.numpy() * factor
     bias = (layer.bias.numpy() - norm._mean.numpy()) * factor + norm.bias.numpy()
     weight_step = np.abs(weight).max(axis=0 if recipe == "default" else None) / 127
-    step = layer.input_site.quantizer.lattice(plain).scale.item()
+    step = layer.input_site.quantizer.qparams(plain).scale.item()
     model.eval()
     inputs = np.round(layer.input_site(x.flatten(1)).numpy() / step)
     with np.errstate(all="ignore"):

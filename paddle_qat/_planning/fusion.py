@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from paddle import nn
 
 from .._config.targets import Target
-from .._runtime.affine import Term
+from .._runtime.affine import AffineOp
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, has_zero_padding
 from ..wrappers._functional import functional_op
@@ -21,13 +21,13 @@ TOO_SHORT = "converting to integers and back would cost more than it gains"
 
 
 @dataclass(eq=False)
-class Kernel:
+class FusionGroup:
     """Nodes that the runtime computes in one go, and so rounds once."""
 
     nodes: list[Node]
     after: list[Node] = field(default_factory=list)
     """Those of the nodes that are a layer's folded scales and shifts."""
-    before: Kernel | None = None
+    before: FusionGroup | None = None
     """The scales and shifts in front of a layer, which are folded into it too."""
     is_folded: bool = False
     """Whether it is such a chain in front of layers."""
@@ -55,7 +55,7 @@ class Kernel:
         return all(node.term for node in self.nodes)
 
     @property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[AffineOp]:
         return [node.term for node in self.nodes if node.term]
 
     @property
@@ -68,13 +68,13 @@ class Kernel:
         return [(index, source) for index, source in found if source is not self.accumulates]
 
 
-class Kernels:
+class FusionGroups:
     def __init__(self, trace: Trace, scope: Scope, plan: Plan, target: Target) -> None:
         self._scope, self._plan, self._target = scope, plan, target
         self._wrapped = set(plan.weighted)
         self.uses = functools.cache(lambda node: list(node.uses()))
-        self.of: dict[Node, Kernel] = {}
-        self.all: list[Kernel] = []
+        self.of: dict[Node, FusionGroup] = {}
+        self.all: list[FusionGroup] = []
         for node in trace.nodes:
             if node.kind not in PASSES_GRID and node not in self.of:
                 self._add(self._grow(node))
@@ -83,7 +83,7 @@ class Kernels:
         for stretch in self._stretches():
             self._drop_if_too_short(stretch)
 
-    def readers(self, tensor: Node) -> list[Kernel]:
+    def readers(self, tensor: Node) -> list[FusionGroup]:
         """The kernels that read a tensor, once for each operand."""
         found = []
         for use in self.uses(tensor):
@@ -94,13 +94,13 @@ class Kernels:
     def is_integer(self, tensor: Node) -> bool:
         return tensor in self.of and self.of[tensor].is_integer
 
-    def can_return_float(self, kernel: Kernel) -> bool:
+    def can_return_float(self, kernel: FusionGroup) -> bool:
         kind = kernel.head.kind
         if kernel.is_layer:
             kind = "matmul" if isinstance(self._layer(kernel.head), nn.Linear) else "convolution"
         return kind in self._target.float_results
 
-    def sole_reader(self, kernel: Kernel) -> Kernel | None:
+    def sole_reader(self, kernel: FusionGroup) -> FusionGroup | None:
         """The next layer, if a scale for each channel can move between the two."""
         uses = [self.uses(node) for node in kernel.nodes]
         if not all(len(each) == 1 and each[0].is_direct for each in uses):
@@ -139,8 +139,8 @@ class Kernels:
             return None
         return uses[0].node if uses[0].node.label and self._is_wanted(uses[0].node) else None
 
-    def _grow(self, head: Node) -> Kernel:
-        kernel = Kernel([head])
+    def _grow(self, head: Node) -> FusionGroup:
+        kernel = FusionGroup([head])
         if self._is_integer_layer(head):
             kernel.is_integer = True
             self._fold_behind(kernel)
@@ -158,7 +158,7 @@ class Kernels:
             kernel.nodes.append(node)
         return kernel
 
-    def _add(self, kernel: Kernel) -> None:
+    def _add(self, kernel: FusionGroup) -> None:
         if kernel.is_layer and kernel.head.inputs:
             source = self.of.get(kernel.operands()[0][1])
             kernel.before = source if source and source.is_folded else None
@@ -167,7 +167,7 @@ class Kernels:
         self.all.append(kernel)
         self.of.update(dict.fromkeys(kernel.nodes, kernel))
 
-    def _fold_behind(self, kernel: Kernel) -> None:
+    def _fold_behind(self, kernel: FusionGroup) -> None:
         head = kernel.head
         if head.layer in self._plan.folds:
             kernel.nodes.append(self.uses(head)[0].node)
@@ -186,11 +186,11 @@ class Kernels:
         axis = wrapper._channels(layer, "input", ())[0] % len(node.shape)
         return node.term.axis in (None, axis)
 
-    def _folds_forward(self, chain: Kernel) -> bool:
+    def _folds_forward(self, chain: FusionGroup) -> bool:
         uses = self.uses(chain.tail)
         return bool(uses) and all(self._takes_chain(use, chain) for use in uses)
 
-    def _takes_chain(self, use: Use, chain: Kernel) -> bool:
+    def _takes_chain(self, use: Use, chain: FusionGroup) -> bool:
         node, terms, source = use.node, chain.terms, chain.operands()[0][1]
         if not (use.is_direct and self._is_integer_layer(node)):
             return False
@@ -213,12 +213,12 @@ class Kernels:
         is_own = len(self.uses(source)) == 1 or not self.is_integer(source)
         return is_scalar and is_own and not is_plugged_in and all(t.is_stored for t in terms)
 
-    def _is_forced(self, kernel: Kernel) -> bool:
+    def _is_forced(self, kernel: FusionGroup) -> bool:
         """Whether the user has asked for this very op."""
         node = kernel.head
         return bool(functional_op(self._layer(node))) or self._scope.is_singled_out(node.name)
 
-    def _obstacle(self, kernel: Kernel) -> str | None:
+    def _obstacle(self, kernel: FusionGroup) -> str | None:
         node, target = kernel.head, self._target
         op = "scale" if kernel.is_chain or node.op in target.fused_ops else node.op
         if op not in (*target.integer_ops, *dict(target.gates)):
@@ -251,17 +251,17 @@ class Kernels:
                     found.append(maker)
         return max(found, key=lambda kernel: kernel.depth).tail if found else None
 
-    def _is_optional(self, kernel: Kernel) -> bool:
+    def _is_optional(self, kernel: FusionGroup) -> bool:
         is_layers = kernel.is_layer or kernel.accumulates is not None
         return kernel.is_integer and not is_layers and not self._is_forced(kernel)
 
-    def _drop_dead_end(self, kernel: Kernel) -> None:
+    def _drop_dead_end(self, kernel: FusionGroup) -> None:
         if not self._is_optional(kernel) or self.can_return_float(kernel):
             return
         if not any(reader.is_integer for reader in self.readers(kernel.tail)):
             kernel.is_integer, kernel.why_float = False, "only float ops read its result"
 
-    def _stretches(self) -> Iterator[list[Kernel]]:
+    def _stretches(self) -> Iterator[list[FusionGroup]]:
         """The connected groups of integer ops between layers."""
         remaining = dict.fromkeys(filter(self._is_optional, self.all))
         while remaining:
@@ -274,7 +274,7 @@ class Kernels:
                         stretch.append(neighbour)
             yield stretch
 
-    def _drop_if_too_short(self, stretch: list[Kernel]) -> None:
+    def _drop_if_too_short(self, stretch: list[FusionGroup]) -> None:
         """Tensors are counted and not measured, so that the example's size changes nothing."""
         tensors = {source for kernel in stretch for _, source in kernel.operands()}
         tensors |= {kernel.tail for kernel in stretch}

@@ -1,6 +1,6 @@
 """Many ranges as the columns of one, so that a pass fits and updates them with a few ops in all.
 
-A pass on plain ops opens a bank at its start. Each quantizer then finds its grid ready, and leaves
+A pass on plain ops opens a group at its start. Each quantizer then finds its grid ready, and leaves
 its batch's ends for the close. An average that must take a batch in first cannot join.
 """
 
@@ -25,16 +25,16 @@ from ._ranges import MovingAverage
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.banks: dict[int, tuple[Bank, int]] = {}
-        """By the id of a quantizer, its bank and its place there."""
+        self.groups: dict[int, tuple[BatchedRanges, int]] = {}
+        """By the id of a quantizer, its group and its place there."""
 
 
 _open = _Open()
 
 
-def quantize_from_bank(quantizer: Any, x: Tensor) -> Tensor | None:
+def quantize_batched(quantizer: Any, x: Tensor) -> Tensor | None:
     """``None`` if the quantizer must do it all itself."""
-    entry = _open.banks.get(id(quantizer))
+    entry = _open.groups.get(id(quantizer))
     if entry is not None and (is_recomputing() or not entry[0].admit(entry[1], x)):
         entry = None
     # A block is recomputed after the close, and must round as it did. The key is any of its own.
@@ -49,7 +49,7 @@ def states_of(ops: Backend, ranges: Sequence[Any], name: str = "state") -> Array
 
 
 def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
-    """What quantizers have in common that can share a bank in the pass that now begins."""
+    """What quantizers have in common that can share a group in the pass that now begins."""
     source, grid, window = quantizer._sub_layers["range"], quantizer.grid, quantizer.window
     is_usual = type(grid) is IntGrid and grid.rounding == "half_even" and grid.bits > 1
     is_idle = quantizer.collector is None and quantizer.padding is None
@@ -64,14 +64,14 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
         # A weight's unit is summed in fewer bits here, and evaluation must round as export does.
         if source.of_weight and not (learns and quantizer.training and grid.symmetric):
             return None
-        return _LearnedBank, source.of_weight, learns, *common
+        return _BatchedLearned, source.of_weight, learns, *common
     if type(source) is not MovingAverage or source.of_weight or not source.is_known():
         return None
     is_paddles = source.start and grid.symmetric and grid.narrow and common[1:3] == (None, None)
     if updates and not (is_paddles or source.is_settled()):
         return None
     return (
-        _PaddleBank if updates and is_paddles else _AverageBank,
+        _BatchedPaddleAverages if updates and is_paddles else _BatchedAverages,
         source.momentum,
         source.start,
         source.has_profile(),
@@ -79,7 +79,7 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
     )
 
 
-class Bank:
+class BatchedRanges:
     def __init__(self, quantizers: list[Any]) -> None:
         self._quantizers, self._ranges = (
             quantizers,
@@ -89,7 +89,7 @@ class Bank:
         self._margin = self._first._rounding.margin
         self._updates = self._first.training and not self._first.frozen
         self._fit(states_of(plain, self._ranges))
-        _open.banks.update({id(each): (self, index) for index, each in enumerate(quantizers)})
+        _open.groups.update({id(each): (self, index) for index, each in enumerate(quantizers)})
 
     def _fit(self, state: Tensor) -> None:
         raise NotImplementedError
@@ -98,7 +98,7 @@ class Bank:
         """Take note of a batch, or leave the quantizer to itself for the rest of the pass."""
         is_admitted = self._admits(index, x)
         if not is_admitted:
-            del _open.banks[id(self._quantizers[index])]
+            del _open.groups[id(self._quantizers[index])]
         return is_admitted
 
     def _admits(self, index: int, x: Tensor) -> bool:
@@ -109,9 +109,9 @@ class Bank:
 
     def close(self, keeps_updates: bool) -> None:
         for quantizer in self._quantizers:
-            _open.banks.pop(id(quantizer), None)
+            _open.groups.pop(id(quantizer), None)
 
-    def _lattices(self, low: Tensor, high: Tensor, rate: float | None = None) -> list[Fitted]:
+    def _fit_each(self, low: Tensor, high: Tensor, rate: float | None = None) -> list[Fitted]:
         grid, window = self._grid, self._first.window
         if window is not None:
             low, high = window.fit(plain, low, high, grid.steps)
@@ -133,10 +133,10 @@ class Bank:
         return [Fitted(*parts[index::count], slopes[index]) for index in range(count)]  # type: ignore[call-arg]
 
 
-class _AverageBank(Bank):
+class _BatchedAverages(BatchedRanges):
     def _fit(self, state: Tensor) -> None:
         self._seen: dict[int, tuple[Tensor, ...]] = {}
-        self._fitted = self._lattices(*self._ranges[0]._stored_ends(plain, state))
+        self._fitted = self._fit_each(*self._ranges[0]._stored_ends(plain, state))
 
     def _admits(self, index: int, x: Tensor) -> bool:
         if index in self._seen:  # Its next batch must come after this one.
@@ -186,7 +186,7 @@ class _AverageBank(Bank):
         return lows.clip(max=0.0), highs.clip(min=0.0)
 
 
-class _PaddleBank(_AverageBank):
+class _BatchedPaddleAverages(_BatchedAverages):
     """Paddle's recipe, which must take a batch in before it quantizes it."""
 
     def _fit(self, state: Tensor) -> None:
@@ -205,7 +205,7 @@ class _PaddleBank(_AverageBank):
         return -largest, largest
 
 
-class _LearnedBank(Bank):
+class _BatchedLearned(BatchedRanges):
     def _fit(self, state: Tensor) -> None:
         source = self._ranges[0]
         self._stretches = [each._parameters["stretch"] for each in self._ranges]
@@ -213,7 +213,7 @@ class _LearnedBank(Bank):
         with paddle.no_grad():
             growth = source.growth(plain, paddle.concat(self._stretches, 1))
         low, high = source._stored_ends(plain, state)
-        self._fitted = self._lattices(
+        self._fitted = self._fit_each(
             low * growth[0], high * growth[-1], source.GAIN if self._learns else None
         )
 

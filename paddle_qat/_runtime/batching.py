@@ -1,4 +1,4 @@
-"""Hooks that open the banks of ranges for each pass of a model on plain ops."""
+"""Hooks that open the groups of ranges for each pass of a model on plain ops."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .._paddle.precision import without_auto_cast
 from .._paddle.recompute import is_recomputing
 from .._paddle.threads import PerThread
 from ..quantizers import Quantizer
-from ..quantizers._bank import Bank, kind_of
+from ..quantizers._batched import BatchedRanges, kind_of
 from .site import Site
 
 
-class Banking:
-    _banks: PerThread[list[Bank]] = PerThread(lambda _: [])
+class RangeBatching:
+    _groups: PerThread[list[BatchedRanges]] = PerThread(lambda _: [])
 
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites
@@ -39,7 +39,7 @@ class Banking:
 
     @entry_point
     def end(self, model: nn.Layer, args: Any, output: Any) -> None:
-        if not is_tracing() and self._banks:
+        if not is_tracing() and self._groups:
             without_auto_cast(self._close, True)
 
     def _open(self) -> None:
@@ -48,9 +48,9 @@ class Banking:
             quantizer = site._sub_layers["quantizer"]
             if site.is_on and type(quantizer) is Quantizer and (kind := kind_of(quantizer)):
                 members[kind].append(quantizer)
-        self._banks = [kind[0](quantizers) for kind, quantizers in members.items()]
+        self._groups = [kind[0](quantizers) for kind, quantizers in members.items()]
 
     def _close(self, keeps_updates: bool) -> None:
-        banks, self._banks = self._banks, []
-        for bank in banks:
-            bank.close(keeps_updates)
+        groups, self._groups = self._groups, []
+        for group in groups:
+            group.close(keeps_updates)

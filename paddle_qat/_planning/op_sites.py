@@ -10,20 +10,20 @@ from .._paddle.attributes import set_own
 from .._runtime.affine import Affines, Chain
 from .._runtime.ports import Ports
 from .._runtime.site import Site
-from .._runtime.steps import Event, Program, Step
-from ..quantizers._window import Window
+from .._runtime.steps import Event, OpQuantSpec, Program
+from ..quantizers._saturation import SaturationBounds
 from ..wrappers._embedding import TiedHead
-from ..wrappers._host import Host
+from ..wrappers._interceptor import OpInterceptor
 from .plan import Plan, PlannedChain, PlannedSite, Port
 
 
-class Hosting:
+class OpSites:
     def __init__(
         self, plan: Plan, layers: dict[str, nn.Layer], new_ports: Callable[[str], Ports]
     ) -> None:
         self._plan, self._layers = plan, layers
         self._steps = {
-            port: Step(
+            port: OpQuantSpec(
                 port.name,
                 planned.op,
                 gate_op=planned.gate,
@@ -35,19 +35,19 @@ class Hosting:
         }
         for port, table in plan.heads.items():
             head = TiedHead(layers[table], plan.rounds_queries)
-            self._steps.setdefault(port, Step(port.name, "matmul")).layer = head
-        for (name, call), sightings in plan.sightings.items():
+            self._steps.setdefault(port, OpQuantSpec(port.name, "matmul")).layer = head
+        for (name, call), traced_ops in plan.traced_ops.items():
             events = []
-            for seen in sightings:
+            for seen in traced_ops:
                 port = Port(name, call, (), seen.label)
                 if seen.label and port.name in plan.weighted and port not in self._steps:
-                    self._steps[port] = Step(port.name, seen.op, layer=layers[port.name])
+                    self._steps[port] = OpQuantSpec(port.name, seen.op, layer=layers[port.name])
                 step = self._steps.get(port) if seen.label else None
                 events.append((seen.place, Event(seen.op, seen.rank, step)))
             if any(event.step for _, event in events):
-                if not isinstance(layers[name], Host):
+                if not isinstance(layers[name], OpInterceptor):
                     ports = new_ports(name)
-                    set_own(Host._wrap(layers[name]), _ports=ports)
+                    set_own(OpInterceptor._wrap(layers[name]), _ports=ports)
                 layers[name]._ports.calls[call].program = Program(events)
 
     def bind(self, planned: PlannedSite, site: Site) -> None:
@@ -84,6 +84,6 @@ class Hosting:
         affines.before, affines.moves_zero_point = chain, planned.meets_padding
         if planned.meets_padding:
             quantizer = call.source.quantizer
-            quantizer.window = quantizer.window or Window()
+            quantizer.window = quantizer.window or SaturationBounds()
             if chain.root not in quantizer.window.anchors:
                 quantizer.window.anchors.append(chain.root)

@@ -15,7 +15,7 @@ from .._paddle.compiling import is_tracing
 from .._paddle.interception import OpCall
 
 
-class Twin:
+class FunctionalProxy:
     _owner: nn.Layer
     _key: str
     _spelled: Any
@@ -41,11 +41,11 @@ class Twin:
         return self(operands[0]) if is_same and _spelling(call) == self._spelled else None  # type: ignore[operator]
 
 
-class FunctionalConv2D(Twin, nn.Conv2D):
+class FunctionalConv2D(FunctionalProxy, nn.Conv2D):
     pass
 
 
-class FunctionalLinear(Twin, nn.Linear):
+class FunctionalLinear(FunctionalProxy, nn.Linear):
     pass
 
 
@@ -68,7 +68,7 @@ def twin_for(call: OpCall, owner: nn.Layer, key: str) -> nn.Layer | None:
             return None
         return FunctionalLinear(*shape, zeros, False).borrow(owner, key, call)
     stride, padding, dilation, groups, layout = _spelling(call)
-    twin = FunctionalConv2D(
+    proxy = FunctionalConv2D(
         shape[1] * groups,
         shape[0],
         list(shape[2:]),
@@ -80,4 +80,4 @@ def twin_for(call: OpCall, owner: nn.Layer, key: str) -> nn.Layer | None:
         bias_attr=False,
         data_format=layout,
     )
-    return twin.borrow(owner, key, call)
+    return proxy.borrow(owner, key, call)

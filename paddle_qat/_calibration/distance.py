@@ -12,12 +12,12 @@ from numpy import ndarray
 from paddle import nn
 
 from .._paddle.ranks import gather_objects, replica_groups
-from .._paddle.snapshot import borrowed, eager
+from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, as_array, is_float_tensor
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
 from ..quantizers import DSQ, Quantizer
-from ..quantizers._quantizer import Notice
+from ..quantizers._quantizer import WarnOnce
 from .batches import Arguments
 from .scores import Scores
 
@@ -27,7 +27,7 @@ _VOCABULARY = 1000
 """So many scores in a row go to a softmax, which ignores what is added to all of them."""
 
 
-class Judge:
+class FloatDistance:
     def __init__(self, model: nn.Layer, scores: Scores | None, calls: list[Arguments]) -> None:
         self._model, self._scores, self._calls = model, scores, calls
         with disabled(model):
@@ -57,11 +57,11 @@ class Judge:
         return math.inf if math.isnan(mean) else math.sqrt(mean)
 
     def _run(self, without: Collection[Site]) -> list[dict[Path, ndarray]]:
-        model, scores, silenced = self._model, self._scores, Notice()
+        model, scores, silenced = self._model, self._scores, WarnOnce()
         silenced.given = True  # ``calibrate`` names the ranges that it did not find.
         if scores is None:
             return []
-        with borrowed(model), eager(), paddle.no_grad():
+        with temporary_eval(model), eager(), paddle.no_grad():
             for site in without:
                 site.enabled = False
             for plugin in (part for site in sites_of(model) for part in site.sublayers()):

@@ -12,7 +12,7 @@ from .._kernels import Array, Backend, plain
 
 
 @dataclass
-class Window:
+class SaturationBounds:
     low: float = -math.inf
     high: float = math.inf
     """Beyond these, all values are the same to the readers, so levels would be wasted there."""

@@ -26,11 +26,11 @@ from .._paddle.interception import (
 from .._paddle.overrides import overridable
 from .._paddle.structure import made_by
 from .._runtime.ports import Ports
-from .._runtime.steps import ByPlace, ByScript, Event, Override, Program, Step
+from .._runtime.steps import ByCallSite, ByScript, Event, OpQuantSpec, Override, Program
 from ._base import Wrapper
 
 
-class Host(Wrapper):
+class OpInterceptor(Wrapper):
     _float_class: ClassVar[Any]
     _ports: Ports
 
@@ -43,7 +43,7 @@ class Host(Wrapper):
         return {"forward": forward}
 
     @overridable
-    def _stand_in_for(self, step: Step) -> Override | None:
+    def _stand_in_for(self, step: OpQuantSpec) -> Override | None:
         """Export and reports run some ops in their own way."""
         return None
 
@@ -55,7 +55,7 @@ class Host(Wrapper):
         if program is None or not ports.is_enabled:
             with handled_by(None):
                 return ports.quantize_outputs(forward(*args, **kwargs))
-        finder: ByPlace | ByScript = ByPlace(program)
+        finder: ByCallSite | ByScript = ByCallSite(program)
         if is_tracing():
             finder = ByScript(program, program.scripts.get(self.training, program.scripts[False]))
         output = intercepting(_Visit(self, program, finder), forward, *args, **kwargs)
@@ -69,8 +69,8 @@ class Host(Wrapper):
         return ports.quantize_outputs(output)
 
 
-def _is_merged_by_hand(step: Step) -> bool:
-    return getattr(step.layer, "_heir", None) is not None
+def _is_merged_by_hand(step: OpQuantSpec) -> bool:
+    return getattr(step.layer, "_reparam_conv", None) is not None
 
 
 def _undecorated(forward: Any) -> Any:
@@ -78,17 +78,19 @@ def _undecorated(forward: Any) -> Any:
     return forward.dygraph_function if isinstance(forward, StaticFunction) else forward
 
 
-def can_host(layer: nn.Layer) -> bool:
+def can_intercept(layer: nn.Layer) -> bool:
     is_plain = inspect.isfunction(_undecorated(inspect.getattr_static(type(layer), "forward")))
     is_taken = isinstance(layer, Wrapper) or has_own(layer, "_ports")
     return is_plain and not is_taken and not has_own(layer, "forward")
 
 
 class _Visit:
-    """One call of a host."""
+    """One call of a layer whose ops are intercepted."""
 
-    def __init__(self, host: Host, program: Program, finder: ByPlace | ByScript) -> None:
-        self._host, self._program, self._finder = host, program, finder
+    def __init__(
+        self, parent: OpInterceptor, program: Program, finder: ByCallSite | ByScript
+    ) -> None:
+        self._parent, self._program, self._finder = parent, program, finder
         self._outer = 0
 
     def handle(self, call: OpCall, caller: FrameType) -> Any:
@@ -98,7 +100,7 @@ class _Visit:
         step = self._finder.find(call, place, self._outer) if is_intercepting(boundary) else None
         if step is None:
             return None
-        override, ports = self._host._stand_in_for(step), self._host._ports
+        override, ports = self._parent._stand_in_for(step), self._parent._ports
         run = functools.partial(step.run, call, ports=ports, override=override)
         return made_by(step.name, compute(call, run))
 
@@ -107,7 +109,7 @@ class _Visit:
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if scripts:
-                replay = _Visit(self._host, self._program, ByScript(self._program, scripts[0]))
+                replay = _Visit(self._parent, self._program, ByScript(self._program, scripts[0]))
                 return intercepting(replay, function, *args, **kwargs)
             start, outer = len(self._finder.script), self._outer
             self._outer = len(locate(sys._getframe())[0])
