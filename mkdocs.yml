@@ -6,6 +6,8 @@ nav:
   - 教程: tutorial.zh-CN.md
   - Concepts: concepts.md
   - Troubleshooting: troubleshooting.md
+  - From a downloaded model: inference_models.md
+  - Calibration: calibration.md
   - Training: training.md
   - Targets: targets.md
   - Other runtimes: runtimes.md
@@ -19,6 +21,7 @@ nav:
   - Training cost: performance.md
   - Migration: migration.md
   - API: api.md
+  - Architecture: architecture.md
   - Development: development.md
 validation:
   anchors: warn

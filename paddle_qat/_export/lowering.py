@@ -1,4 +1,4 @@
-"""Turning a model, inside ``temporary_eval``, into the function that is shipped: constants in place of state."""
+"""Turning a model into the function that is shipped: constants in place of state."""
 
 from __future__ import annotations
 
