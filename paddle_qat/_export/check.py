@@ -20,6 +20,7 @@ from .._checks import first_few, shown
 from .._paddle.programs import depends_on_inputs, live_ops, ops_behind, with_inner_ops
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array
+from .._planning.target_checks import block_size
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
 from ..quantizers._layouts import Blocks
@@ -128,7 +129,8 @@ class Checker:
     ) -> list[ndarray]:
         model, written, actual = self._model, self._written, self._written.run(feeds)
         is_half = any(y.dtype == np.float16 for y in (*feeds, *expected))
-        tolerance = _LOOSE_TOLERANCE if is_half or written.emitter.has_block_kernel else _TOLERANCE
+        in_blocks = written.emitter.has_block_kernel and any(map(block_size, sites_of(model)))
+        tolerance = _LOOSE_TOLERANCE if is_half or in_blocks else _TOLERANCE
         is_aligned = not self._chooses or [y.shape for y in actual] == [y.shape for y in expected]
         if is_aligned and difference(actual, expected, self._floor)[1] <= tolerance:
             return actual

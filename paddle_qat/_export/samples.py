@@ -148,6 +148,14 @@ def _failure(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Exc
 
 def _fitted(arrays: tuple[ndarray, ...], specs: list[InputSpec]) -> Iterator[list[ndarray]]:
     """Inputs that were seen, as the spec takes them: a middle part of large ones, or else whole."""
+    if 0 < len(arrays) < len(specs) and arrays[0].ndim:  # The others may be a cache.
+        rest = specs[len(arrays) :]
+        shapes = ([1 if size < 0 else size for size in spec.shape] for spec in rest)
+        ones = [np.zeros(shape, _dtype(spec)) for shape, spec in zip(shapes, rest)]
+        for feeds in _fitted(tuple(x[:1] for x in arrays), specs[: len(arrays)]):
+            whole = _with_empty_caches(specs, [*feeds, *ones])
+            if whole and not any(x.size for x in whole[len(arrays) :]):
+                yield whole
     if [x.ndim for x in arrays] != [len(spec.shape) for spec in specs]:
         return
     for most in (_LARGEST_SIZE, np.inf):

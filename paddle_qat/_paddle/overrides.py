@@ -32,9 +32,9 @@ def is_overridden(layer: object) -> bool:
     return has_own(layer, "_overrides")
 
 
-def _current(layer: object, name: str) -> Callable[..., Any]:
-    default = functools.partial(getattr(type(layer), name).default, layer)
-    return get_own(layer, "_overrides", {}).get(name, default)
+def original(layer: object, name: str) -> Callable[..., Any]:
+    """The method, past any override."""
+    return functools.partial(getattr(type(layer), name).default, layer)
 
 
 def override(layer: object, name: str, function: Callable[..., Any]) -> None:
@@ -45,7 +45,7 @@ def override(layer: object, name: str, function: Callable[..., Any]) -> None:
 
 def observe(layer: object, name: str, callback: Callable[..., object]) -> None:
     """``callback`` gets the method's arguments first."""
-    proceed = _current(layer, name)
+    proceed = get_own(layer, "_overrides", {}).get(name, original(layer, name))
 
     def observed(*args: Any) -> Any:
         callback(*args)

@@ -19,7 +19,7 @@ def allow(weight: Tensor, make: Callable[[], Tensor]) -> None:
 
 
 def is_allowed(weight: Tensor) -> bool:
-    return _MAKER in vars(weight)
+    return _MAKER in getattr(weight, "__dict__", ())  # A traced value has none.
 
 
 def until_backward(weight: Tensor, output: Tensor) -> None:

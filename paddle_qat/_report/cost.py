@@ -16,7 +16,7 @@ from .._checks import shown
 from .._paddle.attributes import has_own
 from .._paddle.hooks import temporary_hooks
 from .._paddle.interception import OpCall
-from .._paddle.overrides import overriding
+from .._paddle.overrides import original, overriding
 from .._paddle.structure import tensors_in
 from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
@@ -129,7 +129,7 @@ class CostCounter:
         source = table._sub_layers.get("input_site_query")
         weight = self._weights[name][0]._replace(name="attend")
         self._add(name, weight, source, math.prod(args[0].shape[:-1]))
-        return type(table)._attend(table, args, kwargs)
+        return original(table, "_attend")(args, kwargs)
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
         given = dict(zip(("x", "y", "transpose_x"), args)) | kwargs

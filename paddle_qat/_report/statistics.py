@@ -10,6 +10,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
+from .._paddle.overrides import original
 from .._paddle.structure import as_array
 from .._runtime.site import Site
 from ..preprocess import PACT
@@ -87,7 +88,7 @@ class SiteStatistics:
 
     def __call__(self, x: Tensor, factor: Any = None) -> tuple[Tensor, Tensor]:
         site = self._site
-        prepared, y = type(site).prepare_and_quantize(site, x, factor)
+        prepared, y = original(site, "prepare_and_quantize")(x, factor)
         is_known_weight = site.info.role == "weight" and self._count
         if 0 not in x.shape and not is_known_weight:
             raw, unrounded = (t if factor is None else t * factor for t in (x, prepared))

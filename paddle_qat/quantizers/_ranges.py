@@ -380,6 +380,8 @@ class MovingAverage(StoredRange):
         """So that a device is not asked again."""
         if "batches" in self.host_copies:
             self.host_copies["batches"] += 1
+        elif self.keeps_profile and not places.is_on_cpu(self._buffers["state"]):
+            self.is_settled()
 
     def set_profile(self, ends: Any, extremes: Any, typical: float) -> None:
         """The calibrated ends, and the extremes and the typical magnitude of their data."""

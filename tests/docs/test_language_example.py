@@ -26,6 +26,7 @@ def test_the_file_generates_what_the_model_does(bits, finetune, tmp_path):
     model, windows = llama.Llama(CONFIG).eval(), np.random.randint(0, 96, (12, 1, 24))
     result = smollm2.write_quantized(model, windows, bits, tmp_path / "m.onnx", finetune)
     assert len(result.integer_layers) == 14 and not result.float_layers
+    assert result.checked_on != "random inputs"
     decoder, prompt = smollm2.Decoder(tmp_path / "m.onnx"), windows[0, 0, :5].tolist()
     ids = np.array([prompt + list(islice(decoder.generate(prompt), 4))])
     logits = model(paddle.to_tensor(ids)).numpy()

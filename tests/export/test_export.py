@@ -101,7 +101,7 @@ def weight_types(path):
     return {
         onnx.TensorProto.DataType.Name(t.data_type)
         for t in tensors
-        if len(t.dims) > 1 and "weight" in t.name
+        if t.name.endswith("weight") or (len(t.dims) > 1 and "weight" in t.name)
     }
 
 

@@ -11,7 +11,6 @@ from target_models import Gated
 
 import paddle_qat
 from paddle_qat.wrappers._operands import KernelMath
-from paddle_qat.wrappers._weighted import WeightedWrapper
 
 core = paddle.base.core
 
@@ -54,14 +53,14 @@ def test_auto_cast_reaches_no_fold(as_on_a_device, build, options, training, mon
 
         monkeypatch.setattr(owner, name, noting)
 
-    for owner, name in ((paddle.Tensor, "sqrt"), (paddle, "stack"), (WeightedWrapper, "_weights")):
+    for owner, name in ((paddle.Tensor, "sqrt"), (paddle, "stack"), (KernelMath, "weights")):
         note(owner, name)
     note(nn.functional.conv, "_conv_nd")
     monkeypatch.setattr(settings, "_amp_dtype", "float16")
     monkeypatch.setattr(settings, "_amp_level", core.AmpLevel.O2)  # As auto_cast does on a GPU.
     model(x)
     assert levels.pop("_conv_nd") == {core.AmpLevel.O2}
-    assert "_weights" in levels
+    assert "weights" in levels
     assert set().union(*levels.values()) == {core.AmpLevel.O0}
 
 

@@ -56,9 +56,9 @@ def fold_width(editor: Editor, conv: ir.Node, layers: dict[str, str]) -> None:
     rows = rows.reshape(results * outputs, *levels.shape[2:-1], taps, block).transpose(to_first)
     for node in (weight, *bias):
         assert node is not None
-        parts = [constant_of(x) for x in node.inputs if x is not None]
+        parts: list[Any] = [constant_of(x) for x in node.inputs if x is not None]
         parts = [np.tile(x, results) if x.ndim == 1 else x for x in parts]
-        parts[0] = np.ascontiguousarray(rows) if node is weight else parts[0]
+        parts[0] = editor.constant(conv, "weight", rows.copy()) if node is weight else parts[0]
         inputs.append(emit("DequantizeLinear", *parts, **attributes_of(node)))
     layers[str(operand(inputs[1].producer()).name)] = layers[str(operand(weight).name)]  # type: ignore[arg-type]
 

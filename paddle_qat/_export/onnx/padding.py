@@ -12,7 +12,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, constant_of, made_by, operand
+from .editing import Editor, array_of, attributes_of, constant_of, is_private, made_by, operand
 from .one_channel import can_fold, fold_width
 
 _INPUTS, _OUTPUTS, _DEPTHWISE = 4, 8, 16
@@ -31,11 +31,12 @@ def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
         outputs = widths.get(node.outputs[0], shape[0])
         inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
         folds = can_fold(node, shape)
-        if not folds and inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1:
-            _pad_input(editor, node, _INPUTS - inputs, len(shape))
-            inputs = _INPUTS
-        if (outputs, inputs) != shape[:2]:
-            _pad_weight(editor, node, shape, (outputs, inputs, *shape[2:]), layers)
+        is_stem = not folds and inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
+        if is_stem:
+            _widen_input(editor, node, inputs)
+        if is_stem or (outputs, inputs) != shape[:2]:
+            new = outputs, _INPUTS if is_stem else inputs, *shape[2:]
+            _pad_weight(editor, node, shape, new, layers)
         if folds:
             fold_width(editor, node, layers)
 
@@ -109,7 +110,8 @@ def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.V
         found = {form for value in group for form in forms[value]}
         if len(found) == 1 and all(x.producer() and x not in fixed for x in group):
             (_, width), step = found.pop(), _DEPTHWISE if group & depthwise else _OUTPUTS
-            widths |= dict.fromkeys(group, -(-width // step) * step if width > 1 else width)
+            if width % 2 == 0:  # Or the weights would be paired otherwise than they were trained.
+                widths |= dict.fromkeys(group, -(-width // step) * step)
     return widths
 
 
@@ -117,12 +119,26 @@ def _inner_graphs(node: ir.Node) -> list[ir.Graph]:
     return [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
 
 
-def _pad_input(editor: Editor, conv: ir.Node, count: int, rank: int) -> None:
+def _widen_input(editor: Editor, conv: ir.Node, channels: int) -> None:
     source = operand(conv).producer()
     assert source is not None
-    pads = editor.constant(conv, "pads", np.eye(2 * rank, dtype=np.int64)[rank + 1] * count)
-    padded = editor.add("Pad", [operand(source), pads], conv)
-    conv.replace_input_with(0, editor.add(_DEQUANTIZE, [padded, *source.inputs[1:]], conv))
+    order = [*range(channels), *[channels // 2] * (_INPUTS - channels)]
+    wide = editor.emit("Gather", [operand(source), order], conv, axis=1)
+    conv.replace_input_with(0, editor.add(_DEQUANTIZE, [wide, *source.inputs[1:]], conv))
+
+
+def _keep_pairs_small(levels: np.ndarray, zero: int) -> None:
+    """x86 without VNNI adds the products of channels 0 and 1, and of 2 and 3, in 16 bits.
+
+    Of three channels, training kept the middle weight's sum with one of its neighbours small. The
+    fourth channel is a copy of the middle one, so that weight can go beside either.
+    """
+    first, middle, last = (levels[:, index].astype(int) - zero for index in range(3))
+    moves = np.abs(first + middle) > np.abs(last + middle)
+    levels[:, 3], levels[:, 1] = (
+        np.where(moves, middle, 0) + zero,
+        np.where(moves, 0, middle) + zero,
+    )
 
 
 def _pad_weight(
@@ -144,7 +160,11 @@ def _pad_weight(
             padded = editor.add("Pad", [levels, pads, fill], conv, editor.model.graph)
         else:
             longer = np.pad(stored, [(0, end) for end in ends[: stored.ndim]], constant_values=zero)
-            padded = editor.constant(conv, "padded", longer)
+            if index == 1 and (old[1], new[1]) == (3, _INPUTS):
+                _keep_pairs_small(longer, int(zero))
+            is_own = is_private(levels) and is_private(source.outputs[0])
+            padded = levels if is_own else editor.constant(conv, "weight", longer)
+            padded.const_value = ir.tensor(longer, name=padded.name)
         if index == 1:
             layers[str(padded.name)] = layers[str(levels.name)]
         grid = [
