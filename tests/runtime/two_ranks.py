@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from helpers import state_of
+from helpers import calibrate_plainly, state_of
 from paddle import distributed, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
@@ -184,7 +184,7 @@ def shards():
             optimizer.step()
             optimizer.clear_grad()
             results[name].append(y.numpy())
-        paddle_qat.calibrate(model, list(BATCHES))
+        calibrate_plainly(model, list(BATCHES))  # Shards get no compensated rounding.
         results[name].append(model.eval()(paddle.to_tensor(BATCHES[0])).numpy())
     return results
 
