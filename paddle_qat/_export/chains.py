@@ -60,6 +60,11 @@ class Chains:
 
         def run(call: OpCall, operands: list[Any], compute: Callable[[], Tensor]) -> Tensor:
             x, is_constant = operands[term.index], _is_constant(term, call)
+            if not is_constant and _is_unknown_size(call.operands[1 - term.index]):
+                raise ValueError(
+                    f"The op {step.name!r} reads a size that input_spec leaves open, in a hook "
+                    "or inner function, where a trace sees -1. Fix it, or use paddle.shape(x)."
+                )
             y = paddle.scale(x, *scalars) if is_constant and scalars else call.run(operands)
             if chain is None:
                 return y
@@ -139,6 +144,10 @@ def _is_constant(term: AffineOp, call: OpCall) -> bool:
         return term.fits and not depends_on_inputs(traced)
     # An open size is a tensor in code that Paddle rewrites, and -1 elsewhere.
     return term.fits and (not isinstance(traced, numbers.Real) or traced == term.constant)
+
+
+def _is_unknown_size(operand: Any) -> bool:
+    return isinstance(operand, int) and operand == -1
 
 
 def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable[[Tensor], Tensor]:

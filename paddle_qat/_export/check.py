@@ -7,6 +7,7 @@ the model continuing from the file's values. That tells rounding from a fault, a
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ _STRAY_ROWS = 0.1
 # Two roundings that are independent differ by 1.4 times the error of each.
 _SLACK = 2.0
 _DEPLOYED_TOLERANCE = 0.01
-_MANY_VALUES = 64
+_MANY_VALUES, _MOST_NAMED = 64, 5
 _ROUNDING_AT_A_SITE = 0.04
 
 # Runtimes compute these to within 1e-6, however near to zero the result is.
@@ -208,7 +209,8 @@ class Checker:
             if op.name().startswith("pd_op.") and not op.has_attr(MARKER_ATTRIBUTE)
             if op.num_operands() and depends_on_inputs(op.result(0))
         )
-        return first_few(dict.fromkeys(names)) or "this model"
+        # Each name costs a walk back through the program.
+        return first_few(dict.fromkeys(itertools.islice(names, _MOST_NAMED))) or "this model"
 
 
 def _check_rows(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> None:

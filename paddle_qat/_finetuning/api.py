@@ -91,9 +91,9 @@ def finetune(
             most harmful layers go to 8 bits, and then to float.
 
     Examples:
-        >>> images = paddle.rand([16, 1, 28, 28])
+        >>> images = paddle.rand([256, 1, 28, 28])
         >>> model = paddle_qat.quantize(paddle.vision.models.LeNet(), images, weight_bits=4)
-        >>> finetune(model, images.split(4), steps=5).error < 1
+        >>> finetune(model, images.split(8), steps=5).error < 1
         True
     """
     require_quantized(model, "finetune")

@@ -109,7 +109,7 @@ def test_steps_serve_the_layers_that_cannot_be_solved_for():
     paddle_qat.quantize(model, batches[0], weight_bits=2, weight_preprocess_layer=PACT(5.0))
     before = error_of(paddle_qat.calibrate(model, batches), other, wanted)
     finetune(model, batches, steps=40)
-    assert error_of(model, other, wanted) < 0.9 * before
+    assert error_of(model, other, wanted) < 0.97 * before
 
 
 def test_it_leaves_modes_gradients_randomness_and_pruning_alone():

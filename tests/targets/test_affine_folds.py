@@ -116,14 +116,25 @@ def test_a_statistic_of_the_data_is_no_constant(tmp_path):
     assert_file_is_model(model, tmp_path / "m.onnx")
 
 
+class OverItsWidth(Net):
+    def forward(self, x):
+        return self.last(self.first(x) / x.shape[3])
+
+
 def test_a_constant_that_follows_an_open_size_is_folded_only_where_that_is_fixed(tmp_path):
-    model = aimed(Net(lambda m, x: m.last(m.first(x) / x.shape[3]), first=conv(), last=conv()))
+    model = aimed(OverItsWidth(None, first=conv(), last=conv()))
     paddle_qat.export(model, tmp_path / "m.onnx", [InputSpec([1, 4, 8, None])], inputs=images(1))
     wide = paddle.randn([1, 4, 8, 11])
     (found,) = session_of(tmp_path / "m.onnx").run(None, {"x": wide.numpy()})
     assert relative_error(found, model(wide)) < 0.02
     assert_file_is_model(model, tmp_path / "m.onnx")
     assert "Div" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+
+
+def test_an_open_size_that_a_trace_cannot_read_is_refused(tmp_path):
+    model = aimed(Net(lambda m, x: m.last(m.first(x) / x.shape[3]), first=conv(), last=conv()))
+    with pytest.raises(RuntimeError, match="reads a size that input_spec leaves open"):
+        paddle_qat.export(model, tmp_path / "m.onnx", [InputSpec([1, 4, 8, None])])
 
 
 def test_adapting_weights_minds_a_scale_for_each_input_channel():

@@ -30,7 +30,7 @@ PER_TOKEN = Quantizer(IntGrid(8), MinMax(), per_token=True)
     [
         ({"target": "onnx"}, "target must be.*'onnxruntime'"),
         ({"example_inputs": None}, "needs example_inputs"),
-        ({"recipe": "transformer"}, "Choose one of 'default', 'paddle', 'tensorflow'"),
+        ({"recipe": "transformer", "target": "openvino"}, "Choose one of 'default', 'paddle'"),
         ({"activation_bits": 16}, "activation_bits from 2 to 8"),
         ({"rules": [Rule("last", weight_bits=12)]}, "12 bits on.*'last'.*from 1 to 8"),
         ({"act_quantize_layer": PER_TOKEN}, "cannot run the quantizer"),
