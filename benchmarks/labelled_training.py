@@ -1,6 +1,8 @@
 """PP-OCRv4's recogniser at low bits, trained with its CTC loss in a plain loop, on drawn lines.
 
 Ours and Paddle's built-in get the same batches, steps and optimizer, with every layer quantized.
+Batches of eight drawn lines have other statistics than the recogniser was trained on, so its
+BatchNorms keep theirs unless ``--batch-statistics`` is given.
 """
 
 from __future__ import annotations
@@ -22,9 +24,10 @@ import ppocr_files  # isort: skip
 import text_lines  # isort: skip
 
 BATCH, RATE, FIRST_LINE = 8, 1e-4, 1100
+Batch = tuple[np.ndarray, list[list[int]]]
 
 
-def labelled_batches(count: int) -> list[tuple[np.ndarray, list[list[int]]]]:
+def labelled_batches(count: int) -> list[Batch]:
     """Lines that follow those which are scored."""
     alphabet = ppocr_files.alphabet_of(ppocr_files.rapidocr_file("rec"))
     index = {character: at for at, character in enumerate(alphabet)}
@@ -36,10 +39,13 @@ def labelled_batches(count: int) -> list[tuple[np.ndarray, list[list[int]]]]:
     ]
 
 
-def train(model: nn.Layer, batches: list[tuple[np.ndarray, list[list[int]]]]) -> None:
+def train(model: nn.Layer, batches: list[Batch], batch_statistics: bool) -> None:
     rate = paddle.optimizer.lr.CosineAnnealingDecay(RATE, len(batches))
     optimizer = paddle.optimizer.Adam(rate, parameters=model.parameters())
     model.train()
+    for layer in () if batch_statistics else model.sublayers():
+        if hasattr(layer, "_variance"):
+            layer.eval()
     for pixels, texts in tqdm(batches, leave=False, mininterval=30):
         scores = (model(paddle.to_tensor(pixels)) + 1e-12).log().transpose([1, 0, 2])
         lengths = [len(text) for text in texts]
@@ -53,7 +59,8 @@ def train(model: nn.Layer, batches: list[tuple[np.ndarray, list[list[int]]]]) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--batch-statistics", action="store_true")
     parser.add_argument("--activation-bits", type=int, nargs="+", default=[8, 4])
     options = parser.parse_args()
     task, batches = recogniser(scoring=300), labelled_batches(options.steps)
@@ -70,14 +77,14 @@ def main() -> None:
         paddle_qat.quantize(model, task.batches[0], target="onnxruntime", **settings)
         paddle_qat.calibrate(model, task.batches)
         print(f"W4A{bits}, ours, calibrated: {right(model)}", flush=True)
-        train(model, batches)
+        train(model, batches, options.batch_statistics)
         minutes = (time.process_time() - start) / 60
         print(f"W4A{bits}, ours, trained: {right(model)} in {minutes:.1f} minutes", flush=True)
         model = ppocr_files.load("rec")
         ImperativeQuantAware(weight_quantize_type="channel_wise_abs_max", **settings).quantize(
             model
         )
-        train(model, batches)
+        train(model, batches, options.batch_statistics)
         print(f"W4A{bits}, built-in, trained: {right(model)}", flush=True)
 
 

@@ -32,6 +32,8 @@ PIECE_COST = 8_000_000
 """A call's cost is the number of values that its layers make. Backward keeps 40 bytes of each."""
 _SHORTEST_TILE, _TILE_STEP = 64, 32
 _HELD_OUT_SHARE, _MOST_HELD_OUT, MOST_JUDGED = 10, 2e7, 8
+_LEAST_JUDGED = 6
+"""Of many pieces. One tile of a page may be blank, and then has no spread to measure against."""
 _MOST_PIECES, _MOST_BYTES = 256, 128 << 20
 
 Window = tuple[slice, ...]
@@ -246,10 +248,12 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
     wanted = min(sum(piece.cost for piece in pieces) / _HELD_OUT_SHARE, _MOST_HELD_OUT)
     fitting = list(pieces)
     held: list[Piece] = []
-    while fitting and wanted > 0 and len(held) < MOST_JUDGED:
+    least = min(len(pieces) // 7, _LEAST_JUDGED)
+    while fitting and (wanted > 0 or _examples(held) < least) and len(held) < MOST_JUDGED:
         call, cost = last = fitting.pop()
         shape, cutter = main_shape(call), Cutter(model)
         count = math.ceil(sum(shape[:1]) * wanted / cost) if cost else 0
+        count = max(count, least - _examples(held))
         if 0 < count < sum(shape[:1]) and not cutter.is_masked and cutter.takes(call, [count]):
             share = cost * count / shape[0]
             fitting.append(Piece(cut(call, (slice(count, None),)), cost - share))
@@ -257,3 +261,7 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
         held.append(last)
         wanted -= last.cost * 1.5
     return (fitting, held) if fitting and held else (pieces, pieces[:MOST_JUDGED])
+
+
+def _examples(pieces: list[Piece]) -> int:
+    return sum(max((*main_shape(piece.call)[:1], 1)) for piece in pieces)

@@ -51,7 +51,7 @@ class Steps:
         # A repair cannot fit itself to the data, so a small model may show it more.
         others = [piece for piece in self.fitting if not any(piece is x for x in held_out)]
         more = within(held_out + others, PIECE_COST)[:MOST_JUDGED]
-        is_same = len(more) == len(held_out)
+        is_same = len(more) <= len(held_out)
         self._wider = self._held_out if is_same else FloatDistance(model, self.scores, more)
         self._sites = sites_of(model)
         self._coarse = [site for site in self._sites if site.info.bits < 8]
@@ -133,7 +133,8 @@ class Steps:
 
         is_costly = sum(piece.cost for piece in self.fitting) > _COSTLY
         start = fine = distance if weights == self._coarse else measure_fine()
-        if min(fine, corrected) > (_FAR if is_costly and distance < before_gains else _HEALTHY):
+        worth_a_trial = _FAR if distance < before_gains else 1.5 * _AILING
+        if min(fine, corrected) > (worth_a_trial if is_costly else _HEALTHY):
             fine = self._try(lambda: self.equalise(False), measure_fine, fine, _MUCH_BETTER)
         if min(fine, corrected) > 1.5 * _AILING:
             fine = self._try(self._float_between_linears, measure_fine, fine, _BETTER)

@@ -218,3 +218,9 @@ def test_what_it_saw_is_in_no_pickle_checkpoint_or_file(tmp_path):
     paddle_qat.export(model, tmp_path / "m.onnx", [InputSpec([None, 6])])
     for content in (pickle.dumps(model), *(path.read_bytes() for path in tmp_path.iterdir())):
         assert x.numpy()[0].tobytes() not in content
+
+
+def test_a_blank_tile_is_never_the_only_one_to_judge_on():
+    tiles = [pieces.Piece(((images(1),), {}), 2 * pieces.PIECE_COST) for _ in range(45)]
+    fitting, held_out = pieces.hold_out(conv(), tiles)
+    assert (len(fitting), len(held_out)) == (39, 6)
