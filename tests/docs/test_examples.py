@@ -13,6 +13,7 @@ def figure(text, name):
     return float(re.search(rf"^{name}: (\d+\.\d\d)", text, re.MULTILINE)[1])
 
 
+@pytest.mark.slow
 def test_lenet_without_arguments(capsys):
     lenet_mnist.main([])
     text = capsys.readouterr().out

@@ -1,13 +1,17 @@
 import re
 
 import numpy as np
+import paddle
 import ppocr
 import ppocr_files
 import ppocr_pictures
 import ppocr_recognition
 import pytest
 import text_lines
-from helpers import assert_close
+from helpers import Net, assert_close
+from paddle import nn
+from paddle.nn import functional as F
+from paddle.static import InputSpec
 from PIL import Image
 
 
@@ -30,6 +34,7 @@ def test_copies():
         pytest.skip(str(error))
 
 
+@pytest.mark.slow
 def test_the_recogniser_on_a_users_lines(test_copies, labels, tmp_path, capsys):
     flags = ["--labels", labels, "--calibration-lines", 3, "--output", tmp_path / "m.onnx"]
     ppocr.main(list(map(str, flags)))
@@ -99,6 +104,7 @@ def page(seed):
     return sheet
 
 
+@pytest.mark.slow
 def test_the_whole_pipeline_on_a_users_pictures(test_copies, tmp_path, capsys):
     pictures = tmp_path / "图片"
     pictures.mkdir()
@@ -114,6 +120,63 @@ def test_the_whole_pipeline_on_a_users_pictures(test_copies, tmp_path, capsys):
     assert re.search(r"[23] sure lines in 1 held-out pictures", text)
     assert float(re.search(r"paddle_qat +[\d.]+% +([\d.]+)%", text)[1]) > 60
     assert len(ppocr_files.alphabet_of(tmp_path / "out" / "rec" / "inference.onnx")) == 6625
+
+
+def layer_of(kernel, weights, biases):
+    layer = nn.Conv2D(3, len(biases), kernel, kernel)
+    layer.weight.set_value(paddle.ones_like(layer.weight) / layer.weight[0].size)
+    layer.weight.set_value(layer.weight * paddle.to_tensor(weights).reshape([-1, 1, 1, 1]))
+    layer.bias.set_value(paddle.to_tensor(biases))
+    return layer
+
+
+@pytest.fixture
+def toy_folders(test_copies, tmp_path):
+    """The detector finds ink, no line is upside down, and a dark column reads as "a"."""
+
+    def find(m, x):
+        return F.sigmoid(F.interpolate(m.layer(x), scale_factor=4))
+
+    def read(m, x):
+        return F.softmax(m.layer(x).squeeze(2).transpose([0, 2, 1]))
+
+    def turn(m, x):
+        return F.softmax(m.layer(x).mean([2, 3]))
+
+    models = {
+        "det": Net(find, layer=layer_of(4, [-20.0], [0.0])),
+        "cls": Net(turn, layer=layer_of(8, [1.0, -1.0], [9.0, -9.0])),
+        "rec": Net(read, layer=layer_of((48, 8), [60.0, -60.0, 1.0], [-20.0, 20.0, -99.0])),
+    }
+    flags = []
+    for kind, model in models.items():
+        spec = [InputSpec([None, 3, None if kind == "det" else 48, None], name="x")]
+        traced = paddle.jit.to_static(model.eval(), spec, full_graph=True, backend=None)
+        paddle.jit.save(traced, str(tmp_path / kind / "inference"))
+        flags += [f"--{kind}", str(tmp_path / kind)]
+    (tmp_path / "characters.txt").write_text("a\n")
+    return [*flags, "--characters", str(tmp_path / "characters.txt")]
+
+
+def test_a_users_own_folders(toy_folders, tmp_path, capsys):
+    (pictures := tmp_path / "图片").mkdir()
+    for index in range(2):
+        sheet = Image.new("L", (200, 200), 255)
+        sheet.paste(0, (20, 40 + 30 * index, 160, 60 + 30 * index))
+        sheet.save(pictures / f"{index}.png")
+    ppocr.main([str(pictures), "--output", str(tmp_path / "out"), *toy_folders])
+    text = capsys.readouterr().out
+    assert "1 sure lines in 1 held-out pictures" in text
+    assert re.search(r"paddle_qat +100.0% +100.0%", text)
+    assert ppocr_files.alphabet_of(tmp_path / "out" / "rec" / "inference.onnx") == ["", "a", " "]
+
+
+def test_the_recogniser_alone_from_a_users_folder(toy_folders, labels, tmp_path, capsys):
+    flags = ["--labels", labels, "--calibration-lines", 3, "--output", tmp_path / "m.onnx"]
+    ppocr.main([*map(str, flags), *toy_folders[-4:]])
+    text = capsys.readouterr().out
+    assert "integer kernels: 1 of 1 layers" in text
+    assert len(re.findall(r"^.+? +\d+\.\d% +\d", text.split("On 4 other lines")[1], re.M)) == 5
 
 
 def test_no_picture_is_on_two_sides(tmp_path):

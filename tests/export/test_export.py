@@ -276,7 +276,13 @@ def test_a_transformer_with_a_mask_and_dynamic_length(path):
     assert len(result.integer_layers) == (6 if path.suffix else 0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+LARGE_FAMILIES = ("alexnet", "densenet", "googlenet", "inception_v3", "resnext")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE_FAMILIES)) for name in FAMILIES],
+)
 def test_every_vision_family_runs_on_integers(onnx_path, family):
     factory, size = FAMILIES[family]
     x = paddle.randn([2, *size])

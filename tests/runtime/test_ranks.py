@@ -46,7 +46,7 @@ def launch(kind, folder):
     return [pickle.loads((folder / name).read_bytes()) for name in ("0-of-2", "1-of-2", "0-of-1")]
 
 
-@pytest.mark.parametrize("kind", ["DataParallel", "fleet"])
+@pytest.mark.parametrize("kind", ["DataParallel", pytest.param("fleet", marks=pytest.mark.slow)])
 def test_two_ranks_on_half_batches_are_one_rank_on_whole_ones(kind, tmp_path):
     first, second, alone = launch(kind, tmp_path)
     assert (first["collectives"], alone["collectives"]) == (1, 0)

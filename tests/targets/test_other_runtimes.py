@@ -9,7 +9,17 @@ import onnx
 import onnx_ir
 import paddle
 import pytest
-from helpers import Net, batch_norm, conv, images, no_warnings, relative_error, report, train
+from helpers import (
+    Net,
+    batch_norm,
+    calibrate_plainly,
+    conv,
+    images,
+    no_warnings,
+    relative_error,
+    report,
+    train,
+)
 from onnx import numpy_helper
 from paddle import nn
 from paddle.nn import functional as F
@@ -160,7 +170,8 @@ def test_a_file_for_tensorrt_keeps_its_rules(build, bits, tmp_path):
     x, model = images(4, 3, 32), build()
     if build is not encoder:
         paddle_qat.reestimate_batch_norm(model, [x])
-    ready(model, "tensorrt", x, weight_bits=bits, activation_bits=bits)
+    paddle_qat.quantize(model, x, target="tensorrt", weight_bits=bits, activation_bits=bits)
+    calibrate_plainly(model, [x], method="minmax")
     result = paddle_qat.export(model, tmp_path / "m.onnx", [x])
     graph, constants, pairs = pairs_of(tmp_path / "m.onnx")
     assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 17

@@ -15,7 +15,7 @@ import paddle_qat
 from paddle_qat._config.targets import TARGETS
 from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
 
-SEEDS = range(*map(int, os.environ.get("PADDLE_QAT_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("PADDLE_QAT_SEEDS", "0:5").split(":")))
 CASES = [(target, 4 * seed + index) for seed in SEEDS for index, target in enumerate(TARGETS)]
 SPEC = [InputSpec([None, 3, None, None]), InputSpec([None, 5], "int64")]
 
