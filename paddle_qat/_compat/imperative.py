@@ -10,12 +10,12 @@ from typing import Any
 from paddle import nn
 
 from .._checks import check_flag, suggestion
-from .._config.recipes import paddle_recipe
 from .._config.rules import Rule, check_rules
 from .._config.settings import LayerSpec, Settings
 from .._export.api import ExportResult
 from .._planning.planner import Request
 from .._planning.quantize import Model, run, target_named
+from .._recipes import paddle_recipe
 from ..wrappers._catalog import STOCK_LAYERS
 from .saving import save_models
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..wrappers._merged import MergedConv2D, ReparamConv, ReparamWatch
 
 _MODULES = {
+    "_config.recipes": "_recipes",
     "_runtime.banking": "_runtime.batching",
     "quantizers._window": "quantizers._saturation",
     "wrappers._host": "wrappers._interceptor",

@@ -1,1 +1,1 @@
-"""Settings, rules, recipes, ops and targets, as data."""
+"""Settings, rules, ops and targets, as data."""

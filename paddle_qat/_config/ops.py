@@ -5,8 +5,9 @@ What a runtime does with an op is not here, but in its target.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Kind = Literal[
     "keep",  # What comes out lies on the grid of what went in.
@@ -38,6 +39,9 @@ class Op:
     onnx: tuple[str, ...]
     layers: tuple[str, ...]
     """Layers that stand for it: of ``paddle_qat.wrappers``, or of ``paddle.nn.quant``."""
+    flat_outside: tuple[float, float] | None = None
+    """Inputs beyond these all give the same output, so a range need not cover them."""
+    is_probability: bool = False
 
 
 def _op(
@@ -48,11 +52,14 @@ def _op(
     onnx: str = "",
     layers: str = "",
     operator: str | None = None,
+    **facts: Any,
 ) -> Op:
     lists = (tuple(names.split()) for names in (grad_nodes, onnx, layers))
-    return Op(name, kind, tuple(functions.split()), operator, *lists)
+    return Op(name, kind, tuple(functions.split()), operator, *lists, **facts)
 
 
+# From here on, a sigmoid is within half an 8-bit step of 0 or 1.
+_FLAT = math.log(2 * 255) + 0.1
 _TABLE = (
     _op("copy", "keep", "", "Assign Dropout", "Identity"),
     _op(
@@ -77,10 +84,32 @@ _TABLE = (
     _op("relu", "relu", "relu", "Relu", "Relu"),
     _op("relu6", "relu", "relu6", "Relu6"),
     _op("clip", "relu", "clip hardtanh", "Clip Hardtanh", "Clip"),
-    _op("hardsigmoid", "activation", "hardsigmoid", "Hardsigmoid", "HardSigmoid"),
-    _op("hardswish", "activation", "hardswish", "Hardswish", "HardSwish"),
-    _op("sigmoid", "activation", "sigmoid", "Sigmoid", "Sigmoid"),
-    _op("swish", "activation", "swish silu", "Silu Swish"),
+    _op(
+        "hardsigmoid",
+        "activation",
+        "hardsigmoid",
+        "Hardsigmoid",
+        "HardSigmoid",
+        is_probability=True,
+    ),
+    _op(
+        "hardswish",
+        "activation",
+        "hardswish",
+        "Hardswish",
+        "HardSwish",
+        flat_outside=(-3.0, math.inf),
+    ),
+    _op(
+        "sigmoid",
+        "activation",
+        "sigmoid",
+        "Sigmoid",
+        "Sigmoid",
+        flat_outside=(-_FLAT, _FLAT),
+        is_probability=True,
+    ),
+    _op("swish", "activation", "swish silu", "Silu Swish", flat_outside=(-_FLAT, math.inf)),
     _op("leaky_relu", "activation", "leaky_relu", "LeakyRelu", "LeakyRelu"),
     *(
         _op(name, "activation", name, name.capitalize())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from .._paddle.structure import as_array
 from .._runtime.affine import round_bias
 from .._runtime.ports import Call
 from .._runtime.site import Site
-from ..quantizers import FloatGrid, Quantizer
+from ..quantizers import Quantizer
 from ..quantizers._layouts import Groups
 from ..wrappers._operands import KernelMath, Weights
 from ..wrappers._weighted import WeightedWrapper
@@ -24,12 +23,6 @@ from ..wrappers._weighted import WeightedWrapper
 # Half of int32 is left for the sum of products that is added to the bias.
 _LARGEST_BIAS = 2.0**30
 _SMALLEST_SCALE = 1e-30
-# E2M1's values are all in E4M3, and opset 21 has no 4-bit float.
-_FLOAT8 = {
-    FloatGrid.e4m3(): "FLOAT8E4M3FN",
-    FloatGrid.e5m2(): "FLOAT8E5M2",
-    FloatGrid.e2m1(): "FLOAT8E4M3FN",
-}
 
 
 @dataclass
@@ -103,11 +96,8 @@ def ship_weight(site: Site, weights: Weights) -> ExportedWeight:
     scale = as_array(quantizer.step(weights.unrounded))
     weight = IntegerWeight(values, scale, None if axis is None else axis % values.ndim)
     layout = quantizer.layout if isinstance(quantizer.layout, Groups) else None
-    if isinstance(quantizer.grid, FloatGrid):
-        weight.float8 = _FLOAT8.get(dataclasses.replace(quantizer.grid, scaled=False))
-    if quantizer.layout is not layout or (
-        isinstance(quantizer.grid, FloatGrid) and not weight.float8
-    ):
+    weight.float8 = quantizer.grid.float8_type
+    if quantizer.layout is not layout or not (quantizer.grid.exports_integers or weight.float8):
         return ExportedWeight(as_array(quantized))
     return ExportedWeight(_as_multiples(site, weights, weight), layout)
 

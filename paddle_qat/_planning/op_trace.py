@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -35,13 +34,6 @@ from .plan import Port
 from .trace import Recorder, record
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "scale")
-# From here on, a sigmoid is within half an 8-bit step of 0 or 1.
-_SIGMOID_END = math.log(2 * 255) + 0.1
-_WINDOWS = {
-    "hardswish": (-3.0, math.inf),
-    "sigmoid": (-_SIGMOID_END, _SIGMOID_END),
-    "swish": (-_SIGMOID_END, math.inf),
-}
 
 
 def trace_with_ops(layers: dict[str, nn.Layer], args: Any, kwargs: Any, places_ops: bool) -> Trace:
@@ -200,7 +192,7 @@ class _OpRecorder(Recorder):
 
 def _window(call: OpCall) -> tuple[float, float] | None:
     if call.op != "hardsigmoid":
-        return _WINDOWS.get(call.op)
+        return OPS[call.op].flat_outside
     slope, offset = call.attributes[:2]
     return (-offset / slope, (1 - offset) / slope) if slope > 0 and 0 < offset < 1 else None
 

@@ -11,7 +11,6 @@ from typing import Any
 from paddle import nn
 
 from .._checks import first_few, shown
-from .._config.recipes import Recipe
 from .._config.rules import Rule
 from .._config.settings import Settings
 from .._config.targets import Target
@@ -19,6 +18,7 @@ from .._paddle.attributes import has_own
 from .._paddle.layers import is_batch_norm
 from .._paddle.structure import Path, as_arguments, map_leaves
 from .._plugin import Role
+from .._recipes import Recipe
 from ..wrappers._attention import Operand
 from ..wrappers._base import Wrapper
 from ..wrappers._catalog import STOCK_LAYERS, is_in_dataflow, wrapper_for

@@ -17,13 +17,13 @@ from .._checks import (
     check_not_translated,
     shown,
 )
-from .._config.recipes import RECIPES
 from .._config.rules import Rule, check_rules
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._config.targets import TARGETS, Target
 from .._paddle.attributes import has_own, set_own
 from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
+from .._recipes import RECIPES
 from .._runtime.seen_inputs import SeenInputs, keep_inputs, seen_inputs
 from ..wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 from .adapters import keep_used_adapters, wrap_adapted_blocks

@@ -17,8 +17,6 @@ from .graph import Node, Trace
 from .plan import Plan, PlannedChain, PlannedOp, PlannedSite, Port, Skip
 from .scope import Scope
 
-_PROBABILITIES = ("sigmoid", "hardsigmoid")
-
 
 class TargetPlacer:
     def __init__(
@@ -150,7 +148,7 @@ class TargetPlacer:
         self._widen_unless_multiplied(self._grids[tail], takers)
         site = self._plan.sites[-1]
         site.shape = site.shape or self._outlets(tail)[0].shape
-        if tail.op in _PROBABILITIES:
+        if tail.op in OPS and OPS[tail.op].is_probability:
             site.bounds = (0.0, 1.0)
         windows = [reader.head.window for reader in readers if reader.is_integer]
         if len(windows) == len(readers) and windows and all(windows):

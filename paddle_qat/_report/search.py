@@ -15,11 +15,11 @@ from paddle import nn
 
 from .._calibration.batches import calls_from, repeatable
 from .._checks import MAX_BITS, check_model, check_number, first_few, shown
-from .._config.recipes import RECIPES
 from .._config.rules import Rule
 from .._config.settings import Settings
 from .._planning.quantize import quantize
 from .._planning.scope import named_layers
+from .._recipes import RECIPES
 from .._runtime.modes import sites_of
 from .._runtime.site import Site, SiteBuilder
 from .inventory import Weight, rule_for, weight_sites, weights_of

@@ -14,7 +14,7 @@ from paddle import nn
 
 from .._config.targets import TARGETS, Target
 from .._plugin import Plugin
-from ..quantizers import DSQ, AqtGrid, DoReFa, FloatGrid, GetBounds, Quantizer
+from ..quantizers import DSQ, DoReFa, GetBounds, Quantizer
 from ..quantizers._learned import Learned, Lsq
 from ..quantizers._ranges import (
     Fixed,
@@ -57,7 +57,7 @@ def describe(quantizer: nn.Layer, bits: int) -> list[int]:
     """
     grid = source = _stored_name(quantizer) if isinstance(quantizer, Plugin) else "custom"
     if isinstance(quantizer, Quantizer):
-        grid = _grid_text(quantizer)
+        grid = quantizer.grid.stored_form
         source = f"{_stored_name(quantizer.range)} {quantizer.per_channel} {quantizer.group_size}"
         source += f" {quantizer.layout is not None} {quantizer.mode}"
     own_bits = getattr(quantizer, "bits", None)
@@ -87,16 +87,6 @@ def describe_other_target(stored: ndarray | None, own: Target | None) -> list[st
         if saved is own
         else ["It was saved with target={!r}, but the model has target={!r}".format(*names)]
     )
-
-
-def _grid_text(quantizer: Quantizer) -> str:
-    grid = quantizer.grid
-    if isinstance(grid, AqtGrid):
-        return f"aqt {grid.kind}"
-    if isinstance(grid, FloatGrid):
-        exponents = f"{grid.exp_min} {grid.exp_max} {float(grid.largest or 0)}"
-        return f"float {exponents} {grid.sig_bits} {bool(grid.scaled)} {bool(grid.subnormals)}"
-    return f"int {bool(grid.symmetric)} {bool(grid.narrow)} {grid.rounding}"
 
 
 def describe_mismatch(site: str, stored: ndarray, own: list[int]) -> list[str]:

@@ -13,7 +13,6 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .._config.recipes import QuantizerFactory
 from .._config.settings import LayerSpec, Settings
 from .._config.targets import Target
 from .._kernels import Clip, backend_for, fused_kernel_for, plain
@@ -27,6 +26,7 @@ from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading
 from .._paddle.structure import Path
 from .._plugin import Plugin, SiteInfo
+from .._recipes import QuantizerFactory
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._even import EvenLevels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import paddle
 from paddle import Tensor
@@ -20,6 +20,15 @@ class BoundedGrid:
     bits: int
     symmetric = True
     needs_range = True
+    exports_integers = True
+    """Whether its values are whole multiples of ``step``."""
+    float8_type: str | None = None
+    """Or else the ONNX type that holds them over ``step``, if there is one."""
+
+    @property
+    def stored_form(self) -> str:
+        """What a checkpoint records, so that it is not loaded onto another grid."""
+        return type(self).__name__
 
     def cover(self, ops: Arithmetic, low: Array, high: Array) -> tuple[Array, Array]:
         bound = ops.maximum(-low, high)
@@ -53,6 +62,10 @@ class AqtGrid(BoundedGrid):
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", check_bits("bits", self.bits))
         check_choice("kind", self.kind, ("symmetric", "half_shift", "positive"))
+
+    @property
+    def stored_form(self) -> str:
+        return f"aqt {self.kind}"
 
     @property
     def limit(self) -> float:
@@ -113,6 +126,8 @@ class FloatGrid(BoundedGrid):
     subnormals: bool = False
     largest: float | None = None
 
+    exports_integers = False
+
     def __post_init__(self) -> None:
         check_integer("exp_min", self.exp_min, "an integer from -126 to 127", -126, 127)
         valid = f"an integer from exp_min={self.exp_min} to 127"
@@ -151,6 +166,21 @@ class FloatGrid(BoundedGrid):
     @property
     def needs_range(self) -> bool:  # type: ignore[override]
         return self.scaled
+
+    @property
+    def stored_form(self) -> str:
+        exponents = f"{self.exp_min} {self.exp_max} {float(self.largest or 0)}"
+        return f"float {exponents} {self.sig_bits} {bool(self.scaled)} {bool(self.subnormals)}"
+
+    @property
+    def float8_type(self) -> str | None:  # type: ignore[override]
+        # E2M1's values are all in E4M3, and opset 21 has no 4-bit float.
+        types = {
+            self.e4m3(): "FLOAT8E4M3FN",
+            self.e2m1(): "FLOAT8E4M3FN",
+            self.e5m2(): "FLOAT8E5M2",
+        }
+        return types.get(replace(self, scaled=False))
 
     def cast(self, x: Tensor) -> Tensor:
         smallest = 2.0**self.exp_min

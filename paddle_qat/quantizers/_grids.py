@@ -36,11 +36,17 @@ class IntGrid:
     narrow: bool = False
     rounding: str = "half_even"
 
+    exports_integers, float8_type = True, None
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", check_bits("bits", self.bits))
         check_flag("symmetric", self.symmetric)
         check_flag("narrow", self.narrow)
         check_choice("rounding", self.rounding, ("half_even", "half_up"))
+
+    @property
+    def stored_form(self) -> str:
+        return f"int {bool(self.symmetric)} {bool(self.narrow)} {self.rounding}"
 
     @property
     def steps(self) -> int:

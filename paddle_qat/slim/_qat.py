@@ -11,10 +11,9 @@ from typing import Any
 
 from paddle import nn
 
-from .. import _checks
+from .. import _checks, _recipes
 from .._compat import saving
 from .._compat.imperative import aimed, layer_types
-from .._config import recipes as _recipes
 from .._config.settings import LayerSpec, Settings
 from .._export.api import ExportResult
 from .._export.formats import OnnxUnavailableError

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from paddle import Tensor, nn
 
 from .._checks import check_keywords
-from .._config.recipes import paddle_recipe
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._kernels import plain
 from .._paddle import release
@@ -20,6 +19,7 @@ from .._paddle.recompute import is_recomputing
 from .._paddle.structure import Path, first_argument, made_by
 from .._paddle.threads import lock_of
 from .._plugin import Role, SiteInfo
+from .._recipes import paddle_recipe
 from .._runtime.affine import Affines
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.ports import Ports

@@ -108,3 +108,14 @@ def test_a_folder_with_a_chinese_name_gets_files_with_the_usual_rights(target, t
     shipped(nn.Sequential(conv()), [paddle.randn([2, 4, 8, 8])], [None, 4, 8, 8], target, folder)
     (folder / "mine").touch()
     assert len(np.unique([file.stat().st_mode for file in folder.iterdir()])) == 1
+
+
+def test_a_build_without_onednn_checks_in_float_and_says_so(monkeypatch, tmp_path):
+    for name in ("enable_onednn_int8", "enable_mkldnn_int8"):
+        monkeypatch.delattr(paddle.inference.Config, name, raising=False)
+    model, x = nn.Sequential(conv(), nn.ReLU(), conv()).eval(), paddle.randn([2, 4, 8, 8])
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="paddle"), [x])
+    result = paddle_qat.export(model, tmp_path / "m", [x])
+    assert "no oneDNN" in result.advice
+    assert (result.integer_layers, result.speed) == (["0", "2"], None)
+    assert relative_error(run_file("paddle", tmp_path / "m", [x]), model(x)) < 0.02

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from paddle import nn
 
-from .._checks import check_choice, check_integer, check_number
-from .._plugin import SiteInfo
-from ..quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
-from ..quantizers._even import EvenLevels
-from ..quantizers._layouts import Blocks, Groups
-from ..quantizers._learned import Lsq
-from ..quantizers._ranges import PairedMinMax, TunedMinMax, WindowMax
+from ._checks import check_choice, check_integer, check_number
+from ._plugin import SiteInfo
+from .quantizers import Binary, IntGrid, Learned, MinMax, MovingAverage, Quantizer
+from .quantizers._even import EvenLevels
+from .quantizers._layouts import Blocks, Groups
+from .quantizers._learned import Lsq
+from .quantizers._ranges import PairedMinMax, TunedMinMax, WindowMax
 
 QuantizerFactory = Callable[[SiteInfo], nn.Layer]
 
