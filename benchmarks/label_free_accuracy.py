@@ -25,10 +25,14 @@ from resnet18_imagenet import onnx_predictor, paddle_predictor  # isort: skip
 from runtime_peer import quantize_with_runtime  # isort: skip
 
 ENDS = [paddle_qat.Rule(name, weight_bits=8, activation_bits=8) for name in ("conv1", "fc")]
+FEW_BATCHES = 8
+"""What ``calibrate`` gets at 4 bits: 80 photographs."""
 # The settings, and whether to finetune.
 ROWS = {
     "ResNet-18": {
         "W8A8 calibrate": ({}, False),
+        "W4A8 calibrate": ({"weight_bits": 4, "rules": ENDS}, False),
+        "W4A8, no target, calibrate": ({"weight_bits": 4, "rules": ENDS, "target": None}, False),
         "W4A8 finetune": ({"weight_bits": 4, "rules": ENDS}, True),
         "W4A4 finetune": ({"weight_bits": 4, "activation_bits": 4, "rules": ENDS}, True),
     },
@@ -77,7 +81,7 @@ def compare(name: str, task: Task, wanted: list[str], folder: Path) -> None:
         if not any(each in label for each in wanted):
             continue
         start, model = time.process_time(), copy.deepcopy(task.model)
-        paddle_qat.quantize(model, sample, target="onnxruntime", **settings)
+        paddle_qat.quantize(model, sample, **({"target": "onnxruntime"} | settings))
         if finetunes:
             print(
                 paddle_qat.finetune(
@@ -85,7 +89,7 @@ def compare(name: str, task: Task, wanted: list[str], folder: Path) -> None:
                 )
             )
         else:
-            paddle_qat.calibrate(model, task.batches)
+            paddle_qat.calibrate(model, task.batches[: None if "W8" in label else FEW_BATCHES])
         paddle_qat.export(model, folder / "ours.onnx", task.spec, inputs=sample)
         show(label, folder / "ours.onnx", start)
 

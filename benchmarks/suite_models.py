@@ -89,7 +89,7 @@ def built(name: str, images: paddle.Tensor) -> nn.Layer:
     return model
 
 
-def speeds(name: str, folder: Path, rounds: int) -> tuple[dict[str, np.ndarray], str]:
+def speeds(name: str, folder: Path, rounds: int, threads: int) -> tuple[dict[str, np.ndarray], str]:
     size = MODELS[name][1]
     images, spec = (
         paddle.randn([2, 3, size, size]),
@@ -109,7 +109,10 @@ def speeds(name: str, folder: Path, rounds: int) -> tuple[dict[str, np.ndarray],
     paddle_qat.quantize(model, images[:1], target="onnxruntime")
     paddle_qat.calibrate(model, [images], method="minmax")
     result = paddle_qat.export(model, paths["ours"], spec, inputs=images[:1])
-    runs = {kind: partial(onnx_predictor(path), images[:1].numpy()) for kind, path in paths.items()}
+    runs = {
+        kind: partial(onnx_predictor(path, threads), images[:1].numpy())
+        for kind, path in paths.items()
+    }
     integer = len(result.integer_layers)
     return interleaved(runs, rounds), f"{integer}/{integer + len(result.float_layers)}"
 
@@ -118,12 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     print(f"{processor()}\n{'Speed over float':42}{'ours':22}{'its quantizer':22}integer")
     medians = []
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
-            seconds, kernels = speeds(name, Path(folder), options.rounds)
+            seconds, kernels = speeds(name, Path(folder), options.rounds, options.threads)
         ours, peer = (ratio(seconds["float"], seconds[kind]) for kind in ("ours", "peer"))
         print(f"{name:42}{ours:22}{peer:22}{kernels}", flush=True)
         medians.append([np.median(seconds["float"] / seconds[kind]) for kind in ("ours", "peer")])

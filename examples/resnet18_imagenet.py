@@ -78,9 +78,9 @@ def paddle_predictor(model: nn.Layer) -> Callable[[np.ndarray], np.ndarray]:
     return paddle.no_grad()(lambda batch: model(paddle.to_tensor(batch)).numpy())
 
 
-def onnx_predictor(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def onnx_predictor(path: Path, threads: int = 1) -> Callable[[np.ndarray], np.ndarray]:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     return lambda batch: session.run(None, {session.get_inputs()[0].name: batch})[0]
 
