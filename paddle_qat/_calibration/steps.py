@@ -138,7 +138,9 @@ class Steps:
             fine = self._try(lambda: self.equalise(False), measure_fine, fine, _MUCH_BETTER)
         if min(fine, corrected) > 1.5 * _AILING:
             fine = self._try(self._float_between_linears, measure_fine, fine, _BETTER)
-        if min(fine, corrected) > (_FAR if is_costly else _AILING):
+        # In a deep model, healthy sites add up to more.
+        is_deep = sum(site.info.role == "weight" for site in self._sites) >= _DEEP
+        if min(fine, corrected) > (_FAR if is_costly or is_deep else _AILING):
             fine = self._try(lambda: self._leave_float(fine), measure_fine, fine, _MUCH_BETTER)
         return distance < first or fine < start
 
