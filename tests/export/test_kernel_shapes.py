@@ -113,3 +113,12 @@ def test_a_slow_file_names_its_ops(tmp_path, monkeypatch):
     result = paddle_qat.export(model, tmp_path / "m.onnx", [x])
     assert "QLinearConv" in result.slowest_ops and np.sum([*result.slowest_ops.values()]) <= 1
     assert "0.50 times float" in str(result) and "no faster" in str(result)
+
+
+def test_masked_attention_multiplies_no_denormals(tmp_path):
+    mask = paddle.triu(paddle.full([6, 6], -100.0), 1)
+    model, x = Net(lambda m, x: F.softmax(x + mask) @ paddle.eye(6)), paddle.randn([2, 6, 6])
+    paddle_qat.export(model, tmp_path / "m.onnx", [x])
+    found = run_file("onnxruntime", tmp_path / "m.onnx", [x])
+    assert found.min() >= np.finfo(np.float32).tiny
+    assert np.allclose(found, model(x), 1e-5, 1e-19)

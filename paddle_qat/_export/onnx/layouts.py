@@ -1,4 +1,4 @@
-"""Pooling, resizing and grouped convolutions, in the forms that ONNX Runtime runs fast.
+"""Pooling, resizing, grouped convolutions and attention, in the forms that ONNX Runtime runs fast.
 
 The runtime keeps integer tensors with their channels last. It cancels each transpose that is
 written here against one of its own.
@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, made_by, operand
+from .editing import Editor, array_of, attributes_of, made_by, operand, redirect
 from .padding import integer_shape
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
 _DEPTHWISE, _LARGEST_WINDOW = 16, 16
+_LEAST_PROBABILITY = np.float32(1e-20)
 
 
 def shape_for_kernels(editor: Editor) -> None:
     for node in editor.nodes("Conv"):
         _repeat_channels_first(editor, node)
+    for node in editor.nodes("Softmax"):
+        _avoid_denormals(editor, node)
     for node in editor.nodes("Resize", "AveragePool", "MaxPool"):
         source, readers = made_by(node.inputs[0], _DEQUANTIZE), node.outputs[0].consumers()
         is_rounded = [each.op_type for each in readers] == [_QUANTIZE]
@@ -35,6 +38,17 @@ def shape_for_kernels(editor: Editor) -> None:
             # With channels first, its kernel for bytes is 25 times as slow as that for floats.
             for each in (node, *readers):
                 each.replace_input_with(0, editor.add("Sum", [operand(each)], node))
+
+
+def _avoid_denormals(editor: Editor, softmax: ir.Node) -> None:
+    """Masked scores become denormal floats, on which Intel's products take 50 times as long."""
+    source, y = operand(softmax).producer(), softmax.outputs[0]
+    while source is not None and source.op_type == "Reshape":
+        source = operand(source).producer()
+    products = [node for node in y.consumers() if node.op_type == "MatMul"]
+    is_masked = source is not None and source.op_type in ("Add", "Sub", "Where")
+    if products and is_masked and softmax.meta.get("dtype") == np.float32:
+        redirect(y, editor.emit("Clip", [y, _LEAST_PROBABILITY], softmax), products)
 
 
 def _constant_weight(editor: Editor, like: ir.Node, levels: np.ndarray, scale: float) -> ir.Value:
