@@ -45,6 +45,7 @@ MARKER_ATTRIBUTE = "paddle_qat_marker"
 
 _MOST_LINES, _WIDEST_LINE = 12, 200
 
+_ATTRIBUTE_HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
 _OPERATORS = (
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
@@ -232,6 +233,7 @@ def _tracer_repaired() -> Iterator[None]:
         *_behind_indexing(),
         (recorder, "get", _with_distinct_names(recorder.get, tensors)),
         (paddle.jit.dy2static, "IfElse", _deciding_on_constants(tensors)),
+        (paddle.jit.dy2static, "Call", _sparing_attribute_hooks(paddle.jit.dy2static.Call)),
         # It lists the whole program at each layer, only to label ops.
         (nn.layer.layers, "name_struct", lambda _: nullcontext()),
         (traceback, "extract_stack", _without_stacks(traceback.extract_stack)),
@@ -244,6 +246,16 @@ def _tracer_repaired() -> Iterator[None]:
         # Paddle's own ``zeros_like`` asks a traced tensor where it is, and is warned for it.
         warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
         yield
+
+
+def _sparing_attribute_hooks(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Rewritten, a config's ``__getattribute__`` calls itself without end."""
+
+    def convert_others(function: Any) -> Any:
+        is_hook = inspect.ismethod(function) and function.__name__ in _ATTRIBUTE_HOOKS
+        return function if is_hook else convert(function)
+
+    return convert_others
 
 
 def _without_stacks(extract_stack: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Transformers on ONNX Runtime's kernel for blocks: tied heads, caches and adapters."""
 
 import copy
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from helpers import assert_close, no_warnings, relative_error, report
 from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
+from runtimes import run_file
 
 import paddle_qat
 from paddle_qat.quantizers import IntGrid, MinMax, Quantizer
@@ -206,3 +208,34 @@ def test_adapters_train_and_ship_inside_one_integer_matrix(kind, options, tmp_pa
 def test_a_branch_with_an_activation_is_no_adapter():
     model = paddle_qat.quantize(SideBranch(nn.ReLU))
     assert {row["layer"] for row in report(model, "sites")} == {"base", "a", "b"}
+
+
+class BaseConfig:
+    """As PaddleFormers writes it."""
+
+    aliases: ClassVar = {"gain": "scale"}
+
+    def __getattribute__(self, key):
+        if key != "aliases" and key in super().__getattribute__("aliases"):
+            key = super().__getattribute__("aliases")[key]
+        return super().__getattribute__(key)
+
+    def get(self, key):
+        return self.__getattribute__(key)
+
+
+class Config(BaseConfig):
+    scale = 3.0
+
+
+class Configured(nn.Layer):
+    config = Config()
+
+    def forward(self, x):
+        return x * self.config.get("gain")
+
+
+def test_a_config_that_maps_its_attributes_is_traced(tmp_path):
+    x = paddle.randn([2, 4])
+    paddle_qat.export(Configured(), tmp_path / "m.onnx", [x])
+    assert np.allclose(run_file("onnxruntime", tmp_path / "m.onnx", [x]), 3 * x.numpy())
