@@ -103,8 +103,12 @@ class Steps:
         return distance if distance < before else self._correct_biases()
 
     def _correct_biases(self) -> float:
-        before = self._held_out.distance()
-        return self._try(self._correction.apply, self._held_out.distance, before, _NOT_WORSE)
+        measure = self._held_out.distance
+        after = self._try(self._correction.apply, measure, before := measure(), _NOT_WORSE)
+        if after < before:
+            return after
+        # Clipping what the output ignores, such as padding, shifts the inputs' means harmlessly.
+        return self._try(self._correction.apply_means, measure, after, 1)
 
     def _round(self, layers: list[WeightedWrapper]) -> None:
         self._correction.apply_means()

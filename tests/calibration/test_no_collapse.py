@@ -9,6 +9,7 @@ from helpers import Net, assert_close, no_warnings, relative_error, tensor
 from paddle import nn
 
 import paddle_qat
+from paddle_qat._calibration.bias_correction import BiasCorrection
 
 
 def calibrated(model, batches, target="onnxruntime", bits=8, **options):
@@ -126,3 +127,16 @@ def test_small_training_batches_keep_the_calibrated_ranges_and_a_real_change_mov
     start = relative_error(quantized(x), model(x))
     assert error_after(x, 2) < 1.5 * start
     assert error_after(x * 4, 2) < 3 * start
+
+
+def test_biases_are_corrected_for_the_weights_alone_where_more_does_harm(monkeypatch):
+    def harm(self):
+        for layer, mean in self._in_float.items():
+            layer.input_mean_site.store(mean + 1, mean)
+
+    monkeypatch.setattr(BiasCorrection, "apply", harm)
+    model, x = nn.Sequential(nn.Linear(256, 16)), paddle.randn([64, 256]) + 5
+    expected = model(x)
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime"), [x]).eval()
+    assert model[0].input_mean_site.is_known()
+    assert relative_error(model(x), expected) < 0.01
