@@ -15,6 +15,7 @@ from paddle.static import InputSpec
 from runtimes import run_file
 
 import paddle_qat
+from paddle_qat._export.paddle.legacy_format import LegacyFormat
 
 
 def shuffle(x):
@@ -119,3 +120,12 @@ def test_a_build_without_onednn_checks_in_float_and_says_so(monkeypatch, tmp_pat
     assert "no oneDNN" in result.advice
     assert (result.integer_layers, result.speed) == (["0", "2"], None)
     assert relative_error(run_file("paddle", tmp_path / "m", [x]), model(x)) < 0.02
+
+
+def test_the_check_can_follow_a_tensor_that_paddles_file_does_not_need(monkeypatch, tmp_path):
+    run = LegacyFormat.run  # A small difference makes the check go site by site.
+    monkeypatch.setattr(LegacyFormat, "run", lambda *args: [y * 1.002 for y in run(*args)])
+    model = nn.Sequential(nn.Linear(8, 8), nn.Swish(), nn.Linear(8, 8)).eval()
+    x = paddle.randn([2, 5, 8])
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="paddle"), [x])
+    assert paddle_qat.export(model, tmp_path / "m", [x]).integer_layers == ["0", "2"]

@@ -70,7 +70,8 @@ class _Steering:
                 self._fence_off(op, 0)
         for op in self._ops:
             _keep_signed(op)
-        self._program.ops = [each for op in self._ops for each in (*self._before[op], op)]
+        # Ops that no output needs stay, since the check may ask for their results.
+        self._program.ops = [x for op in self._program.ops for x in (*self._before[op], op)]
 
     def _fence_off(self, op: Op, index: int) -> None:
         self._before[op].append(fence(self._program, op.operands[index]))
