@@ -105,7 +105,8 @@ class Steps:
     def _correct_biases(self) -> float:
         measure = self._held_out.distance
         after = self._try(self._correction.apply, measure, before := measure(), _NOT_WORSE)
-        if after < before:
+        # Hidden scores are too rough a guide here: a detector's map got worse as they got better.
+        if after < before or (self.scores is not None and self.scores.flattened):
             return after
         # Clipping what the output ignores, such as padding, shifts the inputs' means harmlessly.
         return self._try(self._correction.apply_means, measure, after, 1)

@@ -54,8 +54,8 @@ def _op(
     operator: str | None = None,
     **facts: Any,
 ) -> Op:
-    lists = (tuple(names.split()) for names in (grad_nodes, onnx, layers))
-    return Op(name, kind, tuple(functions.split()), operator, *lists, **facts)
+    nodes, types, classes = (tuple(names.split()) for names in (grad_nodes, onnx, layers))
+    return Op(name, kind, tuple(functions.split()), operator, nodes, types, classes, **facts)
 
 
 # From here on, a sigmoid is within half an 8-bit step of 0 or 1.
