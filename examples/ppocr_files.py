@@ -71,7 +71,10 @@ def recogniser_metadata(folder: Path | None, characters: Path | None) -> dict[st
         rows = characters.read_text("utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise ValueError(f"{characters} is not UTF-8. Save it as UTF-8.") from None
-    return {"character": "\n".join(row.strip(" \t") or row for row in rows if row)}
+    found = [row if row == " " else row.strip(" \t") for row in rows]
+    if not any(found):
+        raise ValueError(f"{characters} is empty. List the characters, one on each line.")
+    return {"character": "\n".join(filter(None, found))}
 
 
 def alphabet_of(file: Path) -> list[str]:

@@ -197,23 +197,12 @@ def export_all(
         raise ValueError("export was called inside paddle_qat.disabled(model). Leave it first.")
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
-    # Under FLAGS_enable_pir_api=0 Paddle would trace into its legacy kind of program.
-    with paddle.pir_utils.DygraphPirGuard():
-        return _export_all(model, folder, targets, input_spec, inputs, companions)
-
-
-def _export_all(
-    model: nn.Layer,
-    folder: Path,
-    targets: dict[str, Format],
-    input_spec: Any,
-    inputs: Any,
-    companions: Companions,
-) -> list[ExportResult]:
     arguments, examples = samples.read_spec(input_spec)
     given = examples if inputs is None else samples.read_inputs(inputs, arguments)
     notice_edits(model)
     with (
+        # Under FLAGS_enable_pir_api=0 Paddle would trace into its legacy kind of program.
+        paddle.pir_utils.DygraphPirGuard(),
         staging_folder(folder) as staging,
         _whole(model),
         adapters_merged(model),

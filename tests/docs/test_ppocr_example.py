@@ -186,3 +186,11 @@ def test_no_picture_is_on_two_sides(tmp_path):
     assert (len(learning), len(scoring), len({*learning, *scoring})) == (5, 2, 7)
     with pytest.raises(ValueError, match="one is held out"):
         ppocr_pictures.split_pictures(tmp_path, tmp_path)
+
+
+def test_blank_lines_are_no_characters_but_one_space_is(tmp_path):
+    (path := tmp_path / "characters.txt").write_bytes("\ufeffa \r\n \r\n\r\nb\r\n   ".encode())
+    assert ppocr_files.recogniser_metadata(None, path) == {"character": "a\n \nb"}
+    path.write_text("\n")
+    with pytest.raises(ValueError, match="is empty"):
+        ppocr_files.recogniser_metadata(None, path)
