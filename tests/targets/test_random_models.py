@@ -55,7 +55,9 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
             for each, own in zip((model, reference), parameters)
         )
         assert max(map(relative_error, actual, expected)) < 0.01
-        assert relative_error(gradients, wanted) < 0.15  # Ties in a maximum fall either way.
+        known = ~np.isnan(wanted)  # Paddle's mish has no gradient for large inputs.
+        # Ties in a maximum fall either way.
+        assert relative_error(gradients[known], wanted[known]) < 0.15
 
     for is_edited in (False, True):
         for each in (model, reference):
@@ -63,7 +65,10 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
             if is_edited:
                 each.edit()
         compare()
-        paddle_qat.calibrate(model, [inputs], method="minmax").eval()
+        # Without a margin, rounding pushes an extreme out of its range, and so stops its gradient.
+        noise = 0.02 * paddle.randn(inputs[0].shape)
+        around = [(inputs[0] + sign * noise, inputs[1]) for sign in (-1, 0, 1)]
+        paddle_qat.calibrate(model, around, method="minmax").eval()
         reference.eval()
         compare()
         assert relative_error(*(each.features(*inputs, []) for each in (model, reference))) < 0.01
