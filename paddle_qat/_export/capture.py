@@ -19,6 +19,7 @@ from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import variable_index
+from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.program_translator import (
     ProgramTranslator,
     StaticFunction,
@@ -35,6 +36,7 @@ from .._paddle.builds import as_the_cpu_build
 from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import temporary_eval
+from .._paddle.structure import read_only_array
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -382,8 +384,11 @@ def _parameter_values(tensors: list[paddle.Tensor], values: list[Value]) -> dict
     arrays = {}
     for tensor, value in zip(tensors, values):
         value.persistable = True
-        # Recurrent layers hold a dropout state that has no data outside training.
-        arrays[value.name] = tensor.numpy() if tensor._is_initialized() else np.zeros((), np.uint8)
+        if not tensor._is_initialized():  # A recurrent layer's dropout state, outside training.
+            arrays[value.name] = np.zeros((), np.uint8)
+        else:
+            is_weight = isinstance(tensor, EagerParamBase) and tensor.ndim > 1
+            arrays[value.name] = read_only_array(tensor) if is_weight else tensor.numpy()
     return arrays
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Union
@@ -11,7 +12,9 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor
 
+from .._calibration.batches import Spool
 from .._kernels import plain
+from .._paddle.snapshot import temporary_file
 from ..quantizers._layouts import Groups
 from .capture import Marker
 from .integers import Bias, IntegerWeight
@@ -48,28 +51,26 @@ class BlockWeight:
     """A matrix with a scale for each block of an output's weights, as its kernel stores it."""
 
     layer: str
-    packed: ndarray
-    """``[outputs, blocks, bytes]``. Levels count from the lowest, and a byte's low half is
-    first."""
+    packed: Callable[[], ndarray]
+    """Reads ``[outputs, blocks, bytes]`` from disk. Levels count from the lowest, and a byte's low
+    half is first."""
     scales: ndarray
     bits: int
+    block: int
     inputs: int
     is_table: bool
     """Whether its rows are the outputs."""
 
-    @property
-    def block(self) -> int:
-        return self.packed.shape[2] * 8 // self.bits
-
     @classmethod
-    def pack(cls, layer: str, weight: IntegerWeight, groups: Groups) -> BlockWeight:
+    def pack(cls, layer: str, weight: IntegerWeight, groups: Groups, spool: Spool) -> BlockWeight:
         bits = 4 if weight.levels.min() >= -8 and weight.levels.max() <= 7 else 8
         outputs, inputs = groups.shape[groups.axis], groups.shape[1 - groups.axis]
-        levels = (
-            (weight.levels + 2 ** (bits - 1)).astype(np.uint8).reshape(outputs, -1, groups.size)
-        )
-        packed = levels[..., ::2] + 16 * levels[..., 1::2] if bits == 4 else levels
-        return cls(layer, packed, weight.scale.reshape(outputs, -1), bits, inputs, groups.axis == 0)
+        levels = weight.levels.astype(np.uint8).reshape(outputs, -1, groups.size)
+        levels += 2 ** (bits - 1)
+        spool.append(levels[..., ::2] + 16 * levels[..., 1::2] if bits == 4 else levels)
+        packed = functools.partial(spool.__getitem__, len(spool) - 1)
+        scales = weight.scale.reshape(outputs, -1)
+        return cls(layer, packed, scales, bits, groups.size, inputs, groups.axis == 0)
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,10 @@ class MarkedEmitter(PlainEmitter):
     def __init__(self) -> None:
         self.marks: Marks = {}
 
+    @functools.cached_property
+    def _spool(self) -> Spool:
+        return Spool(temporary_file(self))
+
     def _marker(self, mark: Mark) -> Marker:
         marker = Marker()
         self.marks[marker.key] = mark
@@ -152,7 +157,7 @@ class MarkedEmitter(PlainEmitter):
     def block_weight(
         self, layer: str, weight: IntegerWeight, groups: Groups
     ) -> Callable[[], Tensor]:
-        return self._stand_in(BlockWeight.pack(layer, weight, groups), groups.shape)
+        return self._stand_in(BlockWeight.pack(layer, weight, groups, self._spool), groups.shape)
 
     def block_input(self) -> Callable[[Tensor], Tensor]:
         return self._marker(BlockInput())

@@ -103,21 +103,24 @@ def ship_weight(site: Site, weights: Weights) -> ExportedWeight:
 
 
 def _as_multiples(site: Site, weights: Weights, weight: IntegerWeight) -> IntegerWeight:
-    """``weight`` comes with its values where its levels go."""
+    """``weight`` comes with its values where its levels go, and they are written over."""
     name, values = type(site.quantizer).__name__, weight.levels
     if weight.scale.size not in (1, values.shape[weight.axis or 0]):
         raise ValueError(
             f"{name}.integer_grid gave {weight.scale.size} scales for {site.info}. "
             "Give one, or one for each index of the channel axis."
         )
-    steps = values / weight.along(np.where(weight.scale > 0, weight.scale, 1))
+    steps = np.divide(values, weight.along(np.where(weight.scale > 0, weight.scale, 1)), out=values)
     if weight.float8:
         weight.levels = as_array(site.quantizer.grid.cast(paddle.to_tensor(steps)))
         return weight
-    levels = np.rint(np.nan_to_num(steps))
-    weight.levels = levels.astype(np.int16 if np.abs(levels).max() < 2**12 else np.int32)
+    is_small = max(steps.max(), -steps.min()) < 2**12
+    weight.levels = np.empty_like(steps, np.int16 if is_small else np.int32)
+    with np.errstate(invalid="ignore"):
+        np.rint(steps, out=weight.levels, casting="unsafe")
+    steps -= weight.levels
     precision = 0.05 if weights.quantized.element_size() >= 4 else 0.5
-    if not np.abs(steps - weight.levels).max() <= precision:
+    if not max(steps.max(), -steps.min()) <= precision:
         raise ValueError(
             f"{name} on {site.info} returns values that are not finite multiples of its scale. "
             "Check the weights for NaN, and its integer_grid."

@@ -25,6 +25,13 @@ def set_class(layer: nn.Layer, cls: type) -> None:
     object.__dict__["__class__"].__set__(layer, cls)
 
 
+def temporary_file(owner: object) -> IO[bytes]:
+    """It lasts as long as ``owner``."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
+
+
 class Snapshot:
     """The classes, attributes, hooks and modes of some layers, and some tensors' data."""
 
@@ -49,8 +56,7 @@ class Snapshot:
             self._room -= size
             return tensor.detach().clone()
         if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+            self._file = temporary_file(self)
         start = self._file.tell()
         np.save(self._file, tensor.numpy())
         return start

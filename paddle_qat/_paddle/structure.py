@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Union
 
+import numpy as np
 import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
@@ -34,6 +35,15 @@ def maker_of(x: Any) -> str | None:
 def as_array(x: Tensor) -> ndarray:
     """Floats come as float32: NumPy has no bfloat16."""
     return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()
+
+
+def read_only_array(x: Tensor) -> ndarray:
+    """Without a copy where that is possible, so use it only while ``x`` stays as it is."""
+    if not (x.dtype == paddle.float32 and x.place.is_cpu_place() and x.is_contiguous()):
+        return x.numpy()
+    view = np.from_dlpack(x.detach())
+    view.flags.writeable = False
+    return view
 
 
 def _with_items(container: Any, items: dict[Any, Any]) -> Any:

@@ -233,7 +233,7 @@ class Applier:
                 may_saturate=may_saturate,
                 pairs_channels=target.pairs_channels,
                 may_widen=not target.halves_weights,
-                may_be_halved=target.halves_weights and not is_depthwise,
+                may_be_halved=target.halves_weights,
             )
         info = SiteInfo(planned.ports[0].name, planned.role, planned.bits, bounds=planned.bounds)
         if isinstance(layer, Operand):

@@ -100,24 +100,31 @@ def test_the_runtime_computes_the_model_on_integers(pattern, target, tmp_path):
     if target == "paddle":
         with paddle_qat.disabled(model):
             unquantized = model(x)
-        # Without VNNI it rounds the weights of a signed input to 7 bits.
         gap = relative_error(paddle_inference(path, x, tmp_path), model(x))
-        assert gap < 3.5 * relative_error(unquantized, model(x))
+        assert gap < 1.5 * relative_error(unquantized, model(x))
         assert not result.float_layers
     else:
         assert result.relative_difference < 0.01
         assert result.integer_layers
 
 
-def test_unsigned_inputs_are_computed_exactly_by_paddle_inference(tmp_path):
+@pytest.mark.parametrize("groups", [1, 16])
+def test_paddle_inference_keeps_the_trained_weights_on_any_x86(groups, tmp_path):
     x = images(16, 16)
-    model = ready(depthwise(lambda m, x: m.b(F.relu(m.a(F.relu(x)))), "ab"), "paddle", x)
+    model = ready(Net(lambda m, x: m.a(F.relu(x)), a=conv(16, 16, groups=groups)), "paddle", x)
     result = paddle_qat.export(model, tmp_path / "m.pdmodel", [x])
     assert [file.name for file in result.files] == ["m.pdmodel", "m.pdiparams"]
     assert "config.enable_onednn_int8()" in str(result)
-    gaps = np.abs(paddle_inference(tmp_path / "m", x, tmp_path) - model(x).numpy())
-    assert np.mean(gaps < 1e-5) > 0.99
     assert b".py" not in result.files[0].read_bytes()
+
+    # Without VNNI, halving takes the one odd level, 127, to 126 or 128.
+    weight = model.a.weight_site(model.a.weight)
+    step = weight.abs().max([1, 2, 3], keepdim=True) / 127
+    moved = paddle.where(weight.abs() > 126.5 * step, weight.sign() * step, 0 * weight)
+    rounded = model.a._ports.current.source(F.relu(x))
+    by_halving = F.conv2d(rounded, moved, padding=1, groups=groups).numpy()
+    gaps = paddle_inference(tmp_path / "m", x, tmp_path) - model(x).numpy()
+    assert np.mean(np.min([np.abs(gaps - k * by_halving) for k in (-1, 0, 1)], 0) < 1e-5) > 0.99
 
 
 def encoder():

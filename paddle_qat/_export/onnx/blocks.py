@@ -49,7 +49,9 @@ class _Writer:
     def write(self, marker: ir.Node, weight: BlockWeight) -> None:
         editor, result = self._editor, marker.outputs[0]
         if id(weight) not in self._stored:
-            parts = (("weight", weight.packed), ("weight_scale", weight.scales))
+            shape = ir.Shape([*weight.scales.shape, weight.block * weight.bits // 8])
+            on_disk = ir.LazyTensor(lambda: ir.tensor(weight.packed()), ir.DataType.UINT8, shape)
+            parts = (("weight", on_disk), ("weight_scale", weight.scales))
             packed, scales = (editor.constant(marker, *part) for part in parts)
             self._stored[id(weight)] = packed, scales
         swaps = (node for node in result.consumers() if node.op_type == "Transpose")

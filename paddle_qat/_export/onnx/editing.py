@@ -81,7 +81,7 @@ class Editor:
     def nodes(self, *op_types: str) -> list[ir.Node]:
         return [node for node in self.model.graph.all_nodes() if node.op_type in op_types]
 
-    def constant(self, like: ir.Node, role: str, values: np.ndarray | ir.Tensor) -> ir.Value:
+    def constant(self, like: ir.Node, role: str, values: Any) -> ir.Value:
         name = self._names.claim(f"{layer_of(like)}.{role}")
         value = ir.Value(name=name, const_value=ir.tensor(values))
         self.model.graph.register_initializer(value)

@@ -11,9 +11,12 @@ from numpy import ndarray
 from onnxruntime import GraphOptimizationLevel
 
 from ..formats import UnwritableError
+from .blocks import DOMAIN
 
 # Protobuf holds 2 GiB, of which the nodes need some.
 _MOST_BYTES_INSIDE = 2_000_000_000
+_MOST_FRUGAL_BYTES = 256 << 20
+"""For copies and language models. Writing or loading one file takes three times its size."""
 _LEAST_BYTES_APART = 1024
 
 
@@ -21,10 +24,12 @@ class MissingKernelError(UnwritableError):
     """The installed runtime cannot run an op of the file."""
 
 
-def save(model: ir.Model, path: Path) -> list[Path]:
-    """The file and, if the weights do not fit it, a second one with those."""
+def save(model: ir.Model, path: Path, is_scratch: bool = False) -> list[Path]:
+    """The file and, if the weights are too many for it, a second one with those."""
     tensors = (value.const_value for value in model.graph.initializers.values())
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _MOST_BYTES_INSIDE:
+    is_frugal = is_scratch or DOMAIN in model.opset_imports
+    most = _MOST_FRUGAL_BYTES if is_frugal else _MOST_BYTES_INSIDE
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= most:
         ir.save(model, path, "protobuf")
         return [path]
     data = path.with_name(f"{path.name}.data")
@@ -33,12 +38,14 @@ def save(model: ir.Model, path: Path) -> list[Path]:
 
 
 def run(
-    model: ir.Model, feeds: dict[str, ndarray], folder: Path | None = None, fuses: bool = True
+    model: ir.Model | Path, feeds: dict[str, ndarray], folder: Path, fuses: bool = True
 ) -> dict[str, ndarray]:
     """The outputs by name. ``folder`` is where there is room for a copy."""
     options = _options(None if fuses else GraphOptimizationLevel.ORT_DISABLE_ALL)
+    if isinstance(model, Path):
+        return _outputs(model, options, feeds)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        return _outputs(save(model, Path(scratch, "model.onnx"))[0], options, feeds)
+        return _outputs(save(model, Path(scratch, "model.onnx"), True)[0], options, feeds)
 
 
 def optimized_graph(path: Path) -> ir.Graph:

@@ -83,7 +83,7 @@ class OnnxFormat(Format):
                 "right there too."
             )
 
-    def _run(self, model: ir.Model, feeds: list[ndarray]) -> dict[str, ndarray]:
+    def _run(self, model: ir.Model | Path, feeds: list[ndarray]) -> dict[str, ndarray]:
         return files.run(model, dict(zip(self._input_names, feeds)), self._path.parent, False)
 
     def _read(self, model: ir.Model, names: list[str], feeds: list[ndarray]) -> list[ndarray]:
@@ -91,7 +91,7 @@ class OnnxFormat(Format):
         return [found[name] for name in names]
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return list(self._run(ir.load(self._path, "protobuf"), feeds).values())
+        return list(self._run(self._path, feeds).values())
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes

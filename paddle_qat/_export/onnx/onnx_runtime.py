@@ -20,7 +20,7 @@ from .graph import OPSET
 from .layouts import shape_for_kernels
 from .opsets import lower_opset
 from .padding import pad_channels
-from .saturation import with_exact_sums
+from .saturation import risky_products, with_exact_sums
 from .speed import speed_in_runtime
 
 
@@ -55,10 +55,12 @@ class OnnxRuntimeFormat(OnnxFormat):
             with contextlib.suppress(UnsupportedOpsError):  # Then it needs the newest.
                 lower_opset(model, OPSET - 1)
 
-    def _run(self, model: ir.Model, feeds: list[ndarray]) -> dict[str, ndarray]:
+    def _run(self, model: ir.Model | Path, feeds: list[ndarray]) -> dict[str, ndarray]:
         """With exact sums, so that all processors give one verdict."""
-        if self._target.pair_sum_bits:
-            model = with_exact_sums(model, self._target.pair_sum_bits)
+        bits = self._target.pair_sum_bits
+        if bits and risky_products(self._shipped if isinstance(model, Path) else model, bits):
+            loaded = ir.load(model, "protobuf") if isinstance(model, Path) else model
+            model = with_exact_sums(loaded, bits)
         return files.run(model, dict(zip(self._input_names, feeds)), self._path.parent)
 
     def kernels(self) -> Kernels:

@@ -45,7 +45,7 @@ def saturating_weights(
 
     Those inputs may be noise that leaves deep layers quiet, so made-up ones are tried as well.
     """
-    products, random = _risky_products(model, sum_bits), np.random.default_rng(0)
+    products, random = risky_products(model, sum_bits), np.random.default_rng(0)
     names = [product.input for product in products if product.input]
     inputs, found = dict(zip(names, run(names) if names else ())), []
     for product in products:
@@ -67,11 +67,11 @@ def saturating_weights(
 
 def with_exact_sums(model: ir.Model, sum_bits: int) -> ir.Model:
     """The model as VNNI computes it, on any processor. It is changed in place."""
-    make_unsigned(model, [product.weight for product in _risky_products(model, sum_bits)])
+    make_unsigned(model, [product.weight for product in risky_products(model, sum_bits)])
     return model
 
 
-def _risky_products(model: ir.Model, sum_bits: int) -> list[_Product]:
+def risky_products(model: ir.Model, sum_bits: int) -> list[_Product]:
     largest = (2 ** (sum_bits - 1) - 1) // 255
     return [p for p in _products(model) if np.abs(np.add(*_pairs(p.rows))).max(initial=0) > largest]
 
