@@ -1,8 +1,6 @@
 """PP-OCRv4's recogniser at low bits, trained with its CTC loss in a plain loop, on drawn lines.
 
 Ours and Paddle's built-in get the same batches, steps and optimizer, with every layer quantized.
-Batches of eight drawn lines have other statistics than the recogniser was trained on, so its
-BatchNorms keep theirs unless ``--batch-statistics`` is given.
 """
 
 from __future__ import annotations
@@ -39,13 +37,10 @@ def labelled_batches(count: int) -> list[Batch]:
     ]
 
 
-def train(model: nn.Layer, batches: list[Batch], batch_statistics: bool) -> None:
+def train(model: nn.Layer, batches: list[Batch]) -> None:
     rate = paddle.optimizer.lr.CosineAnnealingDecay(RATE, len(batches))
     optimizer = paddle.optimizer.Adam(rate, parameters=model.parameters())
     model.train()
-    for layer in () if batch_statistics else model.sublayers():
-        if hasattr(layer, "_variance"):
-            layer.eval()
     for pixels, texts in tqdm(batches, leave=False, mininterval=30):
         scores = (model(paddle.to_tensor(pixels)) + 1e-12).log().transpose([1, 0, 2])
         lengths = [len(text) for text in texts]
@@ -60,7 +55,6 @@ def train(model: nn.Layer, batches: list[Batch], batch_statistics: bool) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--batch-statistics", action="store_true")
     parser.add_argument("--activation-bits", type=int, nargs="+", default=[8, 4])
     options = parser.parse_args()
     task, batches = recogniser(scoring=300), labelled_batches(options.steps)
@@ -77,14 +71,14 @@ def main() -> None:
         paddle_qat.quantize(model, task.batches[0], target="onnxruntime", **settings)
         paddle_qat.calibrate(model, task.batches)
         print(f"W4A{bits}, ours, calibrated: {right(model)}", flush=True)
-        train(model, batches, options.batch_statistics)
+        train(model, batches)
         minutes = (time.process_time() - start) / 60
         print(f"W4A{bits}, ours, trained: {right(model)} in {minutes:.1f} minutes", flush=True)
         model = ppocr_files.load("rec")
         ImperativeQuantAware(weight_quantize_type="channel_wise_abs_max", **settings).quantize(
             model
         )
-        train(model, batches, options.batch_statistics)
+        train(model, batches)
         print(f"W4A{bits}, built-in, trained: {right(model)}", flush=True)
 
 

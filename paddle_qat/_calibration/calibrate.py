@@ -78,6 +78,7 @@ def calibrate(
         distance = steps.finish(None if method else ranges, compensated)
         if adapted:
             distance = steps.adapt(adapted, adapted == compensated, distance)
+        steps.hold_statistics()
     keep_originals(floats)
     forget_programs()
     if sample.whole is not None:

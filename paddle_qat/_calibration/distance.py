@@ -28,8 +28,15 @@ _VOCABULARY = 1000
 
 
 class FloatDistance:
-    def __init__(self, model: nn.Layer, scores: Scores | None, calls: list[Arguments]) -> None:
+    def __init__(
+        self,
+        model: nn.Layer,
+        scores: Scores | None,
+        calls: list[Arguments],
+        in_training: Collection[nn.Layer] = (),
+    ) -> None:
         self._model, self._scores, self._calls = model, scores, calls
+        self._in_training = in_training
         with disabled(model):
             self._in_float = self._run(())
 
@@ -62,6 +69,8 @@ class FloatDistance:
         if scores is None:
             return []
         with temporary_eval(model), eager(), paddle.no_grad():
+            for layer in self._in_training:
+                layer.training = True
             for site in without:
                 site.enabled = False
             for plugin in (part for site in sites_of(model) for part in site.sublayers()):

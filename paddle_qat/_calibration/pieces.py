@@ -249,11 +249,11 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
     fitting = list(pieces)
     held: list[Piece] = []
     least = min(len(pieces) // 7, _LEAST_JUDGED)
-    while fitting and (wanted > 0 or _examples(held) < least) and len(held) < MOST_JUDGED:
+    while fitting and (wanted > 0 or examples(held) < least) and len(held) < MOST_JUDGED:
         call, cost = last = fitting.pop()
         shape, cutter = main_shape(call), Cutter(model)
         count = math.ceil(sum(shape[:1]) * wanted / cost) if cost else 0
-        count = max(count, least - _examples(held))
+        count = max(count, least - examples(held))
         if 0 < count < sum(shape[:1]) and not cutter.is_masked and cutter.takes(call, [count]):
             share = cost * count / shape[0]
             fitting.append(Piece(cut(call, (slice(count, None),)), cost - share))
@@ -263,5 +263,5 @@ def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Pi
     return (fitting, held) if fitting and held else (pieces, pieces[:MOST_JUDGED])
 
 
-def _examples(pieces: list[Piece]) -> int:
+def examples(pieces: list[Piece]) -> int:
     return sum(max((*main_shape(piece.call)[:1], 1)) for piece in pieces)

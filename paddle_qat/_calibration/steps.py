@@ -10,6 +10,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 
 from paddle import Tensor, nn
 
@@ -22,8 +23,9 @@ from ..wrappers._weighted import WeightedWrapper
 from .bias_correction import BiasCorrection
 from .distance import FloatDistance
 from .equalising import propose_gains
+from .held_statistics import decide_on_statistics
 from .layer_rounding import offset_of
-from .pieces import MOST_JUDGED, PIECE_COST, Piece, hold_out, joined, within
+from .pieces import MOST_JUDGED, PIECE_COST, Piece, examples, hold_out, joined, within
 from .ranges import Ranges, plugins_of
 from .refitting import refit
 from .scores import Scores
@@ -35,7 +37,7 @@ _NOT_WORSE, _BETTER, _MUCH_BETTER = 1.3, 0.95, 0.7
 """What a step may multiply the distance by. Few pieces show a small change only roughly."""
 _OUTSIZE = 0.38
 """Of the distance, what one site gives alone: a seventh of the squared error."""
-_LEAST_BENEFIT, _DEEP = 2.0, 16
+_LEAST_BENEFIT, _DEEP, _BATCH = 2.0, 16, 16
 _COSTLY = 1e8
 """With more data to fit to, a trial takes many seconds, so only a model far from float gets all."""
 
@@ -53,7 +55,7 @@ class Steps:
         more = within(held_out + others, PIECE_COST)[:MOST_JUDGED]
         is_same = len(more) <= len(held_out)
         self._wider = self._held_out if is_same else FloatDistance(model, self.scores, more)
-        self._sites = sites_of(model)
+        self._unseen_first, self._sites = held_out + others, sites_of(model)
         self._coarse = [site for site in self._sites if site.info.bits < 8]
         self._correction = BiasCorrection(model, joined(model, self.fitting, COST_TO_CORRECT))
 
@@ -216,6 +218,13 @@ class Steps:
         return self._try(
             lambda: self._round(layers), self._held_out.distance, distance, _BETTER, layers
         )
+
+    def hold_statistics(self) -> None:
+        if any(site.can_repair("holds_statistics") for site in self._sites):
+            counts = accumulate(examples([piece]) for piece in self._unseen_first)
+            enough = 1 + sum(count < _BATCH for count in counts)
+            batch = joined(self._model, self._unseen_first[:enough], COST_TO_CORRECT)
+            decide_on_statistics(self._model, self.scores, batch)
 
     def warn_if_far(self, distance: float) -> None:
         if distance <= (_FAR_AT_LOW_BITS if self._coarse else _FAR):

@@ -188,6 +188,7 @@ class _Run:
         before = self._score("before finetune")
         try:
             after = self._recover(recovery, steps)
+            recovery.hold_statistics()
         except KeyboardInterrupt:
             recovery.restore_best()
             self.has_improved = recovery.error < 1

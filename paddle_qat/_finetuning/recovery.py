@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from .._calibration.adapting import adapt, adaptable_layers
 from .._calibration.batches import Arguments, Spool, calls_from
 from .._calibration.calibrate import calibrate_for_fitting
+from .._calibration.held_statistics import decide_on_statistics
 from .._calibration.refitting import pieces_of, refit
 from .._calibration.scores import Scores
 from .._paddle.attributes import set_own
@@ -122,6 +123,9 @@ class Recovery:
             refit(self.model, layers, pieces_of(self.model, self.training))
         self.keep_if_better()
         self._solved = layers if self.error < error else []
+
+    def hold_statistics(self) -> None:
+        decide_on_statistics(self.model, self._scores, self.held_out[0])
 
     def fit_apart(self) -> None:
         """So that no layer makes up for another, and each can be taken out alone."""

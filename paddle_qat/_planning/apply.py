@@ -19,6 +19,7 @@ from .._runtime.input_mean import InputMean
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.passes import ForwardPass, StepCounter
 from .._runtime.ports import Ports
+from .._runtime.repairs import StatisticsHold
 from .._runtime.site import Site, SiteAlias, SiteBuilder, move_like, site_key
 from .._runtime.sync import RangeSync
 from ..quantizers import Quantizer
@@ -85,6 +86,9 @@ class Applier:
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
         if self._request.recipe.repairs:
             make_room_for_repairs(plan, sites, layers, self._request.recipe.follows_dataflow)
+        fitted = next((site for site in sites if site.can_repair("compensation")), None)
+        if fitted is not None and self._request.freeze_bn_delay is None and self._norms():
+            self._freeze_norms_at(StatisticsHold(fitted), 0)
         for key, dataflow in plan.dataflows.items():
             record_dataflow(layers[key] if isinstance(key, str) else sites[key], dataflow)
         self._watch_parameters(sites)
@@ -283,7 +287,13 @@ class Applier:
         if (like := self._like(keeper)) is not None:
             move_like(counter, like)
         self._store(keeper, "step_counter", counter)
-        delay = self._request.freeze_bn_delay
-        for name, layer in self._layers.items():
-            if delay is not None and is_batch_norm(layer) and not self._scope.skip_reason(name):
-                QuantizedBatchNorm._wrap(layer)._freeze_at = counter, delay
+        if (delay := self._request.freeze_bn_delay) is not None:
+            self._freeze_norms_at(counter, delay)
+
+    def _norms(self) -> list[nn.Layer]:
+        norms = (name for name, layer in self._layers.items() if is_batch_norm(layer))
+        return [self._layers[name] for name in norms if not self._scope.skip_reason(name)]
+
+    def _freeze_norms_at(self, counter: StepCounter | StatisticsHold, step: int) -> None:
+        for norm in self._norms():
+            QuantizedBatchNorm._wrap(norm)._freeze_at = counter, step

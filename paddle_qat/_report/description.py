@@ -46,11 +46,13 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
 
 
 def _repair(site: Site) -> str | None:
-    is_float, gains, is_compensated = site.repairs
+    is_float, gains, is_compensated, holds_statistics = site.repairs
     if is_float:
         return "left float"
     if gains is not None:
         return f"channels equalised by up to {(gains.max() / gains.min()).item():.0f} times"
+    if holds_statistics:
+        return "rounded with error compensation; training keeps the BatchNorm statistics"
     return "rounded with error compensation" if is_compensated else None
 
 

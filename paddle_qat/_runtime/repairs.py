@@ -31,10 +31,12 @@ class Repairs(NamedTuple):
     layers that read the site round their weights divided by it."""
     is_compensated: bool = False
     """The weight is rounded with an offset that makes its rounding errors cancel."""
+    holds_statistics: bool = False
+    """The model's weights were rounded for its BatchNorm statistics, so training keeps those."""
 
 
 class Repairable(nn.Layer):
-    STEADY_BUFFERS = ("compensation", "left_float", "log_gains")
+    STEADY_BUFFERS = ("compensation", "holds_statistics", "left_float", "log_gains")
     gain_axis = -1
     is_chosen = False
     """Whether the user asked for this very rounding, so that it is not to be left float."""
@@ -72,7 +74,8 @@ class Repairable(nn.Layer):
             if found.get("log_gains", np.zeros(1)).any():
                 gains = paddle.to_tensor(np.exp2(found["log_gains"]), place=buffers["format"].place)
         is_compensated = bool(found.get("compensation", np.zeros(1)).any())
-        return Repairs(bool(found.get("left_float", 0) >= 0.5), gains, is_compensated)
+        is_float, holds = (bool(found.get(k, 0) >= 0.5) for k in ("left_float", "holds_statistics"))
+        return Repairs(is_float, gains, is_compensated, holds)
 
     def compensation_of(self, weight: Tensor) -> Tensor:
         """A weight that has since been pruned stays zero."""
@@ -95,3 +98,14 @@ class Repairable(nn.Layer):
     @overridable
     def unscaled(self, y: Tensor) -> Tensor:
         return y / plain.along(self.gains(), y, self.gain_axis)
+
+
+class StatisticsHold:
+    """What a BatchNorm asks, in place of a step counter, whether its statistics are frozen."""
+
+    def __init__(self, site: Repairable) -> None:
+        site.add_repair("holds_statistics", [1])
+        self._site = site
+
+    def has_reached(self, step: int) -> bool:
+        return self._site.repairs.holds_statistics

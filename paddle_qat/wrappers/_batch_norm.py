@@ -20,6 +20,7 @@ from .._paddle.recompute import as_in_first_run
 from .._paddle.structure import first_argument, made_by
 from .._paddle.threads import PerThread, lock_of
 from .._runtime.passes import StepCounter
+from .._runtime.repairs import StatisticsHold
 from ._base import Wrapper
 
 
@@ -87,7 +88,7 @@ class QuantizedBatchNorm(Wrapper):
     """A BatchNorm that is folded, or whose statistics freeze after a number of steps."""
 
     _fold: Fold | None = None
-    _freeze_at: tuple[StepCounter, int] | None = None
+    _freeze_at: tuple[StepCounter | StatisticsHold, int] | None = None
 
     def _is_frozen(self) -> bool | Tensor:
         if not self.training or self._use_global_stats:

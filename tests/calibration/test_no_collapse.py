@@ -140,3 +140,22 @@ def test_biases_are_corrected_for_the_weights_alone_where_more_does_harm(monkeyp
     paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime"), [x]).eval()
     assert model[0].input_mean_site.is_known()
     assert relative_error(model(x), expected) < 0.01
+
+
+@pytest.mark.parametrize("target", [None, "onnxruntime"])
+@pytest.mark.parametrize("shift", [0, 3])
+def test_training_keeps_the_statistics_that_weights_depend_on(shift, target):
+    """With a shift, the BatchNorm has learnt other data than the model now sees."""
+    convs = nn.Conv2D(3, 16, 3), nn.BatchNorm2D(16, momentum=0.5), nn.ReLU(), nn.Conv2D(16, 8, 3)
+    model, batches = nn.Sequential(*convs), [paddle.randn([16, 3, 8, 8]) for _ in range(12)]
+    for x in batches:
+        model(x * (1 + shift))
+    model[1]._variance.set_value(model[1]._variance * (1 + shift))
+    quantized = calibrated(model, [x + shift for x in batches], target, bits=3)
+    fresh = paddle_qat.quantize(copy.deepcopy(model), batches[0], target=target, weight_bits=3)
+    paddle_qat.load_state_dict(fresh, quantized.state_dict())
+    for trained in (quantized, fresh, copy.deepcopy(quantized)):
+        trained.train()
+        trained(batches[0] + shift).sum().backward()
+        assert np.array_equal(trained[1]._mean, model[1]._mean) == bool(shift)
+        assert ("BatchNorm statistics" in str(paddle_qat.summary(trained))) == bool(shift)
