@@ -98,7 +98,8 @@ def main() -> None:
     print(f"{processor()}\nkind, perplexities, file MB, memory MB, decoding over float, to make")
     for kind, path in paths.items():
         scores = (f"{perplexity(decoders[kind].logits, text, kind):.2f}" for text in texts)
-        sizes = f"{path.stat().st_size / 1e6:.0f}", apart(partial(memory_to_decode, path))
+        size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+        sizes = f"{size / 1e6:.0f}", apart(partial(memory_to_decode, path))
         speed, cost = ratio(seconds["float"], seconds[kind]), path.with_suffix(".json").read_text()
         print(kind, *scores, *sizes, speed, cost, sep="  ", flush=True)
 

@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from .._calibration.batches import Spool
 from .._kernels import plain
-from .._paddle.snapshot import temporary_file
+from .._paddle.spilling import temporary_file
 from ..quantizers._layouts import Groups
 from .capture import Marker
 from .integers import Bias, IntegerWeight

@@ -65,7 +65,8 @@ def test_calibrate_and_export(target, tmp_path):
     paddle_qat.calibrate(paddle_qat.quantize(model, x, target=target), data, adapt_weights=True)
     assert relative_error(model(x), expected) < 0.1
     result = paddle_qat.export(model, tmp_path / ("m" if target == "paddle" else "m.onnx"), [x])
-    assert result.relative_difference < 0.05
+    # Without VNNI, Paddle moves a few weights, after which the two round independently.
+    assert result.error < 2 * result.quantization_error < 0.2
     assert all(each.place.is_custom_place() for each in model.state_dict().values())
 
 

@@ -237,6 +237,15 @@ def test_weights_that_protobuf_cannot_hold_go_beside_the_file(onnx_path, monkeyp
     assert result.integer_layers == ["0"]
 
 
+@pytest.mark.parametrize(("recipe", "count"), [("transformer", 2), ("default", 1)])
+def test_a_language_models_weights_go_beside_it_sooner(onnx_path, monkeypatch, recipe, count):
+    monkeypatch.setattr(onnx_files, "_MOST_FRUGAL_BYTES", 2000)
+    x = paddle.randn([8, 128])
+    model = calibrated(nn.Sequential(nn.Linear(128, 64)), x, recipe=recipe, target="onnxruntime")
+    assert len(paddle_qat.export(model, onnx_path, [x]).files) == count
+    assert relative_error(run_file(onnx_path, x), model.eval()(x)) < 2e-3
+
+
 @pytest.mark.parametrize("shape", [[8, 64], [8, 5, 64]])
 @pytest.mark.parametrize("weight_bits", [4, 8])
 def test_the_runtime_keeps_all_16_bits_of_a_linears_input(onnx_path, shape, weight_bits):

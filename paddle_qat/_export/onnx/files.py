@@ -26,10 +26,11 @@ class MissingKernelError(UnwritableError):
 
 def save(model: ir.Model, path: Path, is_scratch: bool = False) -> list[Path]:
     """The file and, if the weights are too many for it, a second one with those."""
-    tensors = (value.const_value for value in model.graph.initializers.values())
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    is_apart = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
     is_frugal = is_scratch or DOMAIN in model.opset_imports
     most = _MOST_FRUGAL_BYTES if is_frugal else _MOST_BYTES_INSIDE
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= most:
+    if not is_apart and sum(tensor.nbytes for tensor in tensors if tensor is not None) <= most:
         ir.save(model, path, "protobuf")
         return [path]
     data = path.with_name(f"{path.name}.data")
