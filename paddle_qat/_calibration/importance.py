@@ -7,8 +7,7 @@ padding, and loud channels that nothing heeds, no longer set a range.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import paddle
@@ -16,6 +15,7 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._checks import gist
+from .._paddle.autograd import frozen
 from .._paddle.structure import as_array
 from .batches import Arguments
 from .scores import Scores
@@ -82,7 +82,8 @@ class Gradients:
 
     def run(self, index: int, call: Arguments) -> bool:
         """Whether the model has a backward pass."""
-        with paddle.enable_grad(), _without_weight_gradients(self._model):
+        # Paddle would compute the weights' gradients, though nothing asks for them.
+        with paddle.enable_grad(), frozen(self._model.parameters()):
             found = self._scores.run(self._model, index, call)
         leaves, self._leaves = self._leaves, []
         scores = [y for y in found.values() if not y.stop_gradient and 0 not in y.shape]
@@ -105,16 +106,3 @@ class Gradients:
         size = np.linalg.norm(values[usable].astype(np.float64)) or 1.0
         direction = self._random.standard_normal(values.shape, np.float32) * usable / size
         return paddle.to_tensor(np.asarray(direction, np.float32), place=y.place).astype(y.dtype)
-
-
-@contextmanager
-def _without_weight_gradients(model: nn.Layer) -> Iterator[None]:
-    """Paddle would compute them, though nothing asks for them."""
-    learning = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
-    try:
-        for parameter in learning:
-            parameter.stop_gradient = True
-        yield
-    finally:
-        for parameter in learning:
-            parameter.stop_gradient = False

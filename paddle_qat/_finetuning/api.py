@@ -191,6 +191,7 @@ class _Run:
             recovery.hold_statistics()
         except KeyboardInterrupt:
             recovery.restore_best()
+            recovery.hold_statistics()
             self.has_improved = recovery.error < 1
             raise
         finally:

@@ -27,6 +27,7 @@ from ..quantizers import Quantizer
 from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent
+from .fixed import FixedWeights
 from .teacher import FEATURES, Distances, Teacher, own_parameters
 
 _EXAMPLES_FOR_RANGES, _VALUES_FOR_RANGES, _MOST_FOR_RANGES = 32, 1 << 20, 40
@@ -68,7 +69,8 @@ class Recovery:
         self.model, self.training, self.held_out = model, training, held_out
         self._few = training.part(spread(len(training), _batches_for_ranges(training[0])))
         self._scores = Scores(model, training[0])
-        self.teacher, self._is_prepared = Teacher(model, self._scores), False
+        self._fixed = FixedWeights(model)
+        self.teacher, self._is_prepared = Teacher(model, self._scores, self._fixed.tensors), False
         self._solved: list[WeightedWrapper] = []
         if lacks_ranges(model):
             self._prepare()
@@ -112,7 +114,7 @@ class Recovery:
             site.repair("compensation", 0)
         with warnings.catch_warnings():  # Gradient steps serve the layers that it names.
             warnings.simplefilter("ignore")
-            return adaptable_layers(self.model)
+            return list(filter(self._fixed.allow_fitting, adaptable_layers(self.model)))
 
     def refit(self) -> None:
         """Solve for each layer's weights in turn."""
@@ -136,7 +138,8 @@ class Recovery:
     def descend(self, steps: int) -> None:
         """From the best state so far. The model is left in the best state after that."""
         self.restore_best()
-        descent = Descent(self.model, self.teacher.model, self._solved, steps)
+        with self._fixed.while_others_learn():
+            descent = Descent(self.model, self.teacher.model, self._solved, steps)
         if not (steps and descent):
             return
         sizes = self.teacher.held_out(self.model, self.held_out)
@@ -146,8 +149,9 @@ class Recovery:
         bar = tqdm(epochs, "finetune", steps, unit="step", leave=False, delay=2)
         with bar, _with_backward(self.model):
             for step, index in zip(range(1, steps + 1), bar):
-                distances = self.teacher.distances(self.model, index, self.training[index])
-                descent.step(_loss(distances, sizes))
+                with self._fixed.while_others_learn():
+                    call = self.training[index]
+                    descent.step(_loss(self.teacher.distances(self.model, index, call), sizes))
                 if step in checks:
                     self.keep_if_better()
                     bar.set_postfix_str(f"held-out error {self.error:.2f} of the start's", False)

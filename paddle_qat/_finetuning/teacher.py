@@ -31,8 +31,8 @@ Distances = dict[str, Any]
 
 
 class Teacher:
-    def __init__(self, model: nn.Layer, scores: Scores) -> None:
-        self.model, self._scores = float_copy(model), scores
+    def __init__(self, model: nn.Layer, scores: Scores, shared: list[Tensor]) -> None:
+        self.model, self._scores = float_copy(model, shared), scores
         layers = named_layers(model)
         weighted = {name: layer for name, layer in layers.items() if is_in_dataflow(layer)}
         folds = {name: getattr(layer, "_fold", None) for name, layer in weighted.items()}
@@ -85,12 +85,13 @@ class Teacher:
 
 
 def own_parameters(model: nn.Layer, original: nn.Layer) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter of the user's layers, with that of a copy."""
+    """Each parameter of the user's layers, with that of a copy, unless they share it."""
     originals = named_layers(original)
     for name, layer in named_layers(model).items():
         for key, parameter in layer._parameters.items() if name in originals else ():
-            if parameter is not None and key in originals[name]._parameters:
-                yield parameter, originals[name]._parameters[key]
+            copied = originals[name]._parameters.get(key)
+            if parameter is not None and copied is not None and copied is not parameter:
+                yield parameter, copied
 
 
 def _squared_error(x: Tensor, wanted: Tensor) -> Tensor:

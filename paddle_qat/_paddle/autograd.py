@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import paddle
@@ -25,6 +25,18 @@ def requiring_grad(*tensors: Tensor | None) -> list[Tensor]:
     if not paddle.is_grad_enabled():
         return []
     return [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
+
+
+@contextmanager
+def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
+    learning = [parameter for parameter in parameters if not parameter.stop_gradient]
+    try:
+        for parameter in learning:
+            parameter.stop_gradient = True
+        yield
+    finally:
+        for parameter in learning:
+            parameter.stop_gradient = False
 
 
 def node_name(node: Any) -> str:

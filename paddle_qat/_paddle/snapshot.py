@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import random
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
 
 from .builds import true_float32
+from .spilling import TensorStore
 from .state import ExactState
 
-_MOST_BYTES_IN_MEMORY, _LEAST_BYTES_ON_DISK = 64 << 20, 1 << 16
+_MOST_BYTES_IN_MEMORY = 64 << 20
 _LARGEST_STATISTIC = 1 << 16
 
 
 def set_class(layer: nn.Layer, cls: type) -> None:
     # Plain assignment would reach the read-only ``__class__`` of a wrapped subclass.
     object.__dict__["__class__"].__set__(layer, cls)
-
-
-def temporary_file(owner: object) -> IO[bytes]:
-    """It lasts as long as ``owner``."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    weakref.finalize(owner, file.close)
-    return file
 
 
 class Snapshot:
@@ -44,29 +36,9 @@ class Snapshot:
             for value in attributes.values()
             if isinstance(value, (dict, list, set))
         ]
-        self._file: IO[bytes] | None = None
-        self._room = _MOST_BYTES_IN_MEMORY
+        self._store = TensorStore(_MOST_BYTES_IN_MEMORY)
         unique = {id(tensor): tensor for tensor in tensors}.values()
-        self._tensors = [(tensor, self._keep(tensor)) for tensor in unique]
-
-    def _keep(self, tensor: paddle.Tensor) -> paddle.Tensor | int:
-        """A copy or, past a bound, where one lies in a temporary file."""
-        size = int(tensor.size) * tensor.element_size()
-        if size <= max(self._room, _LEAST_BYTES_ON_DISK):
-            self._room -= size
-            return tensor.detach().clone()
-        if self._file is None:
-            self._file = temporary_file(self)
-        start = self._file.tell()
-        np.save(self._file, tensor.numpy())
-        return start
-
-    def _values(self, kept: paddle.Tensor | int) -> np.ndarray:
-        if not isinstance(kept, int):
-            return kept.numpy()
-        assert self._file is not None
-        self._file.seek(kept)
-        return np.load(self._file)
+        self._tensors = [(tensor, self._store.put(tensor, copies=True)) for tensor in unique]
 
     def restore(self) -> None:
         for layer, cls, attributes in self._layers:
@@ -78,10 +50,7 @@ class Snapshot:
             (container.extend if isinstance(container, list) else container.update)(content)
         for tensor, kept in self._tensors:
             # An untouched tensor keeps its version, so a pending backward pass stays valid.
-            if tensor.numpy().tobytes() != (values := self._values(kept)).tobytes():
-                data = (
-                    paddle.to_tensor(values, place=tensor.place) if isinstance(kept, int) else kept
-                )
+            if tensor.numpy().tobytes() != (data := self._store.get(kept)).numpy().tobytes():
                 with paddle.no_grad():
                     paddle.assign(data, tensor)
 

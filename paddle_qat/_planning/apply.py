@@ -16,6 +16,7 @@ from .._plugin import SiteInfo
 from .._runtime.batching import RangeBatching
 from .._runtime.dataflow import record_dataflow
 from .._runtime.input_mean import InputMean
+from .._runtime.modes import is_large
 from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.passes import ForwardPass, StepCounter
 from .._runtime.ports import Ports
@@ -42,8 +43,6 @@ from .target_checks import block_size, check_site
 
 _SITES_TO_BATCH = 6
 """With fewer, its fixed cost is more than it saves."""
-_LARGE_MODEL = 1 << 26
-"""In parameters. Beyond it, memory counts for more than the speed of evaluation."""
 
 
 class Applier:
@@ -156,7 +155,7 @@ class Applier:
 
     @functools.cached_property
     def _is_large(self) -> bool:
-        return sum(int(p.size) for p in self._layers[""].parameters()) > _LARGE_MODEL
+        return is_large(self._layers[""])
 
     def _add_site(self, planned: PlannedSite, index: int) -> Site:
         owner = planned.ports[0]

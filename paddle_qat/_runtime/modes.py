@@ -16,6 +16,13 @@ from .._paddle.layers import freeze_statistics, is_batch_norm
 from .._plugin import Plugin
 from .site import Site
 
+_LARGE_MODEL = 1 << 26
+
+
+def is_large(model: nn.Layer) -> bool:
+    """Whether memory counts for more than speed."""
+    return sum(int(parameter.size) for parameter in model.parameters()) > _LARGE_MODEL
+
 
 def target_of(model: nn.Layer) -> Target | None:
     return next((site.target for site in sites_of(model) if site.target), None)

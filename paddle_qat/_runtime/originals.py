@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,8 +68,14 @@ def float_values(model: nn.Layer, layers: list[nn.Layer]) -> Values:
         }
 
 
-def float_copy(model: nn.Layer) -> nn.Layer:
+def is_overwritten(layer: nn.Layer, key: str) -> bool:
+    return key in get_own(layer, "_originals", {})
+
+
+def float_copy(model: nn.Layer, shared: Iterable[Tensor] = ()) -> nn.Layer:
+    """``shared`` are parameters that were never written over, and will not be."""
     with with_originals(model):
         # It never rounds, so it needs none of the offsets, which are as large as the weights.
         offsets = (x._buffers.get("compensation") for x in model.sublayers() if isinstance(x, Site))
-        return copy.deepcopy(model, {id(x): paddle.zeros([1]) for x in offsets if x is not None})
+        memo = {id(x): paddle.zeros([1]) for x in offsets if x is not None}
+        return copy.deepcopy(model, memo | {id(x): x for x in shared})

@@ -1,0 +1,64 @@
+"""Tensors that wait in a temporary file once a bounded amount of memory is used up."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+_LEAST_BYTES_ON_DISK, _BYTES_FOR_BACKWARD = 1 << 16, 256 << 20
+
+
+def temporary_file(owner: object) -> IO[bytes]:
+    """It lasts as long as ``owner``."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
+
+
+class OnDisk(NamedTuple):
+    start: int
+    place: Any
+
+
+class TensorStore:
+    def __init__(self, room: int) -> None:
+        self._room, self._end = room, 0
+        self._file: IO[bytes] | None = None
+
+    def put(self, x: Tensor, copies: bool) -> Tensor | OnDisk:
+        size = int(x.size) * x.element_size()
+        if size <= max(self._room, _LEAST_BYTES_ON_DISK):
+            self._room -= size
+            return x.detach().clone() if copies else x.detach()
+        if self._file is None:
+            self._file = temporary_file(self)
+        start = self._file.seek(self._end)
+        np.save(self._file, x.numpy())
+        self._end = self._file.tell()
+        return OnDisk(start, x.place)
+
+    def get(self, kept: Tensor | OnDisk) -> Tensor:
+        if not isinstance(kept, OnDisk):
+            return kept
+        assert self._file is not None
+        self._file.seek(kept.start)
+        return paddle.to_tensor(np.load(self._file), place=kept.place)
+
+
+def saved_tensors_spilled(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """What a forward pass saves for backward takes a bounded amount of memory."""
+    store, resident = TensorStore(_BYTES_FOR_BACKWARD), {p.data_ptr() for p in parameters}
+
+    def pack(x: Tensor) -> Tensor | OnDisk:
+        # Paddle puts a view's strides and offset back on what it is given.
+        is_whole = x._is_initialized() and x.is_contiguous() and not x.offset
+        return store.put(x, False) if is_whole and x.data_ptr() not in resident else x.detach()
+
+    return paddle.autograd.saved_tensors_hooks(pack, store.get)
