@@ -143,8 +143,8 @@ class Cutter:
 class Sample:
     """Pieces that are drawn evenly from all batches, up to a total cost."""
 
-    def __init__(self, model: nn.Layer, cost: float) -> None:
-        self._cutter, self._most_cost = Cutter(model), cost
+    def __init__(self, model: nn.Layer, cost: float, piece_cost: float = PIECE_COST) -> None:
+        self._cutter, self._most_cost, self._piece_cost = Cutter(model), cost, piece_cost
         self._random = np.random.default_rng(0)
         self._heap: list[tuple[float, int, Piece]] = []
         self._bar = 0.0
@@ -159,7 +159,7 @@ class Sample:
         self._batches += 1
         if self._random.random() < 1 / self._batches:
             self.whole = copied(call)
-        windows, cost = self._cutter.windows(call, cost, PIECE_COST)
+        windows, cost = self._cutter.windows(call, cost, self._piece_cost)
         for window, lot in zip(windows, self._random.random(len(windows))):
             if lot > self._bar:
                 piece = Piece(cut(call, window), cost)

@@ -7,6 +7,7 @@ single pass fit each layer before it computes the next one's input.
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -30,10 +31,10 @@ from .adapting import adapt, watch_input
 from .batches import Arguments, Spool, bytes_of, run_batch
 from .layer_rounding import adapt_layer, keeps_mean
 from .moments import Moments, as_matrices
-from .pieces import Piece, cost_per_byte, joined, main_shape
+from .pieces import Piece, Sample, cost_per_byte, joined
 
 _FOR_LINEARS = 8
-_MOST_EXAMPLES, _MOST_COST = 256, 5e8
+_MOST_COST = 5e8
 """Of the joined batch."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
@@ -50,15 +51,11 @@ def cost_to_fit(model: nn.Layer) -> float:
 
 
 def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
-    """As many as a fit has use for, in random order."""
-    pieces, rate = [], cost_per_byte(model, batches[0])
-    examples = cost = 0.0
-    for index in np.random.default_rng(0).permutation(len(batches)):
-        pieces.append(Piece(call := batches[index], rate * bytes_of(call)))
-        examples, cost = examples + sum(main_shape(call)[:1]), cost + pieces[-1].cost
-        if examples >= _MOST_EXAMPLES or cost > cost_to_fit(model):
-            break
-    return pieces
+    """As many as ``calibrate`` would fit to, in random order."""
+    sample, rate = Sample(model, cost_to_fit(model), math.inf), cost_per_byte(model, batches[0])
+    for index in range(len(batches)):
+        sample.offer(call := batches[index], rate * bytes_of(call))
+    return sample.pieces
 
 
 def refit(model: nn.Layer, layers: list[WeightedWrapper], pieces: list[Piece]) -> None:
