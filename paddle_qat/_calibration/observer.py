@@ -34,6 +34,12 @@ class Observer:
     def has_odd_batches(self) -> bool:
         return isinstance(self._tally, Tiers) and self._tally.count_odd() > 0
 
+    @property
+    def wants_more(self) -> bool:
+        """A weight is seen once, and a dynamic range keeps nothing."""
+        source = self.quantizer.range
+        return isinstance(source, (GetBounds, StoredRange)) and not self._has_weight
+
     def __call__(self, x: Tensor, sample: Tensor) -> Tensor:
         source, sample = self.quantizer.range, sample.detach()
         if isinstance(source, GetBounds):

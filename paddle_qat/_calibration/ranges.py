@@ -51,6 +51,11 @@ class Ranges:
         )
         self.observers = [Observer(x, method) for x in self._plugins if isinstance(x, Quantizer)]
 
+    def _wants_more(self) -> bool:
+        """Whether any plug-in may still learn from a pass."""
+        observed = {x for each in self.observers for x in each.quantizer.sublayers(True)}
+        return any(each.wants_more for each in self.observers) or not observed >= {*self._plugins}
+
     def count(self, calls: Iterable[Arguments], sample: Sample | None = None) -> None:
         """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
         model, groups = self._model, replica_groups()
@@ -71,7 +76,8 @@ class Ranges:
             for index, call in enumerate(calls):
                 # Past so much data, ranges hardly move, so an ever smaller share of it is counted.
                 thinning = max(total / _COST_TO_COUNT, 1) if self._method in LEAST_ERROR else 1
-                if thinning == 1 or spent <= _COST_TO_COUNT * (1 + math.log(thinning)):
+                is_due = thinning == 1 or spent <= _COST_TO_COUNT * (1 + math.log(thinning))
+                if is_due and (not rate or self._wants_more()):
                     for observer in self.observers:
                         observer.share = 1 / thinning
                     cost()
@@ -88,7 +94,7 @@ class Ranges:
         """Find the importances, and the weights' scales of the layers ``tuned``."""
         model, calls = self._model, within(pieces, _COST_TO_WEIGH)
         widenings = {layer: Widening(layer) for layer in tuned}
-        weighs = scores is not None and pieces[0].cost <= _LARGEST_TO_WEIGH
+        weighs = scores is not None and self._wants_more() and pieces[0].cost <= _LARGEST_TO_WEIGH
         if self._method != "output" or not (weighs or widenings):
             return
         gradients = Gradients(model, scores) if scores and weighs else None

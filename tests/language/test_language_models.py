@@ -239,3 +239,12 @@ def test_a_config_that_maps_its_attributes_is_traced(tmp_path):
     x = paddle.randn([2, 4])
     paddle_qat.export(Configured(), tmp_path / "m.onnx", [x])
     assert np.allclose(run_file("onnxruntime", tmp_path / "m.onnx", [x]), 3 * x.numpy())
+
+
+def test_ranges_that_need_no_data_cost_one_pass():
+    model, passes = Decoder(), []
+    paddle_qat.quantize(model, tokens(), **BLOCKS)
+    batches = [tokens(1, 8 + index) for index in range(200)]
+    model.register_forward_pre_hook(lambda _, args: passes.append(args[0].shape))
+    paddle_qat.calibrate(model, batches)
+    assert len(passes) < len(batches) // 2
