@@ -14,14 +14,15 @@ import paddle_qat
 from paddle_qat._export.onnx.onnx_runtime import OnnxRuntimeFormat
 
 
-def both_forms(model, shape, folder, monkeypatch, bits=8):
+def both_forms(model, shape, folder, monkeypatch, bits=8, floats=()):
     """The tuned file's graph, after holding its outputs at another size against the plain one's."""
     x, spec = paddle.randn(shape), [InputSpec([None, shape[1], *[None] * len(shape[2:])], name="x")]
     paddle_qat.quantize(model.eval(), x, target="onnxruntime", weight_bits=bits)
     result = paddle_qat.export(calibrate_plainly(model, [x]), folder / "tuned.onnx", spec)
     monkeypatch.setattr(OnnxRuntimeFormat, "_tuned", lambda self, model: model)
     plain = paddle_qat.export(model, folder / "plain.onnx", spec)
-    assert result.integer_layers == plain.integer_layers and not result.float_layers
+    assert result.float_layers == [*floats]
+    assert {*result.integer_layers, *floats} == {*plain.integer_layers, *plain.float_layers}
     x = paddle.randn([1, shape[1], *(size + 3 for size in shape[2:])])
     outputs = [run_file("onnxruntime", each.files[0], [x]) for each in (result, plain)]
     assert outputs[0].shape == outputs[1].shape and relative_error(*outputs) < 0.01
@@ -46,6 +47,7 @@ def test_a_depthwise_block_is_padded(bits, width, tmp_path, monkeypatch):
     model = Net(bottleneck, last=conv(width, 6), **layers)
     graph = both_forms(model, [2, 3, 9, 9], tmp_path, monkeypatch, bits)
     assert groups(graph) == [-(-width // 16) * 16]
+    assert [node.op_type for node in graph.node].count("Tile") == 1
 
 
 @pytest.mark.parametrize(
@@ -75,12 +77,30 @@ def test_a_gate_with_one_channel_is_not_padded(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding"), [(3, 1, 1), (5, 2, 0), (4, 3, 2), (1, 8, 0)]
 )
-def test_one_input_channel_is_read_in_blocks(kind, kernel, stride, padding, tmp_path, monkeypatch):
+def test_one_input_channel_runs_in_float(kind, kernel, stride, padding, tmp_path, monkeypatch):
     model = nn.Sequential(kind(1, 6, kernel, stride, padding), nn.ReLU(), kind(6, 4, 1))
     shape = [2, 1, 18] if kind is nn.Conv1D else [2, 1, 11, 18]
-    assert "Squeeze" in {
-        node.op_type for node in both_forms(model, shape, tmp_path, monkeypatch).node
-    }
+    graph = both_forms(model, shape, tmp_path, monkeypatch, floats=["0"])
+    kernels = [x for x in graph.initializer if np.prod(x.dims) >= 8 and "weight" in x.name]
+    assert {x.data_type for x in kernels} == {onnx.TensorProto.INT8}
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.Identity])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_float_convolution_is_pooled_before_it_is_rounded(
+    activation, bits, tmp_path, monkeypatch
+):
+    model = nn.Sequential(nn.Conv2D(1, 128, 5), activation(), nn.MaxPool2D(3, 2, 1), conv(128))
+    graph = both_forms(model, [2, 1, 9, 8], tmp_path, monkeypatch, bits, floats=["0"])
+    (pool,) = (node for node in graph.node if node.op_type == "MaxPool")
+    assert [node.op_type for node in graph.node if node.output[0] == pool.input[0]] == ["Conv"]
+
+
+def test_a_transposed_convolution_adds_its_own_unrounded_bias(tmp_path, monkeypatch):
+    up = nn.Conv2DTranspose(8, 8, 2, 2, bias_attr=nn.initializer.Normal())
+    model = nn.Sequential(conv(4, 8), up, nn.ReLU(), conv(8))
+    graph = both_forms(model, [2, 4, 9, 8], tmp_path, monkeypatch, floats=["1"])
+    assert [len(node.input) for node in graph.node if node.op_type == "ConvTranspose"] == [3]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Pooling, resizing, grouped convolutions and attention, in the forms that ONNX Runtime runs fast.
+"""Pools, resizes, gates, grouped convolutions and attention, in forms that ONNX Runtime runs fast.
 
 The runtime keeps integer tensors with their channels last. It cancels each transpose that is
 written here against one of its own.
@@ -12,17 +12,19 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, array_of, attributes_of, made_by, operand, redirect
-from .padding import integer_shape
+from .padding import channel_operands, integer_shape
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
-_DEPTHWISE, _LARGEST_WINDOW = 16, 16
+_DEPTHWISE, _LARGEST_WINDOW, _LONG_ROW = 16, 16, 128
 _LEAST_PROBABILITY = np.float32(1e-20)
 
 
 def shape_for_kernels(editor: Editor) -> None:
     for node in editor.nodes("Conv"):
         _repeat_channels_first(editor, node)
+    for node in editor.nodes("Add", "Mul"):
+        _repeat_gate_along_rows(editor, node)
     for node in editor.nodes("Softmax"):
         _avoid_denormals(editor, node)
     for node in editor.nodes("Resize", "AveragePool", "MaxPool"):
@@ -66,6 +68,34 @@ def _repeat_channels_first(editor: Editor, conv: ir.Node) -> None:
     x = editor.add(_DEQUANTIZE, [editor.add(_QUANTIZE, [x, *grid], conv), *grid], conv)
     conv.replace_input_with(0, x)
     conv.attributes["group"] = ir.AttrInt64("group", shape[0])
+
+
+def _pooled_shape(x: ir.Value) -> tuple[int, ...] | None:
+    """That of the last weight, if integer convolutions make it from a global average."""
+    shapes = []
+    while (node := x.producer()) is not None and node.op_type != "GlobalAveragePool":
+        if node.op_type == "Conv" and not any(attributes_of(node).get("pads", [])):
+            shapes.append(integer_shape(node))
+        elif node.op_type not in (*_ELEMENTWISE, "Relu") or len(channel_operands(node)) != 1:
+            return None
+        x = operand(node) if node.op_type == "Conv" else channel_operands(node)[0]
+    return shapes[0] if node is not None and shapes else None
+
+
+def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
+    """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
+    sources = [made_by(x, _DEQUANTIZE) for x in channel_operands(node)]
+    if len(sources) != 2:
+        return
+    shapes = [_pooled_shape(x) for x in channel_operands(node)]
+    index = int(shapes[0] is None)
+    gate, other, shape = sources[index], sources[1 - index], shapes[index]
+    is_map = other is not None and _channels(operand(other)) and not all(shapes)
+    if gate and other and shape and shape[0] < _LONG_ROW and is_map:
+        width = editor.emit("Gather", [editor.add("Shape", [operand(other)], node), [-1]], node)
+        repeats = editor.emit("Concat", [[1] * (len(shape) - 1), width], node, axis=0)
+        row = editor.add("Tile", [operand(gate), repeats], node)
+        node.replace_input_with(index, editor.add(_DEQUANTIZE, [row, *gate.inputs[1:]], node))
 
 
 def _follows_convolution(node: ir.Node | None) -> bool:

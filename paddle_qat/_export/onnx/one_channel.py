@@ -1,73 +1,61 @@
-"""A convolution with one input channel, rewritten to read neighbouring pixels as its channels.
+"""A convolution with one input channel runs in float. Its weights still ship as integers.
 
-Integer kernels take four channels at a time, so as written it is three times as slow as float.
-Here each step along the last axis reads a block of pixels and makes several results.
+Integer kernels take four channels at a time, and are three times as slow as float with one.
 """
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, constant_of, operand, redirect
+from .editing import Editor, attributes_of, constant_of, is_private, operand
+from .padding import integer_shape
 
-_CHANNELS = 4
-
-
-def can_fold(conv: ir.Node, shape: tuple[int, ...]) -> bool:
-    attributes, weight = attributes_of(conv), operand(conv, 1).producer()
-    is_plain = attributes.get("group", 1) == attributes.get("dilations", [1])[-1] == 1
-    is_stored = weight is not None and array_of(weight.inputs[0]) is not None
-    return shape[1] == 1 and is_plain and is_stored and "auto_pad" not in attributes
+_QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 
-def fold_width(editor: Editor, conv: ir.Node, layers: dict[str, str]) -> None:
-    source, weight, *bias = (x.producer() for x in conv.inputs if x is not None)
-    assert source is not None and weight is not None
-    attributes, levels = attributes_of(conv), constant_of(operand(weight))
-    rank, outputs, kernel = levels.ndim, len(levels), levels.shape[-1]
-    strides = [*attributes.get("strides", [1] * (rank - 2))]
-    pads = [*attributes.get("pads", [0] * 2 * (rank - 2))]
-    stride, left, right = strides[-1], pads[rank - 3], pads[-1]
-    block = math.lcm(stride, _CHANNELS)
-    results = block // stride
-    taps = math.ceil((kernel + block - stride) / block)
+def run_in_float(editor: Editor) -> None:
+    for conv in editor.nodes("Conv"):
+        shape = integer_shape(conv)
+        if shape and shape[1] == attributes_of(conv).get("group", 1) == 1:
+            _pool_before_rounding(editor, conv)
+            for index in range(1, len(conv.inputs)):
+                conv.replace_input_with(index, _worked_out(editor, conv, index, len(shape)))
+            conv.replace_input_with(0, _fenced(editor, operand(conv), conv))
 
-    def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return editor.emit(op_type, inputs, conv, **attributes)
 
-    width = emit("Gather", emit("Shape", operand(source)), [rank - 1])
-    wanted = emit("Div", emit("Add", width, left + right - kernel + stride), stride)
-    blocks = emit("Add", emit("Div", emit("Add", wanted, results - 1), results), taps - 1)
-    more = emit("Sub", emit("Mul", blocks, block), emit("Add", width, left))
-    ends = emit("Concat", [0] * (rank - 1) + [left] + [0] * (rank - 1), more, axis=0)
-    x = emit("Pad", operand(source), ends, operand(source, 2))
-    x = emit("Reshape", emit("Squeeze", x, [1]), [0] * (rank - 2) + [-1, block])
-    to_first, to_last = [0, rank - 1, *range(1, rank - 1)], [0, *range(2, rank), 1]
-    inputs = [emit("DequantizeLinear", emit("Transpose", x, perm=to_first), *source.inputs[1:])]
+def _fenced(editor: Editor, x: ir.Value, like: ir.Node) -> ir.Value:
+    """The runtime neither moves a rounding across this copy, nor fuses one."""
+    return editor.add("Sum", [x], like)
 
-    zero = constant_of(operand(weight, 2)).flat[0]
-    rows = np.full((results, outputs, *levels.shape[2:-1], taps * block), zero)
-    for index, row in enumerate(rows):
-        row[..., index * stride : index * stride + kernel] = levels[:, 0]
-    rows = rows.reshape(results * outputs, *levels.shape[2:-1], taps, block).transpose(to_first)
-    for node in (weight, *bias):
-        assert node is not None
-        parts: list[Any] = [constant_of(x) for x in node.inputs if x is not None]
-        parts = [np.tile(x, results) if x.ndim == 1 else x for x in parts]
-        parts[0] = editor.constant(conv, "weight", rows.copy()) if node is weight else parts[0]
-        inputs.append(emit("DequantizeLinear", *parts, **attributes_of(node)))
-    layers[str(operand(inputs[1].producer()).name)] = layers[str(operand(weight).name)]  # type: ignore[arg-type]
 
-    strides[-1], pads[rank - 3], pads[-1] = 1, 0, 0
-    attributes.pop("kernel_shape", None)
-    editor.change(conv, "Conv", inputs, **attributes | {"strides": strides, "pads": pads})
+def _worked_out(editor: Editor, conv: ir.Node, index: int, rank: int) -> ir.Value:
+    """A dequantized constant in plain ops, which the runtime computes once, when it loads."""
+    source = operand(conv, index).producer()
+    assert source is not None
+    along = [-1, *[1] * (rank - 1 if index == 1 else 0)]
+    scale, *zero = (
+        constant_of(x).astype(np.float32).reshape(along) for x in source.inputs[1:] if x
+    )
+    values = editor.add("Cast", [operand(source)], conv, to=int(ir.DataType.FLOAT))
+    if np.any(zero):
+        values = editor.emit("Sub", [values, *zero], conv)
+    return editor.emit("Mul", [values, scale], conv)
+
+
+def _only_reader(x: ir.Value, op_type: str) -> ir.Node | None:
+    readers = x.consumers()
+    return readers[0] if is_private(x) and readers[0].op_type == op_type else None
+
+
+def _pool_before_rounding(editor: Editor, conv: ir.Node) -> None:
+    """Rounding keeps the order of values, so only the largest of each window need it."""
     (rounding,) = conv.outputs[0].consumers()
-    readers = rounding.outputs[0].consumers()
-    y = emit("Transpose", rounding.outputs[0], perm=to_last)
-    y = emit("Reshape", y, [0] * (rank - 2) + [-1, outputs])
-    y = emit("Transpose", emit("Slice", y, [0], wanted, [rank - 2]), perm=to_first)
-    redirect(rounding.outputs[0], y, readers)
+    levels = (_only_reader(rounding.outputs[0], "Clip") or rounding).outputs[0]
+    values = _only_reader(levels, _DEQUANTIZE)
+    pool = values and _only_reader(values.outputs[0], "MaxPool")
+    again = pool and len(pool.outputs) == 1 and _only_reader(pool.outputs[0], _QUANTIZE)
+    if pool and again and again.inputs[1:] == rounding.inputs[1:]:
+        pool.replace_input_with(0, conv.outputs[0])
+        rounding.replace_input_with(0, _fenced(editor, pool.outputs[0], pool))
+        editor.change(again, "Identity", [levels])

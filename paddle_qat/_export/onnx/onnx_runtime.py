@@ -18,6 +18,7 @@ from .editing import Editor, with_outputs
 from .format import OnnxFormat
 from .graph import OPSET
 from .layouts import shape_for_kernels
+from .one_channel import run_in_float
 from .opsets import lower_opset
 from .padding import pad_channels
 from .saturation import risky_products, with_exact_sums
@@ -37,6 +38,7 @@ class OnnxRuntimeFormat(OnnxFormat):
         """The same results, sooner."""
         editor = Editor(model)
         pad_channels(editor, self._graph.weights)
+        run_in_float(editor)
         shape_for_kernels(editor)
         model.graph.sort()
         return with_outputs(model, self._graph.outputs)

@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, array_of, attributes_of, constant_of, is_private, made_by, operand
-from .one_channel import can_fold, fold_width
 
 _INPUTS, _OUTPUTS, _DEPTHWISE = 4, 8, 16
 _DEQUANTIZE = "DequantizeLinear"
@@ -30,15 +29,12 @@ def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
     for node, shape in shapes.items():
         outputs = widths.get(node.outputs[0], shape[0])
         inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
-        folds = can_fold(node, shape)
-        is_stem = not folds and inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
+        is_stem = 1 < inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
         if is_stem:
             _widen_input(editor, node, inputs)
         if is_stem or (outputs, inputs) != shape[:2]:
             new = outputs, _INPUTS if is_stem else inputs, *shape[2:]
             _pad_weight(editor, node, shape, new, layers)
-        if folds:
-            fold_width(editor, node, layers)
 
 
 def integer_shape(conv: ir.Node) -> tuple[int, ...] | None:
@@ -68,7 +64,7 @@ def _is_scalar(value: ir.Value | None) -> bool:
     return value is None or (constant is not None and constant.size == 1)
 
 
-def _channel_operands(node: ir.Node) -> list[ir.Value]:
+def channel_operands(node: ir.Node) -> list[ir.Value]:
     """The inputs whose channels are the result's, if the op works at any number of them."""
     if node.op_type not in _ON_EACH_CHANNEL or len(node.outputs) > 1:
         return []
@@ -86,7 +82,7 @@ def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.V
     depthwise, fixed = set(), {*editor.model.graph.outputs}
     for node in editor.model.graph.all_nodes():
         shape, y = shapes.get(node), node.outputs[0]
-        shared = own = _channel_operands(node)
+        shared = own = channel_operands(node)
         if shape and (_groups(node) == 1 or _is_depthwise(node, shape)):
             own = [operand(node)]
             shared = own if _groups(node) > 1 else []

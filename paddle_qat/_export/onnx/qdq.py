@@ -270,7 +270,11 @@ class _Rewriter:
         return any(
             op.op_type.startswith("Conv") or (op.op_type in _WEIGHTED and self._reads_bytes(op))
             for op in marker.outputs[0].consumers()
+            if not self._has_only_float_kernel(op)
         )
+
+    def _has_only_float_kernel(self, op: ir.Node) -> bool:
+        return op.op_type == "ConvTranspose" and self._target.rounds_outputs
 
     def _grid_read_by(self, op: ir.Node) -> AffineParams | None:
         source = made_by(op.inputs[0], _DEQUANTIZE)
@@ -298,7 +302,7 @@ class _Rewriter:
             editor.change(marker, _DEQUANTIZE, inputs, axis=0)
             return
         editor.bypass(marker)
-        if not self._target.rounds_bias:
+        if not self._target.rounds_bias or (op is not None and self._has_only_float_kernel(op)):
             return
         # A runtime rounds a float bias of its own accord. Where training did not, that is
         # harmless only on fine grids, and worth it only for a convolution.
