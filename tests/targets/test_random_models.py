@@ -55,7 +55,7 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
             for each, own in zip((model, reference), parameters)
         )
         assert max(map(relative_error, actual, expected)) < 0.01
-        known = ~np.isnan(wanted)  # Paddle's mish has no gradient for large inputs.
+        known = np.isfinite(wanted)  # Paddle's mish and silu have no gradient for large inputs.
         # Ties in a maximum fall either way.
         assert relative_error(gradients[known], wanted[known]) < 0.15
 
