@@ -23,14 +23,14 @@ from .._paddle.snapshot import eager, evaluating, temporary_eval
 from .._paddle.structure import map_leaves, tensors_in
 from .._planning.scope import named_layers
 from .._report.sensitivity import Metric, value_of
-from .._runtime.modes import disabled, require_quantized
+from .._runtime.modes import disabled, is_large, require_quantized
 from .._runtime.originals import keep_originals, with_originals
 from .budget import Promotion, origin_of, requantize
 from .recovery import Recovery, spread, state_of
 
 _STEPS_PER_BATCH, _FEWEST_STEPS, _MOST_STEPS = 3, 60, 500
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 8
-_LARGEST_STEP = 3e7
+_LARGEST_STEP, _LARGEST_STEP_OF_LARGE_MODEL = 3e7, 2e7
 """A batch that costs more is cut, so that backward takes a bounded amount of memory."""
 _MOST_ROUNDS = 4
 _WITHIN_REACH = 2.0
@@ -85,7 +85,8 @@ def finetune(
 
     Args:
         batches: As for ``calibrate``. They are read once, into a temporary file.
-        steps: Gradient steps, of one batch each. By default three for each batch, from 60 to 500.
+        steps: Gradient steps, of one batch each. By default three for each batch, or one in a
+            large model, from 60 to 500.
         metric: A function of the model that gives one number, higher if better.
         max_drop: How far below float the metric may end, in its own units. Until that holds, the
             most harmful layers go to 8 bits, and then to float.
@@ -139,10 +140,11 @@ def _read(model: nn.Layer, batches: Any, file: IO[bytes], steps: int | None) -> 
     """The batches to train on, and those to hold out. An endless stream is read in part."""
     spool, cutter = Spool(file, next((p.place for p in model.parameters()), None)), Cutter(model)
     most, rate = max(steps or _MOST_STEPS, _FEWEST_STEPS) + _MOST_HELD_OUT, None
+    largest = _LARGEST_STEP_OF_LARGE_MODEL if is_large(model) else _LARGEST_STEP
     for call in calls_from(model, batches, warns=False):
         if rate is None:
             rate = cost_per_byte(model, call)
-        for window in cutter.windows(call, rate * bytes_of(call), _LARGEST_STEP)[0]:
+        for window in cutter.windows(call, rate * bytes_of(call), largest)[0]:
             spool.append(cut(call, window))
         if len(spool) >= most or (file.tell() > MOST_BYTES and len(spool) > 1):
             break
@@ -180,7 +182,8 @@ class _Run:
     def finetune(self, training: Spool, held_out: Spool, steps: int | None) -> FinetuneResult:
         if steps is None:
             count = max(gather_objects(len(training), replica_groups()))
-            steps = min(max(_STEPS_PER_BATCH * count, _FEWEST_STEPS), _MOST_STEPS)
+            passes = 1 if is_large(self._model) else _STEPS_PER_BATCH
+            steps = min(max(passes * count, _FEWEST_STEPS), _MOST_STEPS)
         given_rules = len(_rules_of(self._model))
         with disabled(self._model), with_originals(self._model):
             self._in_float = self._score("in float")

@@ -13,7 +13,6 @@ from paddle.nn import functional
 
 from .._calibration.batches import Arguments, Spool
 from .._calibration.scores import Scores
-from .._kernels.elementwise import finite_part
 from .._paddle.hooks import temporary_hooks
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.structure import is_float_tensor
@@ -103,15 +102,16 @@ def _squared_error(x: Tensor, wanted: Tensor) -> Tensor:
 def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
     """Rows may be scores of classes, where only the few best count. So they get a KL as well."""
     is_usable = wanted.isfinite()  # Masked logits are minus infinity.
-    y, plain = paddle.where(is_usable, y, paddle.zeros_like(y)), finite_part(wanted)
-    found = {name: _squared_error(y, plain)}
+
+    def masked(x: Tensor, fill: float) -> Tensor:
+        return x if is_usable.all() else paddle.where(is_usable, x, paddle.full_like(x, fill))
+
+    y, wanted = masked(y, 0), masked(wanted, 0)
+    found = {name: _squared_error(y, wanted)}
     if y.ndim in (2, 3) and y.shape[-1] > 1:
-        is_softmax = are_probabilities(plain)
-        floor = paddle.full_like(y, -1e4)
-        student, teacher = (  # On the CPU, log_softmax takes several times as long as these two.
-            each if is_softmax else functional.softmax(paddle.where(is_usable, each, floor) / 2)
-            for each in (y, plain)
-        )
-        logs = [(each.clip(min=0) + _TINY).log() for each in (teacher, student)]
-        found[f"{name}, as classes"] = (teacher * (logs[0] - logs[1])).sum(-1).mean().abs()
+        if not are_probabilities(wanted):
+            # On the CPU, log_softmax takes several times as long as softmax and log.
+            y, wanted = (functional.softmax(masked(each, -1e4) / 2) for each in (y, wanted))
+        ratios = (wanted.clip(min=0) + _TINY) / (y.clip(min=0) + _TINY)
+        found[f"{name}, as classes"] = (wanted * ratios.log()).sum(-1).mean().abs()
     return found

@@ -15,7 +15,7 @@ from .blocks import DOMAIN
 
 # Protobuf holds 2 GiB, of which the nodes need some.
 _MOST_BYTES_INSIDE = 2_000_000_000
-_MOST_FRUGAL_BYTES = 256 << 20
+_MOST_FRUGAL_BYTES = 64 << 20
 """For copies and language models. Writing or loading one file takes three times its size."""
 _LEAST_BYTES_APART = 1024
 
