@@ -55,6 +55,9 @@ class Descent:
             if id(p) in rates
         ]
 
+    def add(self, parameters: list[Tensor], rate: float) -> None:
+        self._slots += [_Slot(parameter, rate, None) for parameter in parameters]
+
     def __bool__(self) -> bool:
         return bool(self._slots)
 

@@ -39,8 +39,11 @@ class FixedWeights:
     def tensors(self) -> list[Tensor]:
         return list(self._by_id.values())
 
+    def has(self, parameter: Tensor | None) -> bool:
+        return id(parameter) in self._by_id
+
     def allow_fitting(self, layer: WeightedWrapper) -> bool:
-        return not any(id(parameter) in self._by_id for parameter in overwritten([layer]))
+        return not any(map(self.has, overwritten([layer])))
 
     @contextmanager
     def while_others_learn(self) -> Iterator[None]:
@@ -57,5 +60,5 @@ class FixedWeights:
     def _let_ranges_follow(self) -> None:
         for layer in self._model.sublayers(include_self=True):
             weight = layer._parameters.get("weight")
-            if id(weight) in self._by_id and "weight_site" in layer._sub_layers:
+            if self.has(weight) and "weight_site" in layer._sub_layers:
                 layer.weight_site.follow(weight)

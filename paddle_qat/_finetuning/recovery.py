@@ -28,6 +28,7 @@ from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent
 from .fixed import FixedWeights
+from .output_scales import RATE, OutputScales
 from .teacher import FEATURES, Distances, Teacher, own_parameters
 
 _EXAMPLES_FOR_RANGES, _VALUES_FOR_RANGES, _MOST_FOR_RANGES = 32, 1 << 20, 40
@@ -140,6 +141,8 @@ class Recovery:
         self.restore_best()
         with self._fixed.while_others_learn():
             descent = Descent(self.model, self.teacher.model, self._solved, steps)
+        scales = OutputScales([layer for layer in self._solved if self._fixed.has(layer.weight)])
+        descent.add(scales.parameters, RATE)
         if not (steps and descent):
             return
         sizes = self.teacher.held_out(self.model, self.held_out)
@@ -149,10 +152,11 @@ class Recovery:
         bar = tqdm(epochs, "finetune", steps, unit="step", leave=False, delay=2)
         with bar, _with_backward(self.model):
             for step, index in zip(range(1, steps + 1), bar):
-                with self._fixed.while_others_learn():
+                with self._fixed.while_others_learn(), scales.applied():
                     call = self.training[index]
                     descent.step(_loss(self.teacher.distances(self.model, index, call), sizes))
                 if step in checks:
+                    scales.fold()
                     self.keep_if_better()
                     bar.set_postfix_str(f"held-out error {self.error:.2f} of the start's", False)
         self.restore_best()

@@ -15,7 +15,7 @@ from .builds import true_float32
 from .spilling import TensorStore
 from .state import ExactState
 
-_MOST_BYTES_IN_MEMORY = 64 << 20
+_MOST_BYTES_IN_MEMORY = 32 << 20
 _LARGEST_STATISTIC = 1 << 16
 
 

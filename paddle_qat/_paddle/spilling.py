@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-_LEAST_BYTES_ON_DISK, _BYTES_FOR_BACKWARD = 1 << 16, 256 << 20
+_LEAST_BYTES_ON_DISK, _BYTES_FOR_BACKWARD = 1 << 16, 64 << 20
 
 
 def temporary_file(owner: object) -> IO[bytes]:

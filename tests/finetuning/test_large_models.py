@@ -9,6 +9,7 @@ from helpers import assert_close, relative_error
 from paddle import nn
 
 import paddle_qat
+from paddle_qat._finetuning.output_scales import OutputScales
 from paddle_qat._finetuning.recovery import Recovery
 from paddle_qat._paddle import spilling
 from paddle_qat._runtime import modes
@@ -33,7 +34,7 @@ def batches(count):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("recipe", [None, "transformer"])
 def test_large_weights_keep_their_values_while_the_rest_learns(bits, recipe, monkeypatch):
-    model, (x, *data), seen = network(), batches(7), []
+    model, (x, *data), seen = network(), batches(21), []
     expected, weight, norm = model(x).numpy(), model[0].weight.numpy(), model[1].weight.numpy()
     options = {"recipe": recipe} if recipe else {}
     paddle_qat.quantize(model, x, weight_bits=bits, target="onnxruntime", **options)
@@ -81,3 +82,18 @@ def test_gradients_are_the_same_from_disk(monkeypatch):
     for actual, wanted in zip(paddle.grad([spilled], model.parameters()), expected):
         assert_close(actual, wanted.numpy())
     assert loads
+
+
+def test_learned_scales_fold_into_the_steps_and_keep_the_integers():
+    model, (x, *data) = network(), batches(5)
+    paddle_qat.quantize(model, x, weight_bits=4, target="onnxruntime", recipe="transformer")
+    layer = paddle_qat.calibrate(model, data)[0]
+    layer.bias.set_value(paddle.randn([256]))
+    scales, before = OutputScales([layer]), layer.weight_site(layer.weight).numpy()
+    (growth,) = scales.parameters
+    growth.set_value(wanted := paddle.uniform([256], min=-0.2, max=0.2))
+    with scales.applied():
+        expected = layer(x).numpy()
+    scales.fold()
+    assert relative_error(layer.weight_site(layer.weight), before * (1 + wanted.numpy())) < 1e-5
+    assert relative_error(layer(x), expected) < 1e-5
