@@ -10,7 +10,8 @@ from paddle import Tensor, nn
 
 from .._kernels import plain
 from .._paddle.ranks import replica_groups, total
-from .._runtime.modes import sites_of
+from .._paddle.spilling import spilled_gradients
+from .._runtime.modes import is_large, sites_of
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .teacher import own_parameters
@@ -47,6 +48,7 @@ class Descent:
     ) -> None:
         """Weights that are zero in ``original`` stay so, as pruning left them."""
         self._steps, self._done = steps, 0
+        self._leaves = model.parameters() if is_large(model) else None
         with paddle.no_grad():
             rates = _rates(model, original, solved, steps)
         self._slots = [
@@ -83,7 +85,10 @@ class Descent:
         parameters = [slot.parameter for slot in self._slots]
         found = [None] * len(parameters)
         if loss is not None and not loss.stop_gradient:
-            found = paddle.grad([loss], parameters, allow_unused=True)
+            if self._leaves is None:
+                found = paddle.grad([loss], parameters, allow_unused=True)
+            else:
+                found = spilled_gradients(loss, parameters, self._leaves)
         gradients = [
             paddle.zeros(p.shape) if g is None else plain.finite_part(g.astype("float32"))
             for p, g in zip(parameters, found)

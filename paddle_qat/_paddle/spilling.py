@@ -62,3 +62,26 @@ def saved_tensors_spilled(parameters: Iterable[Tensor]) -> AbstractContextManage
         return store.put(x, False) if is_whole and x.data_ptr() not in resident else x.detach()
 
     return paddle.autograd.saved_tensors_hooks(pack, store.get)
+
+
+def spilled_gradients(loss: Tensor, wanted: list[Tensor], others: list[Tensor]) -> list[Any]:
+    """As from ``paddle.grad``, which would keep all that it reads back until it ends.
+
+    ``others`` are the graph's further leaves. Every ``grad`` is left as it was.
+    """
+
+    def taken(x: Tensor) -> Tensor | None:
+        gradient = None if x.grad is None else x.grad.clone()
+        x.clear_gradient(False)
+        return gradient
+
+    leaves = {id(x): x for x in (*wanted, *others) if not x.stop_gradient}.values()
+    earlier = [taken(x) for x in leaves]
+    try:
+        loss.backward()
+        return [taken(x) for x in wanted]
+    finally:
+        for x, gradient in zip(leaves, earlier):
+            x.clear_gradient(False)
+            if gradient is not None:
+                x.grad = gradient

@@ -79,9 +79,12 @@ def test_gradients_are_the_same_from_disk(monkeypatch):
     expected = paddle.grad([loss()], model.parameters())
     with spilling.saved_tensors_spilled(model.parameters()):
         spilled = loss()
-    for actual, wanted in zip(paddle.grad([spilled], model.parameters()), expected):
+    model[0].bias.sum().backward()
+    first, *others = model.parameters()
+    for actual, wanted in zip(spilling.spilled_gradients(spilled, others, [first]), expected[1:]):
         assert_close(actual, wanted.numpy())
-    assert loads
+    assert loads and model[0].bias.grad.tolist() == [1] * 256
+    assert sum(parameter.grad is not None for parameter in model.parameters()) == 1
 
 
 def test_learned_scales_fold_into_the_steps_and_keep_the_integers():
