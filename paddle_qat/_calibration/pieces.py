@@ -143,8 +143,9 @@ class Cutter:
 class Sample:
     """Pieces that are drawn evenly from all batches, up to a total cost."""
 
-    def __init__(self, model: nn.Layer, cost: float, piece_cost: float = PIECE_COST) -> None:
-        self._cutter, self._most_cost, self._piece_cost = Cutter(model), cost, piece_cost
+    def __init__(self, model: nn.Layer, cost: float, cuts: bool = True) -> None:
+        self._cutter, self._most_cost = Cutter(model), cost
+        self._piece_cost = PIECE_COST if cuts else math.inf
         self._random = np.random.default_rng(0)
         self._heap: list[tuple[float, int, Piece]] = []
         self._bar = 0.0

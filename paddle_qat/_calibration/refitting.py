@@ -7,7 +7,6 @@ single pass fit each layer before it computes the next one's input.
 from __future__ import annotations
 
 import functools
-import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -52,7 +51,7 @@ def cost_to_fit(model: nn.Layer) -> float:
 
 def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
     """As many as ``calibrate`` would fit to, in random order."""
-    sample, rate = Sample(model, cost_to_fit(model), math.inf), cost_per_byte(model, batches[0])
+    sample, rate = Sample(model, cost_to_fit(model), cuts=False), cost_per_byte(model, batches[0])
     for index in range(len(batches)):
         sample.offer(call := batches[index], rate * bytes_of(call))
     return sample.pieces

@@ -162,8 +162,8 @@ def export(
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
         >>> model = paddle_qat.calibrate(paddle_qat.quantize(model, images), [images])
         >>> result = export(model, "model.onnx", [paddle.static.InputSpec([None, 1, 28, 28])])
-        >>> len(result.integer_layers)
-        5
+        >>> result.integer_layers  # With one input channel, the first layer is faster in float.
+        ['features.3', 'fc.0', 'fc.1', 'fc.2']
     """
     check_model(model)
     path = check_path(path)

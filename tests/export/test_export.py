@@ -296,7 +296,9 @@ def test_every_vision_family_runs_on_integers(onnx_path, family):
     factory, size = FAMILIES[family]
     x = paddle.randn([2, *size])
     result = paddle_qat.export(calibrated(factory(), x), onnx_path, [x[:1]])
-    assert result.float_layers == (["_conv9"] if family == "squeezenet" else [])
+    assert result.float_layers == {"squeezenet": ["_conv9"], "lenet": ["features.0"]}.get(
+        family, []
+    )
     assert result.relative_difference < 0.1
 
 

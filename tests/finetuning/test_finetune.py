@@ -152,7 +152,7 @@ def test_batches_as_they_come(kind):
     if kind == "fixed size":
         model = Net(lambda m, x: m.body(x.reshape([4, 4, 8, 8])), body=model)
     batches = {
-        "ragged": lambda: [images(4, size=6 + index) for index in range(6)],
+        "ragged": lambda: [smooth(4)[..., index % 3 :, index // 3 :] for index in range(6)],
         "endless": lambda: (smooth(2) for _ in itertools.count()),
         "labelled": lambda: [(smooth(4).numpy(), np.zeros(4, "int64")) for _ in range(4)],
         "one batch": lambda: smooth(32),
@@ -161,7 +161,9 @@ def test_batches_as_they_come(kind):
     assert finetune(paddle_qat.quantize(model, weight_bits=3), batches, steps=4).error < 1
 
 
-def test_memory_does_not_grow_with_the_batches():
+def test_memory_does_not_grow_with_the_batches(monkeypatch):
+    monkeypatch.setattr("paddle_qat._calibration.pieces._MOST_BYTES", 2 << 20)
+
     def peak(count):
         model = paddle_qat.quantize(nn.Sequential(nn.Linear(256, 4)), weight_bits=4)
         tracemalloc.start()

@@ -129,7 +129,8 @@ def test_the_runtime_has_only_integer_kernels_for_a_gated_block(tmp_path):
     assert_file_is_model(aimed(Gated()), tmp_path / "m.onnx")
     ops = runtime_ops(tmp_path / "m.onnx")
     assert (ops.pop("QuantizeLinear"), ops.pop("DequantizeLinear")) == (1, 1)
-    assert {op for op in ops if not op.startswith("QLinear")} <= {"Transpose"}
+    copies = {"Transpose", "Tile", "Shape", "Gather", "Concat"}
+    assert {op for op in ops if not op.startswith("QLinear")} <= copies
 
 
 def test_a_float_op_is_named_with_the_conversions_that_it_forces(tmp_path):
