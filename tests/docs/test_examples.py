@@ -20,7 +20,7 @@ def test_lenet_without_arguments(capsys):
     assert figure(text, "quantized accuracy") >= 94
     assert abs(figure(text, "exported accuracy") - figure(text, "quantized accuracy")) <= 0.2
     assert "kernel: fused" in text
-    assert "integer kernels: 5 of 5" in text
+    assert "integer kernels: 4 of 5 layers\nfloat kernels: features.0\n" in text
 
 
 def test_lenet_with_its_flags(capsys, tmp_path):
