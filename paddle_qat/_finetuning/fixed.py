@@ -20,7 +20,7 @@ from .._runtime.originals import is_overwritten
 from ..wrappers._weighted import WeightedWrapper
 
 _LEAST_VALUES = 1 << 16
-"""Adapters have fewer, and go on learning."""
+"""Smaller matrices, such as adapters of low rank, go on learning."""
 
 
 class FixedWeights:
