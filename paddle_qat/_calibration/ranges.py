@@ -50,11 +50,12 @@ class Ranges:
             plugins if sites is None else [x for site in sites for x in site.sublayers()]
         )
         self.observers = [Observer(x, method) for x in self._plugins if isinstance(x, Quantizer)]
+        observed = {x for each in self.observers for x in each.quantizer.sublayers(True)}
+        self._has_other_plugins = not observed.issuperset(self._plugins)
 
     def _wants_more(self) -> bool:
         """Whether any plug-in may still learn from a pass."""
-        observed = {x for each in self.observers for x in each.quantizer.sublayers(True)}
-        return any(each.wants_more for each in self.observers) or not observed >= {*self._plugins}
+        return self._has_other_plugins or any(each.wants_more for each in self.observers)
 
     def count(self, calls: Iterable[Arguments], sample: Sample | None = None) -> None:
         """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""

@@ -102,9 +102,10 @@ def _squared_error(x: Tensor, wanted: Tensor) -> Tensor:
 def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
     """Rows may be scores of classes, where only the few best count. So they get a KL as well."""
     is_usable = wanted.isfinite()  # Masked logits are minus infinity.
+    is_whole = bool(is_usable.all())
 
     def masked(x: Tensor, fill: float) -> Tensor:
-        return x if is_usable.all() else paddle.where(is_usable, x, paddle.full_like(x, fill))
+        return x if is_whole else paddle.where(is_usable, x, paddle.full_like(x, fill))
 
     y, wanted = masked(y, 0), masked(wanted, 0)
     found = {name: _squared_error(y, wanted)}

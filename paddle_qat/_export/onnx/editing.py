@@ -114,6 +114,10 @@ class Editor:
 
         return self.add(op_type, [*map(value, inputs)], like, **attributes)
 
+    def fence(self, x: ir.Value, like: ir.Node) -> ir.Value:
+        """A copy that ONNX Runtime neither moves a rounding across, nor fuses one through."""
+        return self.add("Sum", [x], like)
+
     def change(
         self, node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any
     ) -> ir.Value:

@@ -39,7 +39,7 @@ def shape_for_kernels(editor: Editor) -> None:
         elif not (_follows_convolution(node) or _leads_to_convolution(node.outputs[0])):
             # With channels first, its kernel for bytes is 25 times as slow as that for floats.
             for each in (node, *readers):
-                each.replace_input_with(0, editor.add("Sum", [operand(each)], node))
+                each.replace_input_with(0, editor.fence(operand(each), node))
 
 
 def _avoid_denormals(editor: Editor, softmax: ir.Node) -> None:
@@ -84,10 +84,11 @@ def _pooled_shape(x: ir.Value) -> tuple[int, ...] | None:
 
 def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
     """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
-    sources = [made_by(x, _DEQUANTIZE) for x in channel_operands(node)]
-    if len(sources) != 2:
+    operands = channel_operands(node)
+    if len(operands) != 2:
         return
-    shapes = [_pooled_shape(x) for x in channel_operands(node)]
+    sources = [made_by(x, _DEQUANTIZE) for x in operands]
+    shapes = [_pooled_shape(x) for x in operands]
     index = int(shapes[0] is None)
     gate, other, shape = sources[index], sources[1 - index], shapes[index]
     is_map = other is not None and _channels(operand(other)) and not all(shapes)

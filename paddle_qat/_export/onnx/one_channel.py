@@ -21,12 +21,7 @@ def run_in_float(editor: Editor) -> None:
             _pool_before_rounding(editor, conv)
             for index in range(1, len(conv.inputs)):
                 conv.replace_input_with(index, _worked_out(editor, conv, index, len(shape)))
-            conv.replace_input_with(0, _fenced(editor, operand(conv), conv))
-
-
-def _fenced(editor: Editor, x: ir.Value, like: ir.Node) -> ir.Value:
-    """The runtime neither moves a rounding across this copy, nor fuses one."""
-    return editor.add("Sum", [x], like)
+            conv.replace_input_with(0, editor.fence(operand(conv), conv))
 
 
 def _worked_out(editor: Editor, conv: ir.Node, index: int, rank: int) -> ir.Value:
@@ -57,5 +52,5 @@ def _pool_before_rounding(editor: Editor, conv: ir.Node) -> None:
     again = pool and len(pool.outputs) == 1 and _only_reader(pool.outputs[0], _QUANTIZE)
     if pool and again and again.inputs[1:] == rounding.inputs[1:]:
         pool.replace_input_with(0, conv.outputs[0])
-        rounding.replace_input_with(0, _fenced(editor, pool.outputs[0], pool))
+        rounding.replace_input_with(0, editor.fence(pool.outputs[0], pool))
         editor.change(again, "Identity", [levels])

@@ -313,7 +313,7 @@ class _Rewriter:
     def _keep_float_weight(self, op: ir.Node) -> None:
         """Between two pairs, ONNX Runtime would quantize a float weight of its own accord."""
         if made_by(op.inputs[0], _DEQUANTIZE) and not made_by(op.inputs[1], _DEQUANTIZE):
-            op.replace_input_with(0, self._editor.add("Sum", op.inputs[:1], op))
+            op.replace_input_with(0, self._editor.fence(operand(op), op))
 
     def _add_apart(self, op: ir.Node, values: np.ndarray, rank: int) -> None:
         editor, attributes = self._editor, attributes_of(op)
