@@ -6,7 +6,10 @@ Ours and Paddle's built-in get the same batches, steps and optimizer, with every
 from __future__ import annotations
 
 import argparse
+import os
 import time
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import paddle

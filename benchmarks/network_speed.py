@@ -6,10 +6,13 @@ FOLDER is what ``./run ppocr PICTURES`` wrote. The PP-OCR rows are over RapidOCR
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import paddle

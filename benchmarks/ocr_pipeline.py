@@ -6,8 +6,11 @@ learn from the same batches, and need ``pip install openvino nncf``. NNCF's file
 
 from __future__ import annotations
 
+import os
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from pretrained import nncf_file, openvino_predictor
 from timing import processor

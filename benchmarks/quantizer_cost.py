@@ -13,6 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from unittest import mock
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import numpy as np
 import paddle
 from paddle import nn

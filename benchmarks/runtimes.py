@@ -15,6 +15,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import numpy as np
 import paddle
 from pretrained import Predictor, Task, nncf_file, openvino_predictor, tasks

@@ -8,11 +8,14 @@ quantizer get blocks that the model's own method has merged; ours gets the model
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 import types
 from functools import partial
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import paddle

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from importlib.util import find_spec
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import numpy as np
 import paddle
 from paddle import nn

@@ -7,10 +7,13 @@ those of VNNI, on any processor. On one that has VNNI, pass ``--emulate``, which
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 from timing import processor

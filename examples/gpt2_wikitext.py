@@ -7,7 +7,10 @@ The weights are distilbert/distilgpt2, from Hugging Face.
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import paddle

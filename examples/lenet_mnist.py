@@ -11,6 +11,7 @@ import argparse
 import copy
 import gzip
 import math
+import os
 import sys
 import tempfile
 import timeit
@@ -18,6 +19,8 @@ import zlib
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import paddle

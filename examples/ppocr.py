@@ -7,9 +7,12 @@ recogniser alone is quantized, on drawn lines or on those of --labels.
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import ppocr_pictures
 import ppocr_recognition

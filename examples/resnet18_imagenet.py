@@ -7,9 +7,12 @@ The weights are timm/resnet18.a1_in1k (Ross Wightman and others), from Hugging F
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime

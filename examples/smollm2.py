@@ -6,9 +6,12 @@ The weights are HuggingFaceTB/SmolLM2-135M-Instruct, from Hugging Face.
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import llama
 import numpy as np

@@ -12,7 +12,7 @@ from paddle.pir import Operation
 
 from .._checks import first_few
 from .._paddle.programs import with_inner_ops
-from .files import find_program, read_configs, read_parameters, read_program
+from .files import find_program, read_configs, read_parameters, read_program, source_files
 from .model import InferenceModel, Interface
 from .operands import Tensors
 from .translator import Translator, short_name
@@ -24,7 +24,7 @@ def load_inference_model(path: str | os.PathLike[str]) -> nn.Layer:
     The Layer is in eval mode. It takes the file's inputs in order, by name or as a dict, and gives
     its output, or a tuple of several. Its convolutions, Linears and norms are Paddle's own layers,
     named after their weights in the file. Its ``input_spec`` lists the file's inputs, and
-    ``export`` keeps those, the outputs' names and the folder's ``inference.yml``.
+    ``export`` keeps those, the outputs' names and the folder's config.
 
     Args:
         path: A folder, a prefix, or the ``.json`` or ``.pdmodel`` file.
@@ -79,13 +79,15 @@ def _load(file: Path) -> InferenceModel:
             f"These ops of {file} cannot be loaded:\n  {listed}\n"
             "Quantize the model's Python code instead, or save it without that part."
         )
+    configs = read_configs(file)
     model.interface = Interface(
         tuple(
             (op.str_attr("name"), tuple(x.shape), x.dtype.name.lower())
             for op, x in zip(feeds, inputs)
         ),
         tuple(op.str_attr("name") for op in fetches),
-        read_configs(file.parent),
+        configs,
+        source_files(file, configs),
     )
     return model
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -20,7 +21,13 @@ from .._files import ascii_folder
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 _PARAMETER_SUFFIX = ".pdiparams"
-_CONFIG_NAMES = ("inference.yml", "infer_cfg.yml")
+# Each suite's config, and the name that the suite gives to the model beside it.
+_CONFIG_OWNERS = {
+    "inference.yml": "inference",
+    "infer_cfg.yml": "model",
+    "deploy.yaml": "model",
+    "inference_cls.yaml": "inference",
+}
 _LARGEST_CONFIG = 16 << 20
 _LARGEST_HEADER = 1 << 10
 _DTYPES = {
@@ -49,10 +56,14 @@ def find_program(path: Path) -> Path:
     )
 
 
-def _prefix_in(folder: Path) -> Path:
+def _models_in(folder: Path) -> list[str]:
     # Other JSON files, such as a config.json, have no parameters beside them.
     files = (f for suffix in (_PARAMETER_SUFFIX, ".pdmodel") for f in folder.glob(f"[!.]*{suffix}"))
-    names = sorted({file.stem for file in files}) or ["inference"]
+    return sorted({file.stem for file in files})
+
+
+def _prefix_in(folder: Path) -> Path:
+    names = _models_in(folder) or ["inference"]
     if len(names) > 1:
         raise ValueError(
             f"{folder} holds several models: {first_few(names)}. Name one, such as "
@@ -138,10 +149,21 @@ def _read_tensor(file: IO[bytes], size: int) -> ndarray:
     return np.fromfile(file, dtype, count).reshape(header.dims)
 
 
-def read_configs(folder: Path) -> dict[str, bytes]:
-    """What tells PaddleX and the suites' deploy scripts how to feed the model."""
-    paths = [folder / name for name in _CONFIG_NAMES if (folder / name).is_file()]
-    for path in paths:
+def read_configs(program: Path) -> dict[str, bytes]:
+    """What tells the suites' deploy code how to feed the model, and not a neighbour of it."""
+    neighbours, configs = set(_models_in(program.parent)) - {program.stem}, {}
+    for name, owner in _CONFIG_OWNERS.items():
+        if not (path := program.with_name(name)).is_file():
+            continue
         if path.stat().st_size > _LARGEST_CONFIG:
             raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
-    return {path.name: path.read_bytes() for path in paths}
+        content = path.read_bytes()
+        named = re.search(rb"params: *['\"]?(.+)\.pdiparams", content)  # PaddleSeg's says.
+        if (named[1].decode(errors="replace") if named else owner) not in neighbours:
+            configs[name] = content
+    return configs
+
+
+def source_files(program: Path, configs: dict[str, bytes]) -> tuple[str, ...]:
+    files = program, program.with_suffix(_PARAMETER_SUFFIX), *map(program.with_name, configs)
+    return tuple(str(file.resolve()) for file in files if file.is_file())

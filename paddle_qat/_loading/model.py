@@ -154,6 +154,8 @@ class Interface:
     """The name, shape and dtype of each."""
     output_names: tuple[str, ...]
     configs: dict[str, bytes]
+    source_files: tuple[str, ...] = ()
+    """The absolute paths of the program, its parameters and its configs."""
 
 
 class InferenceModel(Block):

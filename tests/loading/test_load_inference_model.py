@@ -240,6 +240,19 @@ def test_another_models_config_stays(folder, tmp_path):
     assert (tmp_path / "inference.yml").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["inference.yml", "inference_cls.yaml", "deploy.yaml"])
+def test_a_config_goes_with_its_own_model_and_not_with_a_neighbour(folder, name, monkeypatch):
+    (folder / name).write_text("Deploy:\n  params: inference.pdiparams\n" * ("deploy" in name))
+    program = program_in(folder)
+    for suffix in (program.suffix, ".pdiparams"):
+        shutil.copy(program.with_suffix(suffix), folder / f"other{suffix}")
+    monkeypatch.chdir(folder)
+    own, other = (load_inference_model(stem).interface for stem in ("inference", "other"))
+    assert (list(own.configs), other.configs) == ([name], {})
+    files = program, folder / "inference.pdiparams", folder / name
+    assert own.source_files == tuple(str(file.resolve()) for file in files)
+
+
 def test_names_and_metadata_of_any_model(tmp_path):
     model, path = nn.Sequential(conv(), batch_norm()), tmp_path / "m.onnx"
     paddle_qat.export(model, path, SPEC, output_names=["map"], metadata={"k": "v"})
