@@ -18,12 +18,13 @@ from tqdm import tqdm
 SURE = 0.95
 """Lines to which float gives a lower score are often misread, so they are not compared."""
 SHIFTED = "Float, picture moved by a pixel"
+LINE_SHAPES = {"cls": [3, 48, 192], "rec": [3, 48, 320]}
 _STAGES = {"det": "infer", "cls": "infer", "rec": "session"}
 _MOST_PICTURES = 40
 
 
 class Pipeline:
-    def __init__(self, files: dict[str, Path], line_shapes: dict[str, list[int]]) -> None:
+    def __init__(self, files: dict[str, Path], line_shapes: dict = LINE_SHAPES) -> None:
         sys.path.append(str(ppocr_files.rapidocr().parent))
         from rapidocr_onnxruntime import RapidOCR
 
@@ -44,6 +45,12 @@ class Pipeline:
         return [
             (Polygon(box).buffer(0), text.replace(" ", ""), score) for box, text, score in found
         ]
+
+    def lines_of(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """What the detector cuts out."""
+        pixels = self.engine.preprocess(pixels)[0]
+        boxes = self.engine.auto_text_det(pixels)[0]
+        return [] if boxes is None else self.engine.get_crop_img_list(pixels, boxes)
 
     def read(self, lines: np.ndarray) -> list[tuple[str, float]]:
         """The recogniser alone."""

@@ -11,6 +11,7 @@ from ._export.api import export
 from ._finetuning.api import finetune
 from ._finetuning.distillation import Distillation
 from ._loading.api import load_inference_model
+from ._pictures.api import load_pictures
 from ._planning.quantize import Quantizable, quantize
 from ._report.search import search_bits
 from ._report.summary import summary
@@ -31,6 +32,7 @@ __all__ = [
     "finetune",
     "freeze",
     "load_inference_model",
+    "load_pictures",
     "load_state_dict",
     "padding_mask",
     "preprocess",

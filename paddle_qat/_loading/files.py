@@ -155,13 +155,17 @@ def read_configs(program: Path) -> dict[str, bytes]:
     for name, owner in _CONFIG_OWNERS.items():
         if not (path := program.with_name(name)).is_file():
             continue
-        if path.stat().st_size > _LARGEST_CONFIG:
-            raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
-        content = path.read_bytes()
+        content = read_config_file(path)
         named = re.search(rb"params: *['\"]?(.+)\.pdiparams", content)  # PaddleSeg's says.
         if (named[1].decode(errors="replace") if named else owner) not in neighbours:
             configs[name] = content
     return configs
+
+
+def read_config_file(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_CONFIG:
+        raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
+    return path.read_bytes()
 
 
 def source_files(program: Path, configs: dict[str, bytes]) -> tuple[str, ...]:

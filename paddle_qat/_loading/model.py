@@ -7,6 +7,7 @@ import inspect
 import keyword
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -156,6 +157,12 @@ class Interface:
     configs: dict[str, bytes]
     source_files: tuple[str, ...] = ()
     """The absolute paths of the program, its parameters and its configs."""
+
+    @property
+    def name(self) -> str:
+        """That of the program's file, without its suffix."""
+        stem = Path(self.source_files[0]).stem if self.source_files else "inference"
+        return "model" if stem == "__model__" else stem
 
 
 class InferenceModel(Block):

@@ -1,0 +1,1 @@
+"""Judging a file by its task, against float and without labels."""

@@ -1,0 +1,1 @@
+"""Pictures and arrays on disk as the inputs of a loaded model."""
