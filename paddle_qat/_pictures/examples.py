@@ -93,6 +93,9 @@ class Example:
         """As the file has it, or as the model gets it. Blue comes first."""
         raise NotImplementedError
 
+    def __str__(self) -> str:
+        return str(self.path)
+
 
 @dataclass(frozen=True)
 class PictureExample(Example):
@@ -148,6 +151,9 @@ class ArrayExample(Example):
                 levels = 255 / (np.ptp(pixels) or 1), -pixels.min() * 255 / (np.ptp(pixels) or 1)
                 return Picture(pixels, is_rgb=True, to_levels=levels).to_look_at()
         return None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.row is None else f"{self.path}[{self.row}]"
 
 
 def is_picture_batch(array: ndarray) -> bool:
