@@ -64,20 +64,28 @@ def publish(staged: list[Path], folder: Path, stale: Iterable[str] = ()) -> list
         if target.is_dir():
             raise IsADirectoryError(f"Cannot write {target}: it is a folder. Name a file.")
     folder.mkdir(parents=True, exist_ok=True)
+    moves = dict(zip(targets, staged))
     backups: dict[Path, Path | None] = {}
     try:
         for index, target in enumerate([*targets, *obsolete]):
             backups[target] = _back_up(target, staged[0].with_name(f".earlier-{index}"))
-            if index < len(staged):
-                os.replace(staged[index], target)
+            if target in moves:
+                os.replace(moves[target], target)
             else:
                 target.unlink(missing_ok=True)
-    except BaseException:
+    except BaseException as error:
         for target, backup in backups.items():
+            if moves.get(target, target).exists():  # Untouched, and perhaps locked.
+                continue
             if backup is None:
                 target.unlink(missing_ok=True)
             else:
                 shutil.move(backup, target)
+        if isinstance(error, PermissionError):
+            problem = "Close any program that has the file open, and check that you may write there"
+            raise PermissionError(
+                error.errno, f"Nothing was written. {problem}", str(target)
+            ) from error
         raise
     return targets
 

@@ -21,8 +21,14 @@ _LAYOUT_OPTIONS = ("clip_extra", "combine_params", "skip_prune_program", "with_h
 
 
 def save_models(
-    model: nn.Layer, path: Any, input_spec: Any, with_onnx: bool, config: dict[str, Any]
+    model: nn.Layer,
+    path: Any,
+    input_spec: Any,
+    with_onnx: bool,
+    config: dict[str, Any],
+    lacks_onnx: bool = False,
 ) -> ExportResult:
+    """``lacks_onnx`` says that an ONNX file was asked for, so that an earlier one must go."""
     check_model(model)
     check_keywords("save_quantized_model", config, ("inputs", "output_spec", *_LAYOUT_OPTIONS))
     if config.get("output_spec") is not None:
@@ -41,8 +47,9 @@ def save_models(
     if input_spec is None:
         input_spec = own_spec(model) if isinstance(model, InferenceModel) else _compiled_spec(model)
     companions = companions_of(model, any(name.endswith(".onnx") for name in targets))
+    left_out = [f"{prefix.name}.onnx"] if lacks_onnx else []
     *others, result = export_all(
-        model, prefix.parent, targets, input_spec, config.get("inputs"), companions
+        model, prefix.parent, targets, input_spec, config.get("inputs"), companions, left_out
     )
     for other in others:
         result.files += other.files

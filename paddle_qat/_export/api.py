@@ -32,6 +32,7 @@ from .chains import unfolded
 from .check import Checker, ExportMismatchError, difference
 from .choices import probing_choices
 from .companions import Companions, companions_of, own_spec
+from .destination import Destination
 from .format_choice import choose_format
 from .formats import Format, UnwritableError
 from .lowering import lower, use_plain_batch_norm
@@ -42,6 +43,7 @@ from .rehearsal import call_orders, check_stateless, rehearse
 from .runners.isolated import RunnerError
 
 _MOST_BYTES_TO_TIME = 256 << 20
+_FAR_FROM_FLOAT = 0.25
 
 
 @dataclass
@@ -104,7 +106,10 @@ class ExportResult:
         ratio = f", {self.size / self.float_size:.3f} of float" if self.float_size else ""
         first = self.files[0]
         own = first.name if first.suffix.lower() == ".onnx" else f"{first.stem}."
-        count = sum(file.name.startswith(own) and file.suffix != ".yml" for file in self.files)
+        count = sum(
+            file.name.startswith(own) and file.suffix not in (".yaml", ".yml")
+            for file in self.files
+        )
         others = "".join(f"; and {file}" for file in self.files[count:])
         lines = [
             f"wrote {', '.join(map(str, self.files[:count]))}: {self.size:,} bytes{ratio}{others}",
@@ -153,7 +158,8 @@ def export(
         inputs: Real inputs for the check. By default the example tensors, or else a few that the
             model saw in ``calibrate`` or ``quantize``, or else random ones.
         metadata: Strings to store in an ONNX file, such as RapidOCR's ``"character"``.
-        output_names: By default ``output_0`` and so on, or those of the file that was loaded.
+        output_names: By default the keys of a dict of outputs, or those of the file that was
+            loaded, or else ``output_0`` and so on. A name that is a key names that key's value.
         signed_weights: Whether 8-bit weights are int8 or uint8. int8 is faster, but on x86
             without VNNI its sums saturate in some layers. By default only those get uint8.
         opset: That of an ONNX file, from 13 to 21. By default 21, or 17 for TensorRT.
@@ -188,6 +194,7 @@ def export_all(
     input_spec: Any,
     inputs: Any,
     companions: Companions,
+    left_out: Sequence[str] = (),
 ) -> list[ExportResult]:
     """Write each file name of ``targets`` in its format: all of them, or none."""
     check_model(model)
@@ -198,14 +205,19 @@ def export_all(
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
     arguments, examples = samples.read_spec(input_spec)
-    given = examples if inputs is None else samples.read_inputs(inputs, arguments)
+    given = examples if inputs is None else samples.read_inputs(model, inputs, arguments)
+    programs = {name: name + target.program_suffix for name, target in targets.items()}
+    configs = companions.configs_for(programs.values())
+    survey = functools.partial(Destination, folder, programs, configs, companions.sources, left_out)
+    for target in targets.values():
+        target.stamp = survey().stamp
     notice_edits(model)
     with (
         # Under FLAGS_enable_pir_api=0 Paddle would trace into its legacy kind of program.
         paddle.pir_utils.DygraphPirGuard(),
         staging_folder(folder) as staging,
         _whole(model),
-        adapters_merged(model),
+        adapters_merged(model, is_checked=True) as adapters,
         temporary_eval(model),
         paddle.no_grad(),
     ):
@@ -214,31 +226,35 @@ def export_all(
             checks = samples.choose(model, arguments, given)
             check_stateless(model, arguments, checks[0].feeds)
             rehearse(model, arguments, checks[0].feeds)
+            for feeds, _ in checks[1:] if adapters else ():  # Any may show that one is no Linear.
+                samples.call(model, arguments, feeds)
         job = _Job(model, arguments, checks, companions)
         results = [_stage(job, target, staging / name) for name, target in targets.items()]
-        stems = [name.removesuffix(".onnx") for name in targets]
-        results[-1].files += companions.stage_configs(staging, folder, stems)
-        stale = [name + end for name, target in targets.items() for end in target.stale_suffixes]
-        stale = [name for name in stale if not _is_other_json(folder / name)]
-        for file in (file for result in results for file in result.files):
-            if _is_other_json(folder / file.name) and file.name not in companions.configs:
-                raise FileExistsError(
-                    f"{folder / file.name} is no Paddle model, so it is not overwritten. Nothing "
-                    "was written. Move it, or export under another name."
-                )
-        publish([file for result in results for file in result.files], folder, stale)
+        destination = survey()  # Again, since the check may have taken minutes.
+        destination.warn()
+        for name, content in destination.configs.items():
+            (staging / name).write_bytes(content)
+            results[-1].files.append(staging / name)
+        publish([file for result in results for file in result.files], folder, destination.stale)
+    results[-1].files += map(Path, destination.kept)
     for result in results:
         result.files[:] = [folder / file.name for file in result.files]
+    if (remark := _far_from_float(results[-1])) is not None:
+        results[-1].advice = "\n".join(filter(None, (remark, results[-1].advice)))
+        if inputs is not None:
+            warnings.warn(remark, stacklevel=3)
     return results
 
 
-def _is_other_json(path: Path) -> bool:
-    """Such as labels that share the model's name."""
-    if path.suffix != ".json" or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(256)
-    return bool(start) and b'"base_code"' not in start
+def _far_from_float(result: ExportResult) -> str | None:
+    if result.checked_on == samples.RANDOM or not result.quantization_error > _FAR_FROM_FLOAT:
+        return None
+    return (
+        f"The quantized model is far from float: on {result.checked_on} its outputs are "
+        f"{result.quantization_error:.0%} of their spread off, and so are the file's. Check that "
+        "calibrate saw inputs that were prepared like these, and measure the model's accuracy "
+        "before you ship it. paddle_qat.summary(model, batches) shows where the error arises."
+    )
 
 
 @contextmanager
@@ -296,16 +312,21 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
     if broken := lowered.chains.broken:
         with unfolded(named_layers(model), broken):
             return _write(job, target, path)
+    if companions.characters is not None:
+        companions.characters.check(captured)
     target.metadata = companions.metadata
     files = target.write(captured, path, checks[0].feeds)
 
     ops = with_inner_ops(live_ops(captured.program, captured.outputs))
     checker = Checker(model, target, captured, lowered.probes)
+
+    def run_model(feeds: list[Any]) -> list[Any]:
+        return captured.in_order(samples.call(model, arguments, feeds))
+
     try:
         with eager():
             gaps = [
-                checker.compare(functools.partial(samples.call, model, arguments, feeds), feeds)
-                for feeds, _ in checks
+                checker.compare(functools.partial(run_model, feeds), feeds) for feeds, _ in checks
             ]
     except RunnerError as error:
         raise UnwritableError(
@@ -355,6 +376,7 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
 def _add_legacy_form(job: _Job, written: PaddleFormat, result: ExportResult, prefix: Path) -> None:
     """A ``.pdmodel`` beside the ``.json``. Loaders expect both to have the one ``.pdiparams``."""
     legacy, apart = LegacyFormat(), prefix.parent / ".legacy" / prefix.name
+    legacy.stamp = written.stamp
     try:
         found = _write(job, legacy, apart)
         before = [each.run(job.checks[0].feeds) for each in (written, legacy)]

@@ -37,6 +37,7 @@ from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import read_only_array
+from .outputs import name_outputs
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -82,15 +83,22 @@ class Marker:
 
 @dataclass(frozen=True)
 class Captured:
-    """A traced model. Inputs and outputs are flat, in ``paddle.utils.flatten`` order."""
+    """A traced model. Its inputs are flat, in ``paddle.utils.flatten`` order."""
 
     program: paddle.static.Program
     inputs: list[Value]
     input_names: list[str]
     outputs: list[Value]
     output_names: list[str]
+    output_places: list[int]
+    """Where each output is among the flattened tensors that the model returns."""
     parameters: dict[str, np.ndarray]
     layers: dict[int, str]
+
+    def in_order(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        """The model's flattened outputs, as the file lists them."""
+        is_whole = len(outputs) == len(self.outputs)
+        return [outputs[place] for place in self.output_places] if is_whole else outputs
 
     def layer_of(self, op: Operation) -> str:
         """The dotted name of the innermost layer that created ``op``; the root's is empty."""
@@ -129,25 +137,17 @@ def capture(
     for op in ops:
         if op.name() == "pd_op.transpose":
             _complete_order(op)
+    places = name_outputs(traced.outputs, output_names, [spec.name for spec in specs])
     return Captured(
         program=traced.main_program,
         inputs=paddle.utils.flatten(traced.inputs),
         input_names=[spec.name for spec in specs],
-        outputs=outputs,
-        output_names=_output_names(output_names, len(outputs), [spec.name for spec in specs]),
+        outputs=[outputs[place] for place in places.values()],
+        output_names=list(places),
+        output_places=list(places.values()),
         parameters=parameters,
         layers={op.id(): log.layer_of(op) for op in ops},
     )
-
-
-def _output_names(given: Sequence[str] | None, count: int, input_names: list[str]) -> list[str]:
-    if given is not None and len(given) != count:
-        raise ValueError(f"output_names has {len(given)} names, but the model has {count} outputs.")
-    taken = Names(input_names)
-    names = [taken.claim(name) for name in given or (f"output_{index}" for index in range(count))]
-    if given is not None and (shared := set(given) & set(input_names)):
-        raise ValueError(f"output_names must differ from the inputs' names, but {shared} do not.")
-    return names
 
 
 def _complete_order(transpose: Operation) -> None:

@@ -188,7 +188,8 @@ class Checker:
         probes = [(key, *probe) for key, probe in self._probes.items() if key in wanted]
         first, last = 0, len(probes)
         while first < last:
-            key, mark, _ = probes[middle := (first + last) // 2]
+            middle = (first + last) // 2
+            key, mark, _ = probes[middle]
             found = self._written.run_deployed_until(feeds, mark)
             is_off = error_over_spread([found], [wanted[key]]) > max(error / 2, _ROUNDING_AT_A_SITE)
             first, last = (first, middle) if is_off else (middle + 1, last)

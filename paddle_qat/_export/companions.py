@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+import importlib.util
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from paddle import nn
 
 from .._checks import check_not_translated, gist
 from .._loading.model import InferenceModel
+from .capture import Captured
+
+_SPECIAL_CLASSES = {"CTCLabelDecode": range(1, 3)}
+"""How many classes a decoder adds to the characters: a blank, and perhaps a space."""
+_ANY_SPECIAL_CLASSES = range(6)
+_MEND = "Mend it and load the model again."
+
+
+@dataclass(frozen=True)
+class Characters:
+    """What a recogniser's config says that its classes stand for."""
+
+    listed: list[str]
+    special_classes: range
+
+    def check(self, captured: Captured) -> None:
+        scores = (y for y in captured.outputs if y.ndim in (2, 3) and "FLOAT" in y.dtype.name)
+        widths = [y.shape[-1] for y in scores]
+        if not widths or min(widths) < 0:
+            return
+        if not any(width - len(self.listed) in self.special_classes for width in widths):
+            raise ValueError(
+                f"The model's inference.yml lists {len(self.listed)} characters, but the model has "
+                f"{max(widths)} classes. The config is truncated, or another model's. Nothing was "
+                f"written. {_MEND}"
+            )
 
 
 @dataclass(frozen=True)
@@ -19,23 +46,24 @@ class Companions:
     output_names: tuple[str, ...] | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     configs: dict[str, bytes] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()
+    """The files that the model was loaded from."""
+    characters: Characters | None = None
 
-    def stage_configs(self, staging: Path, folder: Path, stems: list[str]) -> list[Path]:
-        """A config in ``folder`` is replaced only with the model that it is named after."""
-        staged = []
-        for name, content in self.configs.items():
-            present = folder / name
-            is_other = present.is_file() and present.read_bytes() != content
-            if is_other and Path(name).stem not in stems:
-                warnings.warn(
-                    f"{present} is another config than this model's, and stays as it is. To get "
-                    "this model's, export it into a folder of its own.",
-                    stacklevel=5,
-                )
-                continue
-            staged.append(staging / name)
-            staged[-1].write_bytes(content)
-        return staged
+    def configs_for(self, programs: Iterable[str]) -> dict[str, bytes]:
+        """PaddleSeg's config names the model's files, so it gets the names of the new ones."""
+        program = next((name for name in programs if not name.lower().endswith(".onnx")), None)
+        if program is None or (content := self.configs.get("deploy.yaml")) is None:
+            return self.configs
+        names = {b"model": program, b"params": f"{program.rpartition('.')[0]}.pdiparams"}
+
+        def renamed(line: re.Match[bytes]) -> bytes:
+            name = names[line[2]]
+            is_plain = re.fullmatch(r"\w[\w.-]*", name, re.ASCII)
+            return line[1] + (name if is_plain else json.dumps(name, ensure_ascii=False)).encode()
+
+        entry = rb"(?m)^( +(model|params): *)[^\r\n#]*\.(?:json|pdmodel|pdiparams)['\"]?"
+        return self.configs | {"deploy.yaml": re.sub(entry, renamed, content)}
 
 
 def own_spec(model: nn.Layer) -> Any:
@@ -58,10 +86,14 @@ def companions_of(
     metadata = dict(metadata or {})
     if not isinstance(model, InferenceModel):
         return Companions(output_names, metadata)
-    configs = model.interface.configs
-    if is_onnx and "character" not in metadata and "inference.yml" in configs:
-        metadata |= _characters(configs["inference.yml"])
-    return Companions(output_names or model.interface.output_names, metadata, configs)
+    interface, characters = model.interface, None
+    config = None if "character" in metadata else interface.configs.get("inference.yml")
+    if config is not None and (is_onnx or importlib.util.find_spec("yaml")):
+        characters = _characters(config)
+    if characters and is_onnx:  # RapidOCR reads them from this entry.
+        metadata["character"] = "\n".join(characters.listed)
+    names = output_names or interface.output_names
+    return Companions(names, metadata, interface.configs, interface.source_files, characters)
 
 
 def _checked_names(names: Any) -> tuple[str, ...]:
@@ -88,23 +120,26 @@ def _check_metadata(metadata: Any, is_onnx: bool) -> None:
         raise ValueError("metadata is for ONNX files. End the path in .onnx, or leave it out.")
 
 
-def _characters(config: bytes) -> dict[str, str]:
-    """RapidOCR reads a recogniser's characters from this entry, one on each line."""
+def _characters(config: bytes) -> Characters | None:
     import yaml
 
-    fix = "Mend it, or pass the characters as metadata={'character': ...}, one on each line."
+    fix = f"{_MEND} Or, for ONNX, pass metadata={{'character': ...}}, with one on each line."
     try:  # This loader makes only strings, lists and dicts, so 0 and ~ stay characters.
         content = yaml.load(config, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"The model's inference.yml is no YAML ({gist(error)}). {fix}") from None
     steps = content.get("PostProcess") if isinstance(content, dict) else None
-    characters = steps.get("character_dict") if isinstance(steps, dict) else None
-    if not characters:
-        return {}
+    if not isinstance(steps, dict):
+        return None
+    characters = steps.get("character_dict")
+    if not characters or isinstance(characters, dict):  # A formula model has a tokenizer there.
+        return None
     is_list = isinstance(characters, list) and all(isinstance(x, str) for x in characters)
     if not is_list or "\n".join(characters).splitlines() != characters:
         raise ValueError(
             f"character_dict in the model's inference.yml must list characters, none of which is a "
             f"line break. {fix}"
         )
-    return {"character": "\n".join(characters)}
+    return Characters(
+        characters, _SPECIAL_CLASSES.get(str(steps.get("name")), _ANY_SPECIAL_CLASSES)
+    )

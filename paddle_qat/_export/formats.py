@@ -62,8 +62,10 @@ class Format:
     """The name of what ``run_deployed`` runs."""
     oldest_runtime: str | None = None
     needs_ascii_path = False
-    stale_suffixes: tuple[str, ...] = ()
-    """What an earlier export may have left, which the loaders would pick up."""
+    program_suffix = ""
+    """What the program's file has behind the name that it is written under."""
+    stamp = ""
+    """A text to store in the program, by which a later export knows it."""
 
     def run_more_plainly(self) -> bool:
         """Turn off a faulty optimisation of the runtime, if there is one left."""

@@ -190,7 +190,8 @@ def _prober(site: Site, lowered: Lowered) -> Callable[[Tensor], Tensor]:
         if not is_tracing():
             return y
         marker = Marker()
-        lowered.probes[key := (site, next(runs))] = marker.key, marker(y)
+        key = site, next(runs)
+        lowered.probes[key] = marker.key, marker(y)
         return lowered.probes[key][1]
 
     return probe

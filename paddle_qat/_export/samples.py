@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +16,26 @@ from paddle.static import InputSpec
 from .._checks import add_context
 from .._kernels import plain
 from .._paddle.snapshot import temporary_eval
-from .._paddle.structure import as_tensors, map_leaves
+from .._paddle.structure import as_tensors, forward_signature, map_leaves
 from .._runtime.modes import disabled, sites_of
 from .._runtime.seen_inputs import seen_inputs
 from ..quantizers import Quantizer
 
-# Sizes to try for the open axes other than the first, until the model takes one of each kind.
-_IMAGE_SIZES = ((64,), (96,), (224,), (256,), (32,), (28,), (320,))
-_ODD_IMAGE_SIZES = ((45, 51), (45,), (227,), (96, 160), (96,), (160,), (320,))
-_LENGTHS, _ODD_LENGTHS = ((12,), (16,), (64,), (2,), (1024,)), ((7,), (33,), (1023,), (32,))
+# Where the model has seen no input: by the number of open axes, sizes to try until it takes one.
+_IMAGE_SIZES = {1: (64, 96, 224, 256, 32, 28, 320), 3: (16, 32, 64)}
+_IMAGE_SIZES[2] = _IMAGE_SIZES[1]
+_LENGTHS = {1: (12, 16, 64, 2, 1024), 2: (12, 16, 64, 2)}
+_SMALL_SIZES = (8, 12, 16)
+_STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
+"""A model may take only multiples of some number."""
+_MOST_GROWTH, _FEW_POSITIONS = 2, 64
+"""An input of another size has at most twice the positions of the first, or these few."""
 _LARGEST_SIZE = 448
 """Of an open axis. The check keeps the values of all sites at once."""
+RANDOM = "random inputs"
+
+Shape = tuple[int, ...]
+Shapes = list[Shape]
 
 
 def _specs(arguments: list[Any]) -> list[InputSpec]:
@@ -51,7 +62,12 @@ def read_spec(input_spec: Any) -> tuple[list[Any], list[ndarray] | None]:
     return arguments, examples if len(examples) == len(_specs(arguments)) else None
 
 
-def read_inputs(inputs: Any, arguments: list[Any]) -> list[ndarray]:
+def read_inputs(model: nn.Layer, inputs: Any, arguments: list[Any]) -> list[ndarray]:
+    if isinstance(inputs, dict) and not isinstance(arguments[0], dict):  # Keyword arguments.
+        for names in ([*forward_signature(model).parameters], [x.name for x in _specs(arguments)]):
+            if set(inputs) <= set(names):
+                inputs = [inputs[name] for name in names if name in inputs]
+                break
     leaves = paddle.utils.flatten(as_tensors([inputs]))
     feeds, specs = [x.numpy() for x in leaves if isinstance(x, paddle.Tensor)], _specs(arguments)
     if len(feeds) != len(specs) or not all(map(_fits, feeds, specs)):
@@ -91,37 +107,99 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
         if _failure(model, arguments, feeds) is None:
             first = Check(feeds, seen.origin)
             break
+    if first is None:
+        first = Check(_first_made_up(model, arguments), RANDOM)
     # Example inputs are often zeros, which would test little.
-    is_real = first is not None and any(feed.size and np.ptp(feed * 1) for feed in first.feeds)
-    checks = [first] if first is not None and (is_real or given is not None) else []
-    is_open = any(-1 in spec.shape[1:] for spec in specs)
-    if checks and is_real and not any(-1 in spec.shape for spec in specs):
-        return checks
-    is_image, errors = _has_image(specs), []
-    ladders = (_IMAGE_SIZES, _ODD_IMAGE_SIZES) if is_image else (_LENGTHS, _ODD_LENGTHS)
-    for index, sizes in enumerate(ladders):
-        if checks and not is_open and (index or is_real) and len(checks) > 1:
-            break
-        batch = 1 if checks and checks[-1].feeds[0].shape[:1] != (1,) else 2
-        for size in sizes if is_open else sizes[:1]:
-            feeds = _made_up(model, specs, batch, size, checks[0].feeds if is_real else None)
-            if (error := _failure(model, arguments, feeds)) is None:
-                checks.append(Check(feeds, "random inputs"))
-                break
-            errors.append((error, [feed.shape for feed in feeds]))
-        if not any(-1 in spec.shape for spec in specs):
-            break
-    if checks and (empty := _with_empty_caches(specs, checks[-1].feeds)) is not None:
-        checks += [] if _failure(model, arguments, empty) else [Check(empty, "random inputs")]
-    if not checks:
-        failure, shapes = errors[0]
-        add_context(
-            failure,
-            f"This came from running {type(model).__name__} on random inputs of shapes {shapes}, "
-            "to check the export. Correct input_spec, or pass real ones as inputs=.",
-        )
-        raise failure
+    real = first.feeds if any(feed.size and np.ptp(feed * 1) for feed in first.feeds) else None
+    shapes, checks = [feed.shape for feed in first.feeds], [first]
+
+    def add(candidates: Iterable[Shapes]) -> bool:
+        for each in candidates:
+            if _failure(model, arguments, feeds := _made_up(model, specs, each, real)) is None:
+                checks.append(Check(feeds, RANDOM))
+                return True
+        return False
+
+    if real is None and add([shapes]) and given is None:
+        del checks[0]
+    single = _with_batch(specs, shapes, 1)
+    if not add(_other_sizes(specs, single)):
+        for axis in sorted({i - len(spec.shape) for spec in specs for i in _open_axes(spec)}):
+            add(_other_sizes(specs, single, axis))
+    if len({check.feeds[0].shape[:1] for check in checks}) == 1:
+        other = _with_batch(specs, shapes, 2 if shapes == single else 1)
+        add([other] if other != shapes else [])
+    if (empty := _with_empty_caches(specs, checks[-1].feeds)) is not None:
+        checks += [] if _failure(model, arguments, empty) else [Check(empty, RANDOM)]
     return checks
+
+
+def _open_axes(spec: InputSpec) -> list[int]:
+    """Other than that of the batch."""
+    return [axis for axis, size in enumerate(spec.shape) if axis and size < 0]
+
+
+def _with_batch(specs: list[InputSpec], shapes: Shapes, batch: int) -> Shapes:
+    return [
+        (batch, *shape[1:]) if shape and spec.shape[0] < 0 else shape
+        for spec, shape in zip(specs, shapes)
+    ]
+
+
+def _first_made_up(model: nn.Layer, arguments: list[Any]) -> list[ndarray]:
+    specs, errors = _specs(arguments), []
+    count = max(len(_open_axes(spec)) for spec in specs)
+    ladder = (_IMAGE_SIZES if _has_image(specs) else _LENGTHS).get(count, _SMALL_SIZES)
+    for size in ladder if count else ladder[:1]:
+        shapes = [tuple(size if own < 0 else own for own in spec.shape) for spec in specs]
+        feeds = _made_up(model, specs, _with_batch(specs, shapes, 2), None)
+        if (error := _failure(model, arguments, feeds)) is None:
+            return feeds
+        errors.append((error, [feed.shape for feed in feeds]))
+    failure, shapes = errors[0]
+    add_context(
+        failure,
+        f"This came from running {type(model).__name__} on random inputs of shapes {shapes}, "
+        "to check the export. Correct input_spec, or pass real ones as inputs=.",
+    )
+    raise failure
+
+
+def _other_sizes(
+    specs: list[InputSpec], shapes: Shapes, only: int | None = None
+) -> Iterator[Shapes]:
+    """Sizes near these, on all open axes or ``only`` one, which counts from the end.
+
+    Larger ones come first: on a smaller input, a window may no longer fit into the last maps.
+    """
+    axes = [
+        [axis for axis in _open_axes(spec) if only in (None, axis - len(spec.shape))]
+        for spec in specs
+    ]
+
+    def moved(step: int, on_last: int) -> Shapes:
+        return [
+            tuple(
+                size + (on_last if axis == own[-1] else step) if axis in own else size
+                for axis, size in enumerate(shape)
+            )
+            for shape, own in zip(shapes, axes)
+        ]
+
+    def is_allowed(spec: InputSpec, old: Shape, new: Shape) -> bool:
+        before, after = (math.prod(x[axis] for axis in _open_axes(spec)) for x in (old, new))
+        is_positive = all(size > 0 for size, own in zip(new, old) if size != own)
+        return is_positive and after <= max(_MOST_GROWTH * before, _FEW_POSITIONS)
+
+    halves = [
+        tuple(size // 2 if axis in own else size for axis, size in enumerate(shape))
+        for shape, own in zip(shapes, axes)
+    ]
+    larger = (moved(step, step * times) for step in _STEPS for times in (3, 1))
+    smaller = [] if only is None else [moved(-step, -step) for step in _STEPS]
+    for each in itertools.chain(larger, smaller, [halves] if only is None else []):
+        if each != shapes and all(map(is_allowed, specs, shapes, each)):
+            yield each
 
 
 def _has_image(specs: list[InputSpec]) -> bool:
@@ -130,7 +208,7 @@ def _has_image(specs: list[InputSpec]) -> bool:
 
 def _with_empty_caches(specs: list[InputSpec], feeds: list[ndarray]) -> list[ndarray] | None:
     """Beside token ids, a float input with one open length holds the positions so far."""
-    axes = [[i for i, size in enumerate(spec.shape) if i and size < 0] for spec in specs]
+    axes = [_open_axes(spec) for spec in specs]
     caches = [x.dtype.kind == "f" and x.ndim > 2 and len(own) == 1 for x, own in zip(feeds, axes)]
     if feeds[0].dtype.kind == "f" or not any(caches):
         return None
@@ -176,16 +254,13 @@ def _resized(x: ndarray, sizes: list[Any]) -> ndarray:
 
 
 def _made_up(
-    model: nn.Layer, specs: list[InputSpec], batch: int, size: Any, real: list[ndarray] | None
+    model: nn.Layer, specs: list[InputSpec], shapes: Shapes, real: list[ndarray] | None
 ) -> list[ndarray]:
-    """``size`` is that of each open axis but the first, or a pair for the last two."""
     rng, ends, feeds = np.random.default_rng(0), _input_range(model), []
     is_image = _has_image(specs)
-    for index, spec in enumerate(specs):
-        sizes = [batch, *([size[0]] * (len(spec.shape) - 2)), size[-1]]
-        shape = [own if wanted < 0 else wanted for wanted, own in zip(spec.shape, sizes)]
+    for index, (spec, shape) in enumerate(zip(specs, shapes)):
         if real is not None and real[index].size:
-            values = _resized(real[index], shape)
+            values = _resized(real[index], list(shape))
         elif _dtype(spec).kind != "f":  # 0 and 1 are valid as ids, lengths and masks alike.
             values = rng.integers(0, 2, shape)
         elif is_image and len(shape) < 3:  # Beside an image, it is a size or scale, so positive.

@@ -108,7 +108,7 @@ class QAT:
                 return saving.save_models(model, path, input_spec, True, {})
             except OnnxUnavailableError as error:
                 warnings.warn(f"{os.fspath(path)}.onnx was left out. {error}", stacklevel=2)
-        return saving.save_models(model, path, input_spec, False, {})
+        return saving.save_models(model, path, input_spec, False, {}, self._onnx_format)
 
 
 def _preprocess(config: dict[str, Any], key: str) -> LayerSpec:

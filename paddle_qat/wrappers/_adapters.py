@@ -25,6 +25,9 @@ from .._paddle.threads import PerThread
 from ._base import Wrapper
 from ._merged import add_rounding, is_the_same
 
+_PROBE_SCALES = (1, 1e2, 1e4, 1e8)
+_LARGEST_IN_HALF = 1e2
+
 
 class Adapter:
     """``block`` computes ``base``, a Linear, plus a correction. It may be that Linear itself."""
@@ -36,6 +39,10 @@ class Adapter:
     _held = True
     stands_alone = False
     """Whether the merged weight is in place, and the user's code need not run."""
+    is_checked = False
+    """Whether eager passes run the user's code even so, and compare."""
+    is_refuted = False
+    """Whether such a pass has shown that the block is no Linear."""
 
     def __init__(self, block: nn.Layer, base: nn.Linear) -> None:
         self.block, self.base = block, base
@@ -67,14 +74,19 @@ class Adapter:
         return plain.detached(merged if bias is None else merged - live(bias))
 
     def holds(self) -> bool:
-        """Whether the block is a Linear with the merged weight."""
+        """Whether the block is a Linear with the merged weight. A clip shows on large inputs."""
         weight = self.base._parameters["weight"]
-        values = np.random.default_rng(0).standard_normal((4, 3, weight.shape[0]), np.float32)
+        scales = np.minimum(
+            _PROBE_SCALES, _LARGEST_IN_HALF if weight.dtype == paddle.float16 else np.inf
+        )
+        values = np.random.default_rng(0).standard_normal((len(scales), 3, weight.shape[0]))
+        values = (values * scales[:, None, None]).astype(np.float32)
         x = paddle.to_tensor(values, place=weight.place).astype(weight.dtype)
         y = self._evaluated(x)
-        if not is_float_tensor(y) or y.shape != [4, 3, weight.shape[1]]:
+        if not is_float_tensor(y) or y.shape != [*x.shape[:2], weight.shape[1]]:
             return False
-        return is_the_same(y, nn.functional.linear(x, self.merged_weight(), self.base.bias))
+        linear = nn.functional.linear(x, self.merged_weight(), self.base.bias)
+        return all(map(is_the_same, y, linear))
 
     @contextmanager
     def _merged(self) -> Iterator[None]:
@@ -87,8 +99,14 @@ class Adapter:
     def run(self, x: Tensor, quantized: Callable[[], Tensor]) -> Tensor | None:
         """The block's result, from ``quantized()`` of its Linear. ``None`` if it is no Linear
         now."""
-        if self.stands_alone:
+        if self.is_refuted:
+            return None
+        if self.stands_alone and (is_tracing() or not self.is_checked):
             return quantized()
+        if self.stands_alone:
+            y = add_rounding(self.base, self.in_float(x), x, quantized, True)
+            self.is_refuted = y is None
+            return y
         if is_tracing() and not self._held:
             return None
         total = self.in_float(x)
@@ -99,16 +117,19 @@ class Adapter:
 
 
 @contextmanager
-def adapters_merged(model: nn.Layer) -> Iterator[None]:
+def adapters_merged(model: nn.Layer, is_checked: bool = False) -> Iterator[list[Adapter]]:
     """For a while in which no weight changes, each adapted Linear has its merged weight."""
+    merged = []
     with ExitStack() as stack:
         for layer in model.sublayers(include_self=True):
             adapter = get_own(layer, "_adapter")
             if adapter and adapter.base is layer and not adapter.stands_alone and adapter.holds():
                 stack.enter_context(adapter._merged())
-                stack.callback(setattr, adapter, "stands_alone", False)
-                adapter.stands_alone = True
-        yield
+                switches = dict.fromkeys(("stands_alone", "is_checked", "is_refuted"), False)
+                stack.callback(vars(adapter).update, switches)
+                adapter.stands_alone, adapter.is_checked = True, is_checked
+                merged.append(adapter)
+        yield merged
 
 
 class AdaptedBlock(Wrapper):

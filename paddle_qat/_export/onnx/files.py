@@ -6,18 +6,18 @@ import tempfile
 from pathlib import Path
 
 import onnx_ir as ir
-import onnxruntime
 from numpy import ndarray
-from onnxruntime import GraphOptimizationLevel
 
 from ..formats import UnwritableError
 from .blocks import DOMAIN
+from .runtime import onnxruntime
 
 # Protobuf holds 2 GiB, of which the nodes need some.
 _MOST_BYTES_INSIDE = 2_000_000_000
 _MOST_FRUGAL_BYTES = 64 << 20
 """For copies and language models. Writing or loading one file takes three times its size."""
 _LEAST_BYTES_APART = 1024
+_LEVELS = onnxruntime.GraphOptimizationLevel
 
 
 class MissingKernelError(UnwritableError):
@@ -42,7 +42,7 @@ def run(
     model: ir.Model | Path, feeds: dict[str, ndarray], folder: Path, fuses: bool = True
 ) -> dict[str, ndarray]:
     """The outputs by name. ``folder`` is where there is room for a copy."""
-    options = _options(None if fuses else GraphOptimizationLevel.ORT_DISABLE_ALL)
+    options = _options(None if fuses else _LEVELS.ORT_DISABLE_ALL)
     if isinstance(model, Path):
         return _outputs(model, options, feeds)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -51,7 +51,7 @@ def run(
 
 def optimized_graph(path: Path) -> ir.Graph:
     """What the runtime makes of the file. Its large constants cannot be read."""
-    options = _options(GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
+    options = _options(_LEVELS.ORT_ENABLE_EXTENDED)
     options.add_session_config_entry(
         "session.optimized_model_external_initializers_file_name", "data"
     )
@@ -69,7 +69,7 @@ def timed_session(path: Path, profile: Path | None = None) -> onnxruntime.Infere
     return _session(path, options)
 
 
-def _options(level: GraphOptimizationLevel | None) -> onnxruntime.SessionOptions:
+def _options(level: onnxruntime.GraphOptimizationLevel | None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     if level is not None:

@@ -55,6 +55,7 @@ class OnnxFormat(Format):
         if self._storage.signed and self._target.pair_sum_bits:
             self._mind_saturation(self._target.pair_sum_bits, feeds)
         self._shipped.metadata_props.update(self.metadata)
+        self._shipped.doc_string = self.stamp
         written = files.save(self._shipped, path)
         onnx.checker.check_model(str(path))
         return written

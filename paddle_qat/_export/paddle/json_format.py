@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from paddle.base import core
 from ..._paddle.programs import Names, building, live_ops
 from ..capture import MARKER_ATTRIBUTE, Captured
 from ..emitters import PlainEmitter
-from ..formats import PADDLE_SUFFIXES, Format, Probes
+from ..formats import Format, Probes
 from ..lowering import Probe
 from ..runners.isolated import RunnerError, run_apart
 
@@ -25,7 +26,7 @@ from ..runners.isolated import RunnerError, run_apart
 class PaddleFormat(Format):
     """A ``.json`` program of plain ops."""
 
-    stale_suffixes = PADDLE_SUFFIXES
+    program_suffix = ".json"
     needs_ascii_path = True
 
     def __init__(self) -> None:
@@ -60,7 +61,7 @@ class PaddleFormat(Format):
         ops = live_ops(captured.program, captured.outputs)
         if any(op.attrs().get("data_format") == "NHWC" for op in ops):
             self.run_more_plainly()
-        return save_paddle(captured, path)
+        return save_paddle(captured, path, stamp=self.stamp)
 
     @property
     def parameters(self) -> dict[str, ndarray]:
@@ -71,7 +72,7 @@ class PaddleFormat(Format):
         """Write again, with those of a program that shares the file of parameters."""
         own = self.parameters
         unused = {name: values for name, values in parameters.items() if name not in own}
-        save_paddle(self._captured, self._prefix, unused)
+        save_paddle(self._captured, self._prefix, unused, self.stamp)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         return self._run(self._prefix, feeds)
@@ -94,7 +95,10 @@ def _parameter_names(ops: list[Any]) -> list[str]:
 
 
 def save_paddle(
-    captured: Captured, prefix: str | os.PathLike[str], unused: dict[str, ndarray] | None = None
+    captured: Captured,
+    prefix: str | os.PathLike[str],
+    unused: dict[str, ndarray] | None = None,
+    stamp: str = "",
 ) -> list[Path]:
     """Write the program and its parameters, each in its own dtype, and return the files."""
     program_path, parameters_path = _paths(prefix)
@@ -110,6 +114,9 @@ def save_paddle(
         core.serialize_pir_program(program, str(program_path))
     except TypeError:  # Paddle 3.0 has no default for the format's version.
         core.serialize_pir_program(program, str(program_path), pir_version=1)
+    if stamp:  # Paddle's reader passes over an entry that it does not know.
+        head, entry = b'"base_code":{', f'"note":{json.dumps(stamp)},'.encode()
+        program_path.write_bytes(program_path.read_bytes().replace(head, head + entry, 1))
     if not names:
         # paddle.jit.load fails on a parameter file that the program has no use for.
         parameters_path.unlink(missing_ok=True)

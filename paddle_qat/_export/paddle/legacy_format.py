@@ -18,7 +18,7 @@ from ..._runtime.modes import sites_of
 from ...quantizers import Quantizer
 from ..capture import Captured
 from ..emitters import MarkedEmitter
-from ..formats import PADDLE_SUFFIXES, Format, Kernels, Probes, Speed
+from ..formats import Format, Kernels, Probes, Speed
 from ..lowering import Probe
 from ..runners.isolated import run_apart
 from .json_format import save_parameters
@@ -60,7 +60,7 @@ def _save(program: Program, prefix: Path, outputs: list[Variable]) -> list[str]:
 
 class LegacyFormat(Format):
     runtime = "Paddle Inference"
-    stale_suffixes = PADDLE_SUFFIXES
+    program_suffix = ".pdmodel"
     needs_ascii_path = True
 
     def __init__(self) -> None:
@@ -69,6 +69,7 @@ class LegacyFormat(Format):
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._pairs = translate(captured, self._emitter.marks)
         self._program, self._prefix = self._pairs.program, path
+        self._program.stamp = self.stamp
         self._files = self._save(path, self._program.outputs)
         self.remark = (
             "Without these lines Paddle Inference runs the .pdmodel slower than float:\n"

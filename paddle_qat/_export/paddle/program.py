@@ -90,6 +90,7 @@ class Program:
         self.inputs: list[Variable] = []
         self.outputs: list[Variable] = []
         self.names = Names([*input_names, "feed", "fetch"])
+        self.stamp = ""
 
     def constant(self, name: str, data: Any) -> Variable:
         array = np.asarray(data)
@@ -148,6 +149,7 @@ class Program:
         )
         for op in (*feeds, *ops, *fetches):
             _append(block, op)
+        block.op(0)._set_attr("op_namescope", self.stamp)  # A label, which any op may have.
         desc._set_version()
         core.save_op_version_info(desc)
         path.parent.mkdir(parents=True, exist_ok=True)
