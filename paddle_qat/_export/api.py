@@ -333,8 +333,6 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
             f"{target.runtime} cannot run this model ({error}). Nothing was written. "
             "Try another version of it, or target='onnxruntime'."
         ) from None
-    if target.caution:
-        warnings.warn(target.caution, stacklevel=2)
     layers, (integer, conversions) = named_layers(model), target.kernels()
     ran = {site for site, _ in lowered.probes if not isinstance(site, str)}
     unused = {
@@ -368,7 +366,7 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
             str(x.info) for x in sites_of(model) if x.repairs.gains is not None and x.is_on
         ],
         oldest_runtime=target.oldest_runtime,
-        advice="\n".join(filter(None, (target.caution, target.remark)))
+        advice=target.remark
         or _advice(target, [layers[name] for name in weighted if name not in integer]),
     )
 
@@ -392,7 +390,7 @@ def _add_legacy_form(job: _Job, written: PaddleFormat, result: ExportResult, pre
         result.float_layers = found.float_layers
         result.files.append(Path(f"{prefix}.pdmodel"))
     result.size = sum(file.stat().st_size for file in result.files)
-    result.advice = "\n".join(filter(None, (written.caution, remark)))
+    result.advice = remark or None
 
 
 def _advice(target: Format, float_layers: list[nn.Layer]) -> str | None:

@@ -7,6 +7,7 @@ the model continuing from the file's values. That tells rounding from a fault, a
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from ..quantizers._layouts import Blocks
 from .capture import MARKER_ATTRIBUTE, Captured
 from .choices import operands_through
 from .distances import error_over_spread, largest, paired
-from .formats import Format, Probes, UnwritableError
+from .formats import Format, Probes, RuntimeFaultError
 from .lowering import Probe
 
 # The share of a tensor's largest value that sums in another order may be off by.
@@ -61,6 +62,7 @@ class ExportMismatchError(RuntimeError):
     """The written file does not compute the model's function."""
 
     def __init__(self, detail: str) -> None:
+        self.detail = detail
         super().__init__(
             f"The exported file does not match the model: {detail}. Nothing was written. Look "
             "there for Python code whose path depends on a tensor's values or sizes, an in-place "
@@ -113,14 +115,23 @@ class Checker:
             noise = error_over_spread(*self._aligned(expected, run_model()))
         try:
             actual = self._as_written(run_model, feeds, expected, noise)
-        except ExportMismatchError:
-            if not self._written.run_more_plainly():
-                raise
-            actual = self._as_written(run_model, feeds, expected, noise)
+        except ExportMismatchError as error:
+            is_right = functools.partial(self._is_right, run_model, feeds, expected, noise)
+            if self._written.is_right_unoptimised(is_right):
+                problem = f"computes this model wrongly by default: {error.detail}"
+                raise RuntimeFaultError(f"{self._written.runtime} {problem}.") from None
+            raise
         actual = self._as_deployed(feeds, expected, noise) or actual
         actual, expected = self._aligned(actual, expected)
         gaps = difference(actual, expected, self._floor)
         return Comparison(*gaps, error_over_spread(actual, expected), noise)
+
+    def _is_right(self, *arguments: Any) -> bool:
+        try:
+            self._as_written(*arguments)
+        except ExportMismatchError:
+            return False
+        return True
 
     def _aligned(self, actual: list[ndarray], expected: list[ndarray]) -> Any:
         return paired(actual, expected) if self._chooses else (actual, expected)
@@ -175,10 +186,9 @@ class Checker:
         # Of a few numbers, the ratio of two errors is largely chance.
         slack = _SLACK * (1 if min(y.size for y in expected) >= _MANY_VALUES else 2)
         if error > _DEPLOYED_TOLERANCE + slack * noise:
-            raise UnwritableError(
+            raise RuntimeFaultError(
                 f"{written.runtime} computes {self._culprits(feeds, error)} wrongly: the file is "
-                f"{error:.1%} off the model, which is {noise:.1%} off float. Nothing "
-                "was written. Rewrite that with other ops, or use target='onnxruntime'."
+                f"{error:.1%} off the model, which is {noise:.1%} off float."
             )
         return deployed
 

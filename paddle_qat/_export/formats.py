@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -40,6 +40,10 @@ class UnwritableError(ValueError):
     """The target's runtime has no form for the model, or fails on it."""
 
 
+class RuntimeFaultError(UnwritableError):
+    """The file is right, and its runtime computes it wrongly or not at all."""
+
+
 class Kernels(NamedTuple):
     integer_layers: set[str]
     conversions: dict[str, int]
@@ -53,13 +57,11 @@ class Speed(NamedTuple):
 
 class Format:
     emitter: PlainEmitter
-    caution: str | None = None
-    """What a user must know to run the file correctly."""
     remark: str | None = None
-    """The same, where nothing is amiss or the user has chosen to take a risk."""
+    """What a user must know to run the file correctly."""
     metadata: Mapping[str, str] = MappingProxyType({})
     runtime = ""
-    """The name of what ``run_deployed`` runs."""
+    """The name of what runs the file in another process."""
     oldest_runtime: str | None = None
     needs_ascii_path = False
     program_suffix = ""
@@ -67,8 +69,8 @@ class Format:
     stamp = ""
     """A text to store in the program, by which a later export knows it."""
 
-    def run_more_plainly(self) -> bool:
-        """Turn off a faulty optimisation of the runtime, if there is one left."""
+    def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:
+        """``is_right()`` without the runtime's optimisations, where ``run`` has any to turn off."""
         return False
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramCache
+from paddle.jit.dy2static.program_translator import ASTStaticFunction, ProgramCache
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.psdb import fallback
 from paddle.pir.core import _convert_into_value
 
@@ -38,6 +39,16 @@ def forget_programs() -> None:
     """Have ``to_static`` trace again, after a change that a traced program would not see."""
     for cache in list(_CACHES):
         cache.clear()
+
+
+def has_whole_program(function: Any) -> bool:
+    """Whether ``to_static(full_graph=True)`` has traced it."""
+    return isinstance(function, ASTStaticFunction) and function.get_traced_count() > 0
+
+
+def forget_simulated_frames() -> None:
+    """The default mode would go on running what it compiled of a layer that is now another."""
+    OpcodeExecutorCache().cache.clear()
 
 
 @contextmanager

@@ -21,9 +21,11 @@ from .._config.rules import Rule, check_rules
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._config.targets import TARGETS, Target
 from .._paddle.attributes import has_own, set_own
+from .._paddle.compiling import forget_simulated_frames, has_whole_program
 from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
 from .._recipes import RECIPES
+from .._runtime.high_level import accept_float_checkpoints
 from .._runtime.seen_inputs import SeenInputs, keep_inputs, seen_inputs
 from ..wrappers._attention import is_stock_attention, keep_used_operands, offer_operands
 from .adapters import keep_used_adapters, wrap_adapted_blocks
@@ -150,6 +152,8 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
         for attention in attentions:
             keep_used_operands(attention)
     if contents_of(model) != before:
+        forget_simulated_frames()
+        accept_float_checkpoints(model)
         vars(model).setdefault("_seen_inputs", SeenInputs())
         if example_inputs is not None and not seen_inputs(model).arrays:
             keep_inputs(model, as_arguments(model, example_inputs), "the example inputs")
@@ -186,8 +190,7 @@ def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> N
 def _check_not_compiled(model: nn.Layer) -> None:
     for name, layer in named_layers(model).items():
         check_not_translated(name, layer)
-        traced_count = getattr(layer.forward, "get_traced_count", None)
-        if traced_count is not None and traced_count() > 0:
+        if has_whole_program(layer.forward):
             raise ValueError(
                 f"to_static has already compiled {shown(name)}, and that float program would go "
                 "on running. Quantize first, and call paddle.jit.to_static afterwards."

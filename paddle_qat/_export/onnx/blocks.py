@@ -41,6 +41,7 @@ class _Writer:
     def __init__(self, editor: Editor, marks: Marks) -> None:
         self._editor, self._marks = editor, marks
         self._stored: dict[int, tuple[ir.Value, ir.Value]] = {}
+        self._zeros: dict[tuple[int, int], ir.Value] = {}
         self.layers: dict[ir.Value, str] = {}
 
     def mark_of(self, node: ir.Node | None) -> Any:
@@ -91,13 +92,30 @@ class _Writer:
             "block_size": weight.block,
             "accuracy_level": _ON_INTEGERS if is_rounded else _IN_FLOAT,
         }
+        operands = [
+            x,
+            packed,
+            scales,
+            *([self._zero_points(node, weight)] if is_rounded and weight.bits == 4 else []),
+        ]
         if len(node.inputs) > 2:
-            kernel = editor.add("MatMulNBits", [x, packed, scales], node, **attributes)
+            kernel = editor.add("MatMulNBits", operands, node, **attributes)
             editor.change(node, "Add", [kernel, node.inputs[2]])
         else:
-            kernel = editor.change(node, "MatMulNBits", [x, packed, scales], **attributes)
+            kernel = editor.change(node, "MatMulNBits", operands, **attributes)
         kernel.producer().domain = DOMAIN  # type: ignore[union-attr]
         editor.model.opset_imports[DOMAIN] = 1
+
+    def _zero_points(self, like: ir.Node, weight: BlockWeight) -> ir.Value:
+        """They are the default ones. Without them ARM takes KleidiAI's kernel, which rounds each
+        token with one range, and not each block of its features."""
+        outputs, blocks = weight.scales.shape
+        shape = outputs, (blocks + 1) // 2
+        if shape not in self._zeros:
+            self._zeros[shape] = self._editor.constant(
+                like, "zero_points", np.full(shape, 0x88, np.uint8)
+            )
+        return self._zeros[shape]
 
     def _look_up(self, node: ir.Node, weight: BlockWeight) -> None:
         self._editor.change(node, "Identity", [self._rows(node, weight, operand(node, 1))])

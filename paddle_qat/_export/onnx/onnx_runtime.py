@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx_ir as ir
 from numpy import ndarray
 
-from ..capture import Captured
 from ..formats import Kernels, Speed, UnwritableError
 from . import files, versions
 from .blocks import DOMAIN
@@ -29,11 +28,6 @@ class OnnxRuntimeFormat(OnnxFormat):
     takes_unsigned_weights = takes_zero_points = has_block_kernel = True
     saturation_fix = "Leave out signed_weights"
 
-    def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
-        written = super().write(captured, path, feeds)
-        self.oldest_runtime = versions.oldest_runtime(self._shipped)
-        return written
-
     def _tuned(self, model: ir.Model) -> ir.Model:
         """The same results, sooner."""
         editor = Editor(model)
@@ -41,7 +35,9 @@ class OnnxRuntimeFormat(OnnxFormat):
         run_in_float(editor)
         shape_for_kernels(editor)
         model.graph.sort()
-        return with_outputs(model, self._graph.outputs)
+        model = with_outputs(model, self._graph.outputs)
+        self.oldest_runtime = versions.oldest_runtime(model)
+        return model
 
     def _lower_opset(self) -> None:
         model = self._graph.model

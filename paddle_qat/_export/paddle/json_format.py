@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,48 +21,30 @@ from ..capture import MARKER_ATTRIBUTE, Captured
 from ..emitters import PlainEmitter
 from ..formats import Format, Probes
 from ..lowering import Probe
-from ..runners.isolated import RunnerError, run_apart
+from ..runners.isolated import run_apart
+from .onednn import steer_round_onednn
 
 
 class PaddleFormat(Format):
     """A ``.json`` program of plain ops."""
 
     program_suffix = ".json"
+    runtime = "paddle.inference"
     needs_ascii_path = True
 
     def __init__(self) -> None:
-        self.emitter = PlainEmitter()
-        self._onednn = self._has_predictor = True
-
-    def run_more_plainly(self, fault: str = "computes this model wrongly") -> bool:
-        """Under oneDNN the predictor mixes up NHWC layers, and overwrites some values too early."""
-        had_onednn, self._onednn = self._onednn, False
-        if had_onednn:
-            self.caution = (
-                f"paddle.inference {fault} under oneDNN, its default on the CPU. "
-                "Run it with config.disable_onednn(), or with paddle.jit.load."
-            )
-        return had_onednn
-
-    def _run(self, prefix: Path, feeds: list[ndarray]) -> list[ndarray]:
-        while self._has_predictor:
-            try:
-                return run_paddle(prefix, feeds, self._onednn)
-            except RunnerError as error:
-                if not self.run_more_plainly("cannot run this model"):
-                    self._has_predictor = False
-                    self.caution = (
-                        f"paddle.inference cannot run this model on the CPU ({error}). "
-                        "Run it with paddle.jit.load, or export it to .onnx."
-                    )
-        return run_loaded(prefix, feeds)
+        self.emitter, self._onednn = PlainEmitter(), True
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._captured, self._prefix = captured, path
-        ops = live_ops(captured.program, captured.outputs)
-        if any(op.attrs().get("data_format") == "NHWC" for op in ops):
-            self.run_more_plainly()
         return save_paddle(captured, path, stamp=self.stamp)
+
+    def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:
+        self._onednn = False
+        try:
+            return is_right()
+        finally:
+            self._onednn = True
 
     @property
     def parameters(self) -> dict[str, ndarray]:
@@ -75,7 +58,7 @@ class PaddleFormat(Format):
         save_paddle(self._captured, self._prefix, unused, self.stamp)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
-        return self._run(self._prefix, feeds)
+        return run_paddle(self._prefix, feeds, self._onednn)
 
     def run_probed(
         self, feeds: list[ndarray], probes: Probes
@@ -86,7 +69,7 @@ class PaddleFormat(Format):
         save_paddle(
             dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
         )
-        results, count = self._run(prefix, feeds), len(captured.outputs)
+        results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
         return results[:count], dict(zip(values, results[count:]))
 
 
@@ -140,12 +123,6 @@ def run_paddle(
     return run_apart("paddle", files, [np.asarray(feed) for feed in feeds], onednn)
 
 
-def run_loaded(prefix: str | os.PathLike[str], feeds: list[np.ndarray]) -> list[np.ndarray]:
-    """Run a saved model with ``paddle.jit.load``."""
-    outputs = paddle.jit.load(os.fspath(prefix))(*map(paddle.to_tensor, feeds))
-    return [y.numpy() for y in paddle.utils.flatten(outputs)]
-
-
 def _paths(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
     return Path(f"{os.fspath(prefix)}.json"), Path(f"{os.fspath(prefix)}.pdiparams")
 
@@ -178,6 +155,7 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
             named[output] = value
             name = taken.claim(next(names))
             paddle._pir_ops.fetch(value, name, index).persistable = True
+    steer_round_onednn(program)
     return program
 
 

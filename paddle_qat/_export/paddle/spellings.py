@@ -45,7 +45,7 @@ _SAME = """
     log_softmax logical_and logical_not logical_or matrix_nms multiclass_nms3 not_equal p_norm
     pixel_shuffle pixel_unshuffle prelu reciprocal relu relu6 round rsqrt selu
     sigmoid sign silu sin softmax softplus sqrt square stack swish tanh unstack where
-    yolo_box
+    anchor_generator box_coder index_put temporal_shift yolo_box
 """
 _BOUNDS = {
     "starts": "starts StartsTensor StartsTensorList",
@@ -64,7 +64,7 @@ SPELLINGS = {
         f"{kind}_interp": _spelled(
             f"{kind}_interp_v2", "data_format:data_layout scale_tensor:Scale"
         )
-        for kind in ("bicubic", "bilinear", "nearest")
+        for kind in ("bicubic", "bilinear", "nearest", "trilinear")
     },
     **{name: _spelled(name) for name in ("conv2d", "conv3d", "depthwise_conv2d")},
     **{
@@ -73,6 +73,10 @@ SPELLINGS = {
     },
     **{name: _spelled(f"arg_{name[3:]}", axis="axis") for name in ("argmax", "argmin")},
     **{name: _spelled("shape") for name in ("shape", "shape64")},
+    **{
+        name: _spelled(name, "kernel_size:ksize")
+        for name in ("max_pool2d_with_index", "max_pool3d_with_index", "pool3d")
+    },
     "add_n": _spelled("sum", "inputs:X"),
     "arange": _spelled("range"),
     "batch_norm": _BATCH_NORM,
@@ -81,10 +85,12 @@ SPELLINGS = {
     "channel_shuffle": _spelled("shuffle_channel", "groups:group"),  # As Paddle Lite knows it.
     "clip": _spelled("clip", min="min Min", max="max Max"),
     "concat": _spelled("concat", axis="axis AxisTensor"),
+    "conv3d_transpose": _spelled("conv3d_transpose", "x:Input"),
     "cumsum": _spelled("cumsum", axis="axis"),
     "embedding": _spelled("lookup_table_v2", "x:Ids weight:W"),
     "expand": _spelled("expand_v2", shape="shape Shape expand_shapes_tensor"),
     "flatten": _spelled("flatten_contiguous_range"),
+    "full_batch_size_like": _spelled("fill_constant_batch_size_like"),
     "full_like": _spelled("fill_any_like", value="value"),
     "full_with_tensor": _spelled(
         "fill_constant", value="value ValueTensor", shape="shape ShapeTensor ShapeTensorList"
@@ -95,18 +101,23 @@ SPELLINGS = {
     "hardsigmoid": _spelled("hard_sigmoid"),
     "hardswish": _spelled("hard_swish"),
     "hardtanh": _spelled("brelu"),
+    "index_add": _spelled("index_add"),
     "index_select": _spelled("index_select", "axis:dim"),
     "leaky_relu": _spelled("leaky_relu", "negative_slope:alpha"),
     "matmul": _spelled("matmul_v2", "transpose_x:trans_x transpose_y:trans_y"),
     "meshgrid": _spelled("meshgrid", "inputs:X"),
     "mish": _spelled("mish", "lambda:threshold"),
+    "nonzero": _spelled("where_index"),
     "numel": _spelled("size", "x:Input size:Out"),
     "pad3d": _spelled("pad3d", "pad_value:value", paddings="paddings Paddings"),
     "pool2d": _spelled("pool2d", kernel_size="ksize"),
     "pow": _spelled("pow", "y:factor"),
+    "prior_box": _spelled("prior_box"),
     "reshape": _spelled("reshape2", shape="shape Shape ShapeTensor"),
+    "rnn": _spelled("rnn", "x:Input"),
     "roll": _spelled("roll", shifts="shifts ShiftsTensor"),
     "scale": _spelled("scale", scale="scale ScaleTensor"),
+    "scatter": _spelled("scatter", "index:Ids"),
     "slice": _spelled("slice", **_BOUNDS),
     "split": _spelled("split", sections="sections  SectionsTensorList", axis="axis AxisTensor"),
     "split_with_num": _spelled("split", axis="axis AxisTensor"),
@@ -118,5 +129,7 @@ SPELLINGS = {
     "topk": _spelled("top_k_v2", k="k K"),
     "transpose": _spelled("transpose2", "perm:axis"),
     "unbind": _spelled("unbind", "input:X"),
+    "unpool": _spelled("unpool", "padding:paddings", output_size="output_size"),
+    "unpool3d": _spelled("unpool3d"),
     "unsqueeze": _spelled("unsqueeze2", axis="axes AxesTensor AxesTensorList"),
 }

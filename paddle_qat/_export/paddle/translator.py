@@ -115,6 +115,10 @@ class _Translator:
         spelling = SPELLINGS[name]
         if name == "channel_shuffle" and given["data_format"] != "NCHW":
             spelling = spelling._replace(type=name, renamed={})
+        if name == "rnn":  # The legacy form has the state of its dropout only as a result.
+            del reads["dropout_state_in"]
+        if name == "unpool":
+            given = given | {"unpooling_type": "max"}
         proto, op = proto_of(spelling.type), Op(spelling.type, {}, {})
         if proto is None:
             raise _Unspelled("this Paddle has no legacy form of it")

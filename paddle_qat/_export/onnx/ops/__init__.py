@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     activation,
+    anchors,
     convolution,
     creation,
     detection,

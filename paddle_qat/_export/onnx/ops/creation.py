@@ -116,4 +116,5 @@ def meshgrid(g: Graph, vectors: list[Tensor]) -> list[Tensor]:
 
 @converts("tril", "triu")
 def triangle(g: Graph, x: Tensor, *, diagonal: int) -> Tensor:
+    x = x if x.is_float else g.cast(x, "int64")  # Older runtimes have no other kernels.
     return g.emit("Trilu", x, np.array(diagonal), upper=int(g.op == "triu"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..graph import (
     Int,
     Ints,
     Tensor,
+    channels_last,
 )
 from ..registry import converts, require
 
@@ -149,13 +151,55 @@ def index_put(
     g: Graph, x: Tensor, indices: list[Tensor], value: Tensor, *, accumulate: bool
 ) -> Tensor:
     mask = indices[0]
-    require(
-        len(indices) == 1 and mask.dtype == np.bool_ and set(value.shape) <= {1} and not accumulate,
-        "an assignment by tensor index, other than of one number under a mask",
+    if len(indices) == 1 and mask.dtype == np.bool_ and set(value.shape) <= {1} and not accumulate:
+        if trailing := list(range(mask.rank, x.rank)):
+            mask = g.emit("Unsqueeze", mask, trailing)
+        return g.emit("Where", mask, g.scalar(value, x.dtype), x)
+    columns = [column for index in indices for column in _positions(g, index)]
+    shape = g.emit("Shape", functools.reduce(functools.partial(g.emit, "Add"), columns))
+    stacked = (g.emit("Unsqueeze", g.emit("Expand", column, shape), [-1]) for column in columns)
+    rest = g.emit("Slice", g.emit("Shape", x), [len(columns)], [x.rank])
+    updates = g.emit("Expand", g.cast(value, x.dtype), g.emit("Concat", shape, rest, axis=0))
+    reduction = "add" if accumulate else "none"
+    return g.emit("ScatterND", x, g.emit("Concat", *stacked, axis=-1), updates, reduction=reduction)
+
+
+def _positions(g: Graph, index: Tensor) -> list[Tensor]:
+    """For each axis that an index covers. A mask covers as many as it has."""
+    if index.dtype != np.bool_:
+        return [g.cast(index, "int64")]
+    require(index.rank, "a 0-D mask")
+    found = g.emit("NonZero", index)
+    return [g.emit("Gather", found, np.array(axis)) for axis in range(index.rank)]
+
+
+@converts("index_add", "index_add_")
+def index_add(g: Graph, x: Tensor, index: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    order = list(range(x.rank))
+    order[0], order[axis] = order[axis], 0
+    rows = g.emit("Unsqueeze", g.cast(index, "int64"), [-1])
+    x, values = g.transpose(x, order), g.transpose(values, order)
+    y = g.emit("ScatterND", x, rows, values, reduction="add")
+    y.shape = x.shape
+    return g.transpose(y, order)
+
+
+@converts("temporal_shift")
+def temporal_shift(
+    g: Graph, x: Tensor, *, seg_num: int, shift_ratio: float, data_format: str
+) -> Tensor:
+    """The first channels come from the frame before, and as many from the frame after."""
+    axis = 4 if channels_last(data_format) else 2
+    (channels,) = g.known_ints([g.size(x, axis - 1)], "the number of channels")
+    ends = [0, *(int(np.float32(shift_ratio) * np.float32(channels * n)) for n in (1, 2)), channels]
+    clips = g.emit("Reshape", x, [-1, seg_num, *g.sizes(x)[1:]])
+    padded = g.emit("Pad", clips, [0, 1, 0, 0, 0] * 2)
+    parts = (
+        g.emit("Slice", padded, [first, start], [first + seg_num, stop], [1, axis])
+        for first, start, stop in zip((0, 2, 1), ends, ends[1:])
+        if start < stop
     )
-    if trailing := list(range(mask.rank, x.rank)):
-        mask = g.emit("Unsqueeze", mask, trailing)
-    return g.emit("Where", mask, g.scalar(value, x.dtype), x)
+    return g.emit("Reshape", g.emit("Concat", *parts, axis=axis), g.emit("Shape", x))
 
 
 @converts("set_value", "set_value_")

@@ -67,6 +67,30 @@ def pool(
     return g.from_channels_first(y, x.rank, data_format)
 
 
+@converts("unpool", "unpool3d", ignoring=["data_format"])
+def unpool(
+    g: Graph,
+    x: Tensor,
+    indices: Tensor,
+    size_operand: Ints = (),
+    *,
+    ksize: list[int],
+    strides: list[int],
+    padding: Sequence[int] = (),
+    paddings: Sequence[int] = (),
+    output_size: Sequence[int] = (),
+) -> Tensor:
+    """As a scatter into each plane, since few runtimes have MaxUnpool."""
+    sizes = g.entries(output_size or size_operand)[2 - x.rank :]
+    for axis, (width, stride, pad) in enumerate(zip(ksize, strides, padding or paddings)):
+        if isinstance(size := sizes[axis], int) and size <= 0:  # It follows from a dynamic size.
+            steps = g.emit("Mul", g.scalar(g.size(x, 2 + axis)), stride)
+            sizes[axis] = g.emit("Add", steps, width - stride - 2 * pad)
+    zeros = g.emit("Expand", g.constant(0, x.dtype), [*g.sizes(x)[:2], *sizes])
+    planes = (g.emit("Reshape", each, [0, 0, -1]) for each in (zeros, indices, x))
+    return g.emit("Reshape", g.emit("ScatterElements", *planes, axis=2), g.emit("Shape", zeros))
+
+
 def _refuse_empty_windows(
     x: Tensor, widths: list[int], strides: list[int], pads: Pads, ceil_mode: bool
 ) -> None:
