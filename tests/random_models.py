@@ -220,22 +220,84 @@ class Loop(Block):
         return x
 
 
+class Adapted(nn.Layer):
+    def __init__(self, bend):
+        super().__init__()
+        self.base, self.bend = nn.Linear(WIDTH, WIDTH), bend
+        self.down, self.up = (self.create_parameter(shape) for shape in ([WIDTH, 2], [2, WIDTH]))
+
+    def forward(self, x):
+        return self.bend(self.base(x) + x @ self.down @ self.up)
+
+
+class BendsLargeValues(Block):
+    """On values of N(0, 1) it is a Linear with adapters."""
+
+    def build(self, pick):
+        bends = (
+            lambda y: y.clip(-12, 12),
+            lambda y: paddle.where(y > 12, y * 0.5 + 6, y),
+            lambda y: y,
+        )
+        self.adapted = Adapted(pick(bends))
+
+    def forward(self, x, ids, extras):
+        return self.adapted(x.transpose([0, 2, 3, 1]) * 20).transpose([0, 3, 1, 2]) / 20
+
+
+class EvenSizes(Block):
+    def build(self, pick):
+        self.down, self.up = nn.Conv2D(WIDTH, WIDTH, 2, 2), nn.Conv2DTranspose(WIDTH, WIDTH, 2, 2)
+
+    def forward(self, x, ids, extras):
+        return self.conv(x + self.up(self.act(self.down(x))))
+
+
+class LoopOnATensor(Loop):
+    def forward(self, x, ids, extras):
+        count = (ids[0, : self.edit if self.is_edited else 2] >= 0).astype("int64").sum()
+        turn = paddle.zeros([], "int64")
+        while turn < count:
+            x, turn = x + self.act(self.conv(x)), turn + 1
+        return x
+
+
+class Experts(Block):
+    def build(self, pick):
+        self.experts = nn.LayerList(convolution(pick) for _ in range(3))
+
+    def forward(self, x, ids, extras):
+        total = x
+        for index, expert in enumerate(self.experts):
+            if (ids[0] == index).any():
+                total = total + self.act(expert(x))
+        return self.conv(total)
+
+
+WITH_CONTROL_FLOW = [LoopOnATensor, Experts]
 BLOCKS = [
     *(Convolution, Convolution, Convolution, Activation, Activation, Scalars, Scalars, Pooling),
     *(Pooling, ChannelScales, Upsampling, Residual, Gate, Concat, Shuffle, ChannelsLast, Attention),
     *(FromIds, Branches, TrainingOnlyReader, OptionalActivation, SharedTower, Loop),
+    *(BendsLargeValues, EvenSizes),
 ]
 
 
 class RandomModel(nn.Layer):
-    def __init__(self, seed):
+    def __init__(self, seed, may_branch=True):
         super().__init__()
         paddle.seed(seed)
         np.random.seed(seed)
         pick = random.Random(seed).choice
         self.stem = convolution(pick, 3)
-        self.blocks = nn.LayerList(pick(BLOCKS)(pick) for _ in range(pick([2, 3, 4])))
+        choices = BLOCKS + WITH_CONTROL_FLOW * may_branch
+        kinds = [pick(choices) for _ in range(pick([2, 3, 4]))]
+        kinds.sort(key=lambda kind: kind is not EvenSizes)  # Others may leave odd sizes.
+        if kinds.count(Upsampling) > 1:  # Or attention's scores would take gigabytes in float too.
+            kinds.sort(key=lambda kind: kind is Upsampling)
+        self.blocks = nn.LayerList(kind(pick) for kind in kinds)
         self.head = pick([convolution(pick), nn.Linear(WIDTH, 24), nn.Identity()])
+        self.needs_even_sizes, self.returns_a_dict = EvenSizes in kinds, pick([True, False, False])
 
     def edit(self):
         for block in self.blocks:
@@ -251,7 +313,9 @@ class RandomModel(nn.Layer):
         extras = []
         x = self.features(x, ids, extras)
         y = self.head(x.mean([2, 3]) if isinstance(self.head, nn.Linear) else x)
-        return [y, *extras] if self.training else y
+        if self.training:
+            return [y, *extras]
+        return {"scores": y, "boxes": 1 - 2 * y} if self.returns_a_dict else y
 
 
 def random_inputs(batch=4, height=12, width=12):

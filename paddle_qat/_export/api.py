@@ -8,7 +8,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,29 +21,36 @@ from .._files import ascii_folder, publish, staging_folder
 from .._paddle.attributes import get_own
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import Snapshot, eager, temporary_eval
+from .._planning.quantize import TRACE_WATCHES
 from .._planning.scope import named_layers
+from .._runtime.control_flow import by_statement
 from .._runtime.modes import notice_edits, sites_of, target_of
 from ..wrappers._adapters import adapters_merged
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
-from .capture import capture
+from .advice import ways_out
+from .capture import Captured, CaptureError, capture
 from .chains import unfolded
-from .check import Checker, ExportMismatchError, difference
+from .check import Checker, Comparison, ExportMismatchError, difference, has_sites_in_blocks
 from .choices import probing_choices
 from .companions import Companions, companions_of, own_spec
 from .destination import Destination
+from .forecast import foreseeing_refusals
 from .format_choice import choose_format
-from .formats import Format, UnwritableError
-from .lowering import lower, use_plain_batch_norm
+from .formats import Format, RefusedOpsError, RuntimeFaultError
+from .lowering import Lowered, lower, use_plain_batch_norm
 from .paddle.json_format import PaddleFormat
 from .paddle.legacy_format import LegacyFormat
 from .processor import processor_kind
-from .rehearsal import call_orders, check_stateless, rehearse
+from .rehearsal import call_orders, check_stateless, has_turns, rehearse
 from .runners.isolated import RunnerError
 
 _MOST_BYTES_TO_TIME = 256 << 20
 _FAR_FROM_FLOAT = 0.25
+_MOST_CURES = 3
+
+TRACE_WATCHES.append(foreseeing_refusals)
 
 
 @dataclass
@@ -281,6 +288,10 @@ class _Job(NamedTuple):
     arguments: list[Any]
     checks: list[samples.Check]
     companions: Companions
+    by_statement: bool = False
+    """Whether the trace finds sites by their places in the source."""
+    trained: list[Any] | None = None
+    """If export has left sites float, the outputs of the first check from before that."""
 
 
 def _stage(job: _Job, target: Format, path: Path) -> ExportResult:
@@ -295,44 +306,85 @@ def _stage(job: _Job, target: Format, path: Path) -> ExportResult:
 
 
 def _write_all_forms(job: _Job, target: Format, path: Path) -> ExportResult:
-    result = _write(job, target, path)
+    result = _write_around_faults(job, target, path)
     if isinstance(target, PaddleFormat) and target.emitter.stores_kernels:
         _add_legacy_form(job, target, result, path)
     return result
 
 
+def _write_around_faults(job: _Job, target: Format, path: Path) -> ExportResult:
+    """An op whose integer kernel is faulty ships in float, if that cures it."""
+    faults: list[RuntimeFaultError] = []
+    with temporary_eval(job.model):
+        while True:
+            try:
+                result = _write(job, target, path)
+                break
+            except RuntimeFaultError as fault:
+                faults.append(fault)
+            if not faults[-1].sites or len(faults) > _MOST_CURES:
+                raise faults[0]
+            with eager():
+                trained = job.trained or samples.call(job.model, job.arguments, job.checks[0].feeds)
+            job = job._replace(trained=trained)
+            for site in faults[-1].sites:
+                site.add_repair("left_float", [1])  # A buffer of its own, which goes afterwards.
+                site.repair("left_float", 1)
+    for fault in faults:
+        reason = f"export left it float, since {fault.problem.partition(':')[0].rstrip('.')}"
+        result.float_sites |= {str(site.info): reason for site in fault.sites}
+    return result
+
+
 def _write(job: _Job, target: Format, path: Path) -> ExportResult:
-    model, arguments, checks, companions = job
+    model, companions = job.model, job.companions
     for order in call_orders(model):
         order.begin()
-    with temporary_eval(model):
-        lowered = lower(model, target.emitter)
-        with probing_choices(lowered.probes):
-            captured = capture(model, arguments, companions.output_names)
+    try:
+        with temporary_eval(model), by_statement() if job.by_statement else nullcontext():
+            lowered = lower(model, target.emitter)
+            with probing_choices(lowered.probes):
+                captured = capture(model, job.arguments, companions.output_names)
+    except CaptureError:
+        if job.by_statement or not has_turns(model):
+            raise
+        return _write(job._replace(by_statement=True), target, path)
+    if not job.by_statement and has_sites_in_blocks(captured, lowered.probes) and has_turns(model):
+        return _write(job._replace(by_statement=True), target, path)
     if broken := lowered.chains.broken:
         with unfolded(named_layers(model), broken):
             return _write(job, target, path)
     if companions.characters is not None:
         companions.characters.check(captured)
-    target.metadata = companions.metadata
+    try:
+        return _write_and_check(job, target, path, lowered, captured)
+    except (RefusedOpsError, RuntimeFaultError) as error:
+        is_json = isinstance(target, PaddleFormat)
+        error.fix = error.fix or ways_out(model, target_of(model), captured, is_json)
+        raise
+
+
+def _write_and_check(
+    job: _Job, target: Format, path: Path, lowered: Lowered, captured: Captured
+) -> ExportResult:
+    model, checks = job.model, job.checks
+    target.metadata = job.companions.metadata
     files = target.write(captured, path, checks[0].feeds)
 
     ops = with_inner_ops(live_ops(captured.program, captured.outputs))
     checker = Checker(model, target, captured, lowered.probes)
 
-    def run_model(feeds: list[Any]) -> list[Any]:
-        return captured.in_order(samples.call(model, arguments, feeds))
+    def compare(check: samples.Check, trained: list[Any] | None = None) -> Comparison:
+        def run_model() -> list[Any]:
+            return captured.in_order(samples.call(model, job.arguments, check.feeds))
+
+        return checker.compare(run_model, check.feeds, trained and captured.in_order(trained))
 
     try:
         with eager():
-            gaps = [
-                checker.compare(functools.partial(run_model, feeds), feeds) for feeds, _ in checks
-            ]
+            gaps = [compare(checks[0], job.trained), *map(compare, checks[1:])]
     except RunnerError as error:
-        raise UnwritableError(
-            f"{target.runtime} cannot run this model ({error}). Nothing was written. "
-            "Try another version of it, or target='onnxruntime'."
-        ) from None
+        raise RuntimeFaultError(f"{target.runtime} cannot run this model ({error}).") from None
     layers, (integer, conversions) = named_layers(model), target.kernels()
     ran = {site for site, _ in lowered.probes if not isinstance(site, str)}
     unused = {
@@ -349,7 +401,7 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
             speed = target.speed(captured, checks[0].feeds)
     return ExportResult(
         files=files,
-        size=sum(file.stat().st_size for file in files),
+        size=(size := sum(file.stat().st_size for file in files)),
         float_size=float_size,
         speed=speed.over_float if speed else None,
         slowest_ops=speed.slowest_ops if speed else {},
@@ -367,7 +419,9 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
         ],
         oldest_runtime=target.oldest_runtime,
         advice=target.remark
-        or _advice(target, [layers[name] for name in weighted if name not in integer]),
+        or _advice(
+            target, [layers[name] for name in weighted if name not in integer], size < float_size
+        ),
     )
 
 
@@ -393,10 +447,16 @@ def _add_legacy_form(job: _Job, written: PaddleFormat, result: ExportResult, pre
     result.advice = remark or None
 
 
-def _advice(target: Format, float_layers: list[nn.Layer]) -> str | None:
+def _advice(target: Format, float_layers: list[nn.Layer], is_smaller: bool) -> str | None:
     wrapped = [layer for layer in float_layers if isinstance(layer, WeightedWrapper)]
     if wrapped and isinstance(target, PaddleFormat):
-        return "This format is smaller than float, not faster. For speed, quantize with a target."
+        gain = (
+            "smaller than float, not faster"
+            if is_smaller
+            else "neither smaller than float nor faster"
+        )
+        fix = "end the path in .onnx" if any(map(target_of, wrapped)) else "quantize with a target"
+        return f"This file is {gain}. For speed, {fix}."
     convolutions = [layer for layer in wrapped if isinstance(layer, nn.Conv2D)]
     if any(not (layer._rounds_bias or target_of(layer)) for layer in convolutions):
         return (

@@ -26,6 +26,7 @@ from paddle.jit.dy2static.program_translator import (
     unwrap_decorators,
 )
 from paddle.jit.dy2static.py_layer import StaticPyLayer
+from paddle.nn.functional import pooling
 from paddle.pir import Operation, Value
 from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec
@@ -243,11 +244,28 @@ def _tracer_repaired() -> Iterator[None]:
         (StaticPyLayer, "apply", property(lambda self: self.dyfunc_self.apply)),
         # ShuffleNet's own version reshapes with x.shape, which is -1 for a dynamic height or width.
         (shufflenetv2, "channel_shuffle", nn.functional.channel_shuffle),
+        (pooling, "_unpool_output_size", _with_open_sizes(pooling._unpool_output_size)),
     ]
     with replaced(replacements), warnings.catch_warnings():
         # Paddle's own ``zeros_like`` asks a traced tensor where it is, and is warned for it.
         warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
         yield
+
+
+def _with_open_sizes(unpooled_size: Callable[..., Any]) -> Callable[..., Any]:
+    """Paddle works out the size of an unpooling from -1, where a size is dynamic."""
+
+    def size(x: Value, kernel: Any, strides: Any, paddings: Any, given: Any) -> Any:
+        if min(x.shape[2:]) >= 0:
+            return unpooled_size(x, kernel, strides, paddings, given)
+        if given is not None:
+            return list(given[-len(kernel) :])
+        if len(kernel) == 3:  # That op takes no tensors.
+            return [-1] * 3
+        sizes = (paddle.shape(x)[axis] for axis in (2, 3))
+        return [(n - 1) * s + k - 2 * p for n, k, s, p in zip(sizes, kernel, strides, paddings)]
+
+    return size
 
 
 def _sparing_attribute_hooks(convert: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._checks import first_few, shown
-from .._paddle.programs import depends_on_inputs, live_ops, ops_behind, with_inner_ops
+from .._paddle.programs import depends_on_inputs, live_ops, operands, ops_behind, with_inner_ops
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array
 from .._planning.target_checks import block_size
@@ -31,6 +31,7 @@ from .choices import operands_through
 from .distances import error_over_spread, largest, paired
 from .formats import Format, Probes, RuntimeFaultError
 from .lowering import Probe
+from .runners.isolated import RunnerError
 
 # The share of a tensor's largest value that sums in another order may be off by.
 _TOLERANCE = 1e-3
@@ -101,10 +102,17 @@ class Checker:
         self._chooses = any("nms" in name or name == "pd_op.topk" for name in op_names)
         """Whether rows are picked by their scores, as in a detector. Rounding may then change
         their order, and which of the last few make the cut."""
+        self._has_hidden_sites = has_sites_in_blocks(captured, probes)
+        """The file gives no values from inside a branch or loop, so those cannot be followed."""
         self._floor = 1e-30 if op_names.isdisjoint(_APPROXIMATED) else _APPROXIMATED_FLOOR
 
-    def compare(self, run_model: Run, feeds: list[ndarray]) -> Comparison:
-        """Raises unless rounding explains the difference."""
+    def compare(
+        self, run_model: Run, feeds: list[ndarray], trained: list[ndarray] | None = None
+    ) -> Comparison:
+        """Raises unless rounding explains the difference.
+
+        Where export has left sites float, ``trained`` are the outputs with those, for the figures.
+        """
         expected = run_model()
         if all(y.size and np.isnan(y.astype(np.float64)).all() for y in expected):
             raise ValueError(
@@ -112,7 +120,7 @@ class Checker:
                 "checked. Look for NaN in its weights, or pass real inputs as inputs=."
             )
         with disabled(self._model):
-            noise = error_over_spread(*self._aligned(expected, run_model()))
+            noise = error_over_spread(*self._aligned(trained or expected, run_model()))
         try:
             actual = self._as_written(run_model, feeds, expected, noise)
         except ExportMismatchError as error:
@@ -122,7 +130,7 @@ class Checker:
                 raise RuntimeFaultError(f"{self._written.runtime} {problem}.") from None
             raise
         actual = self._as_deployed(feeds, expected, noise) or actual
-        actual, expected = self._aligned(actual, expected)
+        actual, expected = self._aligned(actual, trained or expected)
         gaps = difference(actual, expected, self._floor)
         return Comparison(*gaps, error_over_spread(actual, expected), noise)
 
@@ -145,6 +153,8 @@ class Checker:
         tolerance = _LOOSE_TOLERANCE if is_half or in_blocks else _TOLERANCE
         is_aligned = not self._chooses or [y.shape for y in actual] == [y.shape for y in expected]
         if is_aligned and difference(actual, expected, self._floor)[1] <= tolerance:
+            return actual
+        if self._has_hidden_sites and _is_rounding(*self._aligned(actual, expected), noise):
             return actual
         outputs, results = written.run_probed(feeds, self._probes) if self._probes else (actual, {})
         with temporary_eval(model):
@@ -179,49 +189,83 @@ class Checker:
         the measure is what quantizing does to the outputs.
         """
         written = self._written
-        deployed = written.run_deployed(feeds)
+        try:
+            deployed = written.run_deployed(feeds)
+        except RunnerError as error:
+            ops, sites = self._culprits(feeds, np.inf)
+            raise RuntimeFaultError(
+                f"{written.runtime} cannot run {ops} ({error}).", sites
+            ) from None
         if deployed is None:
             return None
-        error = error_over_spread(*self._aligned(deployed, expected))
-        # Of a few numbers, the ratio of two errors is largely chance.
-        slack = _SLACK * (1 if min(y.size for y in expected) >= _MANY_VALUES else 2)
-        if error > _DEPLOYED_TOLERANCE + slack * noise:
+        aligned = self._aligned(deployed, expected)
+        if not _is_rounding(*aligned, noise, _DEPLOYED_TOLERANCE):
+            ops, sites = self._culprits(feeds, error := error_over_spread(*aligned))
             raise RuntimeFaultError(
-                f"{written.runtime} computes {self._culprits(feeds, error)} wrongly: the file is "
-                f"{error:.1%} off the model, which is {noise:.1%} off float."
+                f"{written.runtime} computes {ops} wrongly: the file is {error:.1%} off the model, "
+                f"which is {noise:.1%} off float.",
+                sites,
             )
         return deployed
 
-    def _culprits(self, feeds: list[ndarray], error: float) -> str:
-        """The ops in front of the first site where the runtime's own kernels are far off."""
+    def _culprits(self, feeds: list[ndarray], error: float) -> tuple[str, list[Site]]:
+        """The ops in front of the first site where the runtime's own kernels fail or are far off,
+        and the sites around those."""
         _, wanted = self._written.run_probed(feeds, self._probes)
         probes = [(key, *probe) for key, probe in self._probes.items() if key in wanted]
         first, last = 0, len(probes)
         while first < last:
             middle = (first + last) // 2
             key, mark, _ = probes[middle]
-            found = self._written.run_deployed_until(feeds, mark)
-            is_off = error_over_spread([found], [wanted[key]]) > max(error / 2, _ROUNDING_AT_A_SITE)
+            try:
+                found = self._written.run_deployed_until(feeds, mark)
+                gap = error_over_spread([found], [wanted[key]])
+                is_off = gap > max(error / 2, _ROUNDING_AT_A_SITE)
+            except RunnerError:
+                is_off = True
             first, last = (first, middle) if is_off else (middle + 1, last)
-        return self._ops_before(
-            [probes[first][2]] if first < len(probes) else self._captured.outputs
-        )
+        values = [probes[first][2]] if first < len(probes) else self._captured.outputs
+        ops = self._since_last_sites(values)
+        ends = {
+            x.get_defining_op().id()
+            for op in ops
+            for x in [*operands(op), *op.results()]
+            if x.initialized() and x.get_defining_op()
+        }
+        sites = (site for (site, _), _, y in probes if y.get_defining_op().id() in ends)
+        return self._ops_before(values), [site for site in sites if isinstance(site, Site)]
 
     def _ops_before_site(self, key: Probe) -> str:
         return self._ops_before([self._probes[key][1]])
 
-    def _ops_before(self, values: list[Any]) -> str:
-        """Those since the last site."""
+    def _since_last_sites(self, values: list[Any]) -> list[Any]:
         own = {op.id() for value in values if (op := value.get_defining_op()) is not None}
         sites = {value.get_defining_op().id() for _, value in self._probes.values()} - own
+        return ops_behind(values, lambda op: op.id() in sites)
+
+    def _ops_before(self, values: list[Any]) -> str:
         names = (
             f"{op.name().removeprefix('pd_op.')} in {shown(self._captured.layer_of(op))}"
-            for op in ops_behind(values, lambda op: op.id() in sites)
+            for op in self._since_last_sites(values)
             if op.name().startswith("pd_op.") and not op.has_attr(MARKER_ATTRIBUTE)
             if op.num_operands() and depends_on_inputs(op.result(0))
         )
         # Each name costs a walk back through the program.
         return first_few(dict.fromkeys(itertools.islice(names, _MOST_NAMED))) or "this model"
+
+
+def has_sites_in_blocks(captured: Captured, probes: Probes) -> bool:
+    top = captured.program.global_block()
+    return any(y.get_defining_op().get_parent_block() != top for _, y in probes.values())
+
+
+def _is_rounding(
+    actual: list[ndarray], expected: list[ndarray], noise: float, margin: float = 0
+) -> bool:
+    """Whether they are no further apart than two roundings of the model, each ``noise`` off."""
+    # Of a few numbers, the ratio of two errors is largely chance.
+    slack = _SLACK * (1 if min(y.size for y in expected) >= _MANY_VALUES else 2)
+    return not error_over_spread(actual, expected) > margin + slack * noise
 
 
 def _check_rows(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from .._checks import first_few
+from .._runtime.site import Site
 from .capture import Captured
 from .emitters import PlainEmitter
 from .lowering import Probe
@@ -27,21 +28,38 @@ class MissingExtraError(OnnxUnavailableError, ImportError):
     pass
 
 
-def list_ops(problems: dict[tuple[str, str], list[str]], heading: str, fix: str) -> str:
-    """A message from the layers that have each op, by the op and what is wrong with it."""
-    lines = [heading]
-    for (op, reason), layers in problems.items():
-        names = first_few(layer or "the model's forward" for layer in layers)
-        lines.append(f"  {op}: {reason} (in {names})")
-    return "\n".join([first_few(lines, "\n", 16), fix])
-
-
 class UnwritableError(ValueError):
     """The target's runtime has no form for the model, or fails on it."""
 
 
+class RefusedOpsError(UnwritableError):
+    """``problems`` maps each op, with what is wrong with it, to the layers that have it."""
+
+    def __init__(
+        self, problems: dict[tuple[str, str], list[str]], heading: str, fix: str = ""
+    ) -> None:
+        super().__init__(problems, heading)
+        self.problems, self.heading, self.fix = problems, heading, fix
+
+    def __str__(self) -> str:
+        lines = [self.heading]
+        for (op, reason), layers in self.problems.items():
+            names = first_few(layer or "the model's forward" for layer in layers)
+            lines.append(f"  {op}: {reason} (in {names})")
+        return "\n".join(filter(None, [first_few(lines, "\n", 16), self.fix]))
+
+
 class RuntimeFaultError(UnwritableError):
     """The file is right, and its runtime computes it wrongly or not at all."""
+
+    def __init__(self, problem: str, sites: Iterable[Site] = ()) -> None:
+        super().__init__(problem)
+        self.problem, self.fix = problem, ""
+        self.sites = list(sites)
+        """Those on the operands and the result of the faulty ops, if these were found."""
+
+    def __str__(self) -> str:
+        return f"{self.problem} Nothing was written. {self.fix}".strip()
 
 
 class Kernels(NamedTuple):
@@ -68,6 +86,15 @@ class Format:
     """What the program's file has behind the name that it is written under."""
     stamp = ""
     """A text to store in the program, by which a later export knows it."""
+
+    @staticmethod
+    def knows(op: str) -> bool:
+        """Whether it has a form for at least some uses of the op."""
+        return True
+
+    @staticmethod
+    def check_ops(captured: Captured) -> None:
+        """Raises ``RefusedOpsError`` where ``write`` would."""
 
     def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:
         """``is_right()`` without the runtime's optimisations, where ``run`` has any to turn off."""

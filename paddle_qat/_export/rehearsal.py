@@ -55,6 +55,12 @@ def call_orders(model: nn.Layer) -> list[CallOrder]:
     return [ports.order for ports in every if ports is not None and len(ports.calls) > 1]
 
 
+def has_turns(model: nn.Layer) -> bool:
+    """Whether any site belongs to one call of a layer among several, or to a functional op."""
+    every = (get_own(layer, "_ports") for layer in model.sublayers(include_self=True))
+    return any(len(ports.calls) > 1 or ports.steps() for ports in every if ports is not None)
+
+
 def _lacks_a_range(layer: nn.Layer) -> bool:
     if isinstance(layer, DSQ):
         return not layer.has_started() and (layer.site is None or layer.site.role != "weight")

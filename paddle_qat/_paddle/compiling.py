@@ -13,8 +13,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ASTStaticFunction, ProgramCache
-from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle import nn
+from paddle.jit.dy2static.program_translator import (
+    ASTStaticFunction,
+    ProgramCache,
+    SymbolicStaticFunction,
+)
 from paddle.jit.sot.psdb import fallback
 from paddle.pir.core import _convert_into_value
 
@@ -46,9 +50,30 @@ def has_whole_program(function: Any) -> bool:
     return isinstance(function, ASTStaticFunction) and function.get_traced_count() > 0
 
 
-def forget_simulated_frames() -> None:
-    """The default mode would go on running what it compiled of a layer that is now another."""
-    OpcodeExecutorCache().cache.clear()
+def _is_own_forward(layer: nn.Layer, function: Any) -> bool:
+    is_its_own = getattr(function, "__self__", layer) is layer
+    return is_its_own and getattr(function, "__func__", function) is type(layer).forward
+
+
+@contextmanager
+def uncompiled(model: nn.Layer) -> Iterator[None]:
+    """Lets layers change their class under the default mode of ``to_static``.
+
+    That mode sets ``forward`` on the layer that it is given, and leaves a bound one on each layer
+    that it has run. Either would go on running the old class's.
+    """
+    simulated = []
+    for layer in model.sublayers(include_self=True):
+        own: Any = vars(layer).get("forward")
+        is_simulated = isinstance(own, SymbolicStaticFunction)
+        function = own.dygraph_function if is_simulated else own
+        if _is_own_forward(layer, function):
+            del vars(layer)["forward"]
+            simulated += [(layer, type(layer), own)] if is_simulated else []
+    yield
+    for layer, earlier_class, own in simulated:
+        if type(layer) is earlier_class:  # Any other runs eagerly in that mode.
+            vars(layer)["forward"] = own
 
 
 @contextmanager

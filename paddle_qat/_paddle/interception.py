@@ -327,7 +327,11 @@ def callers(frame: FrameType, count: int) -> CallSite:
 
 
 def _is_the_users(frame: FrameType) -> bool:
-    package, _, inner = frame.f_globals.get("__name__", "").partition(".")
+    return is_users_module(frame.f_globals.get("__name__", ""))
+
+
+def is_users_module(name: str) -> bool:
+    package, _, inner = name.partition(".")
     return package not in ("paddle", "paddle_qat") or inner.startswith("vision.models")
 
 

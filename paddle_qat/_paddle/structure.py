@@ -111,7 +111,7 @@ def forward_signature(layer: nn.Layer) -> inspect.Signature:
     if isinstance(getattr(type(layer), "input_signature", None), property):  # A loaded model's.
         return layer.input_signature
     float_class = getattr(type(layer), "_float_class", None)
-    forward = float_class.forward.__get__(layer) if float_class else layer.forward
+    forward = float_class.forward.__get__(layer, float_class) if float_class else layer.forward
     return inspect.signature(getattr(forward, "dygraph_function", forward))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 import paddle
@@ -21,7 +22,7 @@ from .._config.rules import Rule, check_rules
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
 from .._config.targets import TARGETS, Target
 from .._paddle.attributes import has_own, set_own
-from .._paddle.compiling import forget_simulated_frames, has_whole_program
+from .._paddle.compiling import has_whole_program, uncompiled
 from .._paddle.snapshot import rollback_on_error
 from .._paddle.structure import as_arguments
 from .._recipes import RECIPES
@@ -37,6 +38,9 @@ from .scope import Scope, named_layers
 from .target_checks import check_recipe
 
 Model = TypeVar("Model", bound=nn.Layer)
+
+TRACE_WATCHES: list[Callable[..., AbstractContextManager[None]]] = []
+"""Higher layers add contexts that surround the trace, and get the model, target and example."""
 
 _OPTIONS = ("target", "recipe", "rules", "quant_delay", "freeze_bn_delay", *SETTING_NAMES)
 
@@ -139,7 +143,7 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
     _check_not_compiled(model)
     attentions = [layer for layer in model.sublayers(True) if is_stock_attention(layer)]
     before = contents_of(model)
-    with rollback_on_error(model):
+    with rollback_on_error(model), uncompiled(model):
         for attention in attentions:
             offer_operands(attention)
         wrap_adapted_blocks(model)
@@ -152,7 +156,6 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
         for attention in attentions:
             keep_used_operands(attention)
     if contents_of(model) != before:
-        forget_simulated_frames()
         accept_float_checkpoints(model)
         vars(model).setdefault("_seen_inputs", SeenInputs())
         if example_inputs is not None and not seen_inputs(model).arrays:
@@ -166,9 +169,12 @@ def run(model: Model, request: Request, example_inputs: Any) -> Model:
 def _run_for_target(model: nn.Layer, request: Request, example_inputs: Any) -> None:
     """Rules can name ops, and products can become layers, so the trace comes first."""
     layers = named_layers(model)
-    flow = trace_with_ops(
-        layers, *as_arguments(model, example_inputs), request.recipe.follows_dataflow
-    )
+    with ExitStack() as stack:
+        for watch in TRACE_WATCHES:
+            stack.enter_context(watch(model, request.target, example_inputs))
+        flow = trace_with_ops(
+            layers, *as_arguments(model, example_inputs), request.recipe.follows_dataflow
+        )
     homes = {name: name.rpartition(".")[::2] for name in flow.proxies}
     for name, (host, key) in homes.items():
         if hasattr(layers[host], key):

@@ -17,7 +17,9 @@ from typing import Any
 from .._paddle.compiling import is_tracing
 from .._paddle.interception import CallSite, callers, users_frames
 from .._paddle.recompute import is_in_recompute
+from .._paddle.statements import leads_to, statements
 from .._paddle.threads import PerThread
+from .control_flow import finds_by_statement, take_turn
 
 _ALONE = "alone"
 
@@ -58,7 +60,9 @@ class CallOrder:
     def find(self, is_training: bool | None) -> int | None:
         """``is_training`` is ``None`` outside a pass of the whole model."""
         script = self._script
-        if is_tracing():
+        if is_tracing() and finds_by_statement() and self._places:
+            script.append(self._by_statement())
+        elif is_tracing():
             known = self._scripts.get(_ALONE if is_training is None else is_training)
             known = known or [*range(self._count)]
             script.append(known[len(script) % len(known)])
@@ -68,6 +72,15 @@ class CallOrder:
         if is_training is None and len(script) == 64 * self._count:  # No pass ends it.
             script.clear()
         return index
+
+    def _by_statement(self) -> int | None:
+        way = statements(sys._getframe())
+        places = [place for place in self._calls_from if leads_to(place, way, is_whole=False)]
+        if not places:
+            return None
+        self._turns[places[0]] += 1
+        calls = sorted(index for place in places for index in self._calls_from[place])
+        return take_turn(calls, self._turns[places[0]] - 1)
 
     def _by_place(self, is_training: bool | None) -> int | None:
         here = callers(sys._getframe(), max(len(next(iter(self._calls_from))), 1))
@@ -93,7 +106,7 @@ class CallOrder:
         """Whether the calls since ``begin`` were other ones than those that have ranges."""
         script, strays, turns = self._script, self._strays, self._turns
         self.begin()
-        if not script:
+        if not script or finds_by_statement():
             return False
         self._scripts[_ALONE if is_training is None else is_training] = script
         idle = [place for place in self._calls_from if not turns[place]]

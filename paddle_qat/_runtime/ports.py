@@ -53,6 +53,8 @@ class Call:
 
 class Ports:
     current: PerThread[Call] = PerThread(lambda ports: ports.calls[0])
+    is_running = PerThread(lambda _: False)
+    """Whether the ops of a call of the layer are being intercepted."""
 
     def __init__(
         self,

@@ -51,7 +51,7 @@ class Adapter:
         forward = getattr(type(self.block), "_float_class", type(self.block)).forward
         self.is_inside = True
         try:
-            with handled_by(None):
+            with handled_by(None), self.unmerged():
                 return traceable(forward.__get__(self.block))(x)
         finally:
             self.is_inside = False
@@ -95,6 +95,15 @@ class Adapter:
             yield
         finally:
             pop_own(self.base, "weight")
+
+    @contextmanager
+    def unmerged(self) -> Iterator[None]:
+        merged = pop_own(self.base, "weight")
+        try:
+            yield
+        finally:
+            if merged is not None:
+                set_own(self.base, weight=merged)
 
     def run(self, x: Tensor, quantized: Callable[[], Tensor]) -> Tensor | None:
         """The block's result, from ``quantized()`` of its Linear. ``None`` if it is no Linear

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from paddle import Tensor, nn
 from paddle.utils import flatten
 
 from .._checks import shown
-from .._paddle.attributes import get_own, has_own, pop_own, set_own
+from .._paddle.attributes import get_own, has_own
 from .._paddle.compiling import live
 from .._paddle.layers import has_own_forward
 from .._paddle.structure import Path, first_argument
@@ -42,7 +40,7 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
             return WeightedWrapper._run(self, args, kwargs)
         is_whole = len(args) + len(kwargs) == 1 and (adapter.block is self or adapter.is_called)
         if adapter.is_inside or not is_whole:
-            with self._unmerged():
+            with adapter.unmerged():
                 return Wrapper._float_forward(self, {}, args, kwargs)
         x = first_argument(args, kwargs)
         y = adapter.run(x, lambda: self._compute(*ports.quantize_inputs((x,), {})))
@@ -54,15 +52,6 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
             stacklevel=2,
         )
         return adapter.in_float(x)
-
-    @contextmanager
-    def _unmerged(self) -> Iterator[None]:
-        merged = pop_own(self, "weight")
-        try:
-            yield
-        finally:
-            if merged is not None:
-                set_own(self, weight=merged)
 
     def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if not has_own(self, "_adapter"):

@@ -55,10 +55,10 @@ def program_of(path):
     return (path if path.suffix else path.with_suffix(".json")).read_bytes()
 
 
-def run_file(path, *feeds, onednn=True):
+def run_file(path, *feeds):
     feeds = [np.asarray(feed) for feed in feeds]
     if path.suffix != ".onnx":
-        return run_paddle(path, feeds, onednn)[0]
+        return run_paddle(path, feeds)[0]
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # As with VNNI.
     session = onnxruntime.InferenceSession(str(path), options)
@@ -87,10 +87,7 @@ def assert_ships(model, path, x, spec=FIXED, **options):
     """Most outputs agree to float precision; a borderline rounding may move a few."""
     result = paddle_qat.export(model, path, spec, **options)
     expected = paddle.utils.flatten(model.eval()(x))[0].numpy()
-    gaps = (
-        np.abs(run_file(path, x, onednn="oneDNN" not in str(result)) - expected)
-        / np.abs(expected).max()
-    )
+    gaps = np.abs(run_file(path, x) - expected) / np.abs(expected).max()
     assert np.mean(gaps < 1e-4) > 0.85
     assert gaps.max() < 0.3
     return result
@@ -111,7 +108,6 @@ def test_the_file_is_the_model(path, recipe, weight_bits, activation_bits):
     x = images(32)
     settings = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     result = assert_ships(calibrated(small_cnn(), x, recipe=recipe, **settings), path, x, IMAGES)
-    assert "oneDNN" not in str(result)
     assert result.size == sum(file.stat().st_size for file in path.parent.iterdir())
     if path.suffix and weight_bits > 1:
         assert (result.integer_layers, result.float_layers) == (
@@ -162,11 +158,6 @@ def test_folds_ship_without_their_norm(path, name, recipe):
     assert_ships(calibrated(pair(name), x, recipe=recipe, activation_bits=3), path, x)
     assert b"BatchNormalization" not in program_of(path)
     assert b"1.batch_norm" not in program_of(path)
-
-
-def test_nhwc_in_paddles_format_warns_of_onednn(tmp_path):
-    with pytest.warns(UserWarning, match="disable_onednn"):
-        paddle_qat.export(calibrated(pair("NHWC"), images()), tmp_path / "model", FIXED)
 
 
 def test_a_consumer_that_the_trace_missed_still_gets_its_values(path):
@@ -423,11 +414,11 @@ def test_a_layer_that_inference_never_reaches_needs_no_range(path):
 
 
 def test_unsupported_ops_are_listed_and_an_earlier_file_stays(onnx_path):
-    onnx_path.write_bytes(b"earlier")
+    earlier = paddle_qat.export(conv(), onnx_path, FIXED).files[0].read_bytes()
     odd = [Net(lambda m, x: paddle.lgamma(x.abs())), Net(lambda m, x: paddle.i0(x))]
     with pytest.raises(ValueError, match=r"(?s)lgamma.*in 1.*i0.*in 2"):
         paddle_qat.export(calibrated(nn.Sequential(conv(), *odd), images()), onnx_path, FIXED)
-    assert [file.read_bytes() for file in onnx_path.parent.iterdir()] == [b"earlier"]
+    assert [file.read_bytes() for file in onnx_path.parent.iterdir()] == [earlier]
 
 
 def test_a_failure_between_two_files_leaves_the_earlier_export_whole(tmp_path, monkeypatch):

@@ -9,39 +9,26 @@ import numpy as np
 import onnxruntime
 import paddle
 import pytest
-from helpers import assert_close, conv, images, mlp, no_warnings
+from helpers import assert_close, images, mlp, no_warnings
 from paddle import nn
-from versions import after_paddle_3_0, case_after_paddle_3_0
+from versions import case_after_paddle_3_0
 
 import paddle_qat
 from paddle_qat import _kernels
-from paddle_qat._export.paddle.json_format import run_paddle
 from paddle_qat._export.runners import isolated
 from paddle_qat._paddle import autograd
 from paddle_qat.slim import QAT
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-@after_paddle_3_0("runs it without advice")
-def test_a_model_that_upsamples_is_written_with_advice_that_makes_it_run(mode, tmp_path):
-    model, x = nn.Sequential(conv(), nn.Upsample(scale_factor=2, mode=mode), conv()), images()
-    paddle_qat.calibrate(paddle_qat.quantize(model, x), [x]).eval()
-    with pytest.warns(UserWarning, match="disable_onednn"):
-        paddle_qat.export(model, tmp_path / "m", [x])
-    gaps = np.abs(run_paddle(tmp_path / "m", [x.numpy()], onednn=False)[0] - model(x).numpy())
-    assert np.mean(gaps < 1e-4) > 0.95
-
-
-def test_a_predictor_that_crashes_leaves_the_process_and_a_checked_file(tmp_path, monkeypatch):
+def test_a_predictor_that_crashes_leaves_the_process_and_writes_nothing(tmp_path, monkeypatch):
     (tmp_path / "crash.py").write_text("import os; os.kill(os.getpid(), 9)")
     isolated._stop()
     monkeypatch.setattr(isolated, "_SERVER", tmp_path / "crash.py")
     x = paddle.randn([8, 6])
     model = paddle_qat.calibrate(paddle_qat.quantize(mlp(), x), [x]).eval()
-    with pytest.warns(UserWarning, match=r"it crashes\).*paddle.jit.load"):
-        result = paddle_qat.export(model, tmp_path / "m", [x])
-    assert result.relative_difference < 1e-3
-    assert_close(paddle.jit.load(str(tmp_path / "m"))(x), model(x), atol=1e-4)
+    with pytest.raises(ValueError, match=r"it crashes\).*end the path in .onnx"):
+        paddle_qat.export(model, tmp_path / "out" / "m", [x])
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_predictor_that_has_ended_for_being_idle_is_no_crash(tmp_path):
@@ -120,7 +107,7 @@ def test_export_passes_on_no_warning_of_paddles(options, name, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         paddle_qat.export(model, tmp_path / name, [x])
-    assert [str(each.message) for each in caught if "disable_onednn" not in str(each.message)] == []
+    assert [str(each.message) for each in caught] == []
 
 
 def test_a_paddle_with_other_insides_gets_the_same_gradients(monkeypatch):

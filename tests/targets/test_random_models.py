@@ -1,7 +1,6 @@
-"""Rounding is all that is added, and the file is the model. PADDLE_QAT_SEEDS=0:1000 tries more."""
+"""Rounding is all that is added, and the file is the model. tests/seeds.py tries more seeds."""
 
 import copy
-import os
 
 import numpy as np
 import paddle
@@ -9,20 +8,34 @@ import pytest
 from helpers import relative_error
 from paddle.static import InputSpec
 from random_models import RandomModel, SharedTower, random_inputs
-from runtimes import run_file
+from runtimes import run_outputs
 
 import paddle_qat
 from paddle_qat._config.targets import TARGETS
 from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
 
-SEEDS = range(*map(int, os.environ.get("PADDLE_QAT_SEEDS", "0:5").split(":")))
-CASES = [(target, 4 * seed + index) for seed in SEEDS for index, target in enumerate(TARGETS)]
+SEEDS = range(20)
 SPEC = [InputSpec([None, 3, None, None]), InputSpec([None, 5], "int64")]
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore"),
-    pytest.mark.parametrize(("target", "seed"), CASES),
-]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def target_for(seed):
+    return [*TARGETS, None][seed % (len(TARGETS) + 1)]
+
+
+def model_for(target, seed):
+    return RandomModel(seed, may_branch=target != "paddle")  # A .pdmodel has no if or while.
+
+
+@pytest.mark.parametrize("seed", [*filter(target_for, SEEDS)])
+def test_on_a_fine_grid_the_model_is_float(seed, monkeypatch):
+    check_on_a_fine_grid(target_for(seed), seed, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_file_is_the_model_on_other_inputs(seed, tmp_path):
+    check_the_file(target_for(seed), seed, tmp_path)
 
 
 def outputs_and_gradients(model, inputs, parameters):
@@ -33,7 +46,7 @@ def outputs_and_gradients(model, inputs, parameters):
     return outputs, np.concatenate([g.numpy().ravel() for g in gradients if g is not None])
 
 
-def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
+def check_on_a_fine_grid(target, seed, monkeypatch):
     for name, value in (
         ("weight_bits", range(17)),
         ("activation_bits", range(17)),
@@ -41,7 +54,7 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
     ):
         monkeypatch.setitem(vars(TARGETS[target]), name, value)
     monkeypatch.setitem(vars(TARGETS[target]), "pair_sum_bits", None)
-    model, inputs = RandomModel(seed), random_inputs()
+    model, inputs = model_for(target, seed), random_inputs()
     reference = copy.deepcopy(model)
     parameters = model.parameters(), reference.parameters()
     grid = IntGrid(16, symmetric=TARGETS[target].zero_points == "none")
@@ -78,17 +91,25 @@ def test_on_a_fine_grid_the_model_is_float(target, seed, monkeypatch):
             assert relative_error(*(each.embed(x) for each in pair)) < 0.01
 
 
-def test_the_file_is_the_model_on_other_inputs(target, seed, tmp_path):
-    model = RandomModel(seed)
+def check_the_file(target, seed, folder):
+    model = model_for(target, seed)
     batches = [random_inputs() for _ in range(3)]
     paddle_qat.quantize(model, [x[:1] for x in batches[0]], target=target)
     if seed % 3 == 0:
         model.edit()
-    paddle_qat.calibrate(model, batches, adapt_weights=seed % 5 == 0).eval()
-    path = tmp_path / ("model" if target == "paddle" else "model.onnx")
-    paddle_qat.export(model, path, SPEC)
-    inputs = random_inputs(5, 15, 10)
-    expected = model(*inputs)
+    paddle_qat.calibrate(model, batches, adapt_weights=seed % 7 == 0).eval()
+    path = folder / ("model" if target in ("paddle", None) else "model.onnx")
+    names = ["scores", "boxes"] if model.returns_a_dict else None
+    result = paddle_qat.export(model, path, SPEC, output_names=names)
+    inputs = random_inputs(5, 16 if model.needs_even_sizes else 15, 10)
+
+    def outputs():
+        y = model(*inputs)
+        return [y[name] for name in names] if names else [y]
+
+    expected = outputs()
     with paddle_qat.disabled(model):
-        noise = relative_error(expected, model(*inputs))
-    assert relative_error(run_file(target, path, inputs), expected) < 0.002 + 1.5 * min(noise, 0.04)
+        noise = max(map(relative_error, expected, outputs()))
+    error = max(map(relative_error, run_outputs(target, path, inputs), expected))
+    assert error < 0.002 + 1.5 * min(noise, 0.04), f"{error:.1%} off, and the model {noise:.1%}"
+    return result

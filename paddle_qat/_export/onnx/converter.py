@@ -14,7 +14,7 @@ from paddle.pir import Block, Operation, Value
 
 from ..._paddle.programs import Names, live_ops, needed_ops, operands, overwritten_value
 from ..capture import Captured
-from ..formats import OnnxUnavailableError, list_ops
+from ..formats import OnnxUnavailableError, RefusedOpsError
 from . import ops  # noqa: F401
 from .graph import IR_VERSION, MARKER_DOMAIN, MARKER_OP, Graph, Tensor
 from .ops.spectral import ON_BOTH_PARTS, ON_EACH_PART, Complex, on_both_parts
@@ -26,20 +26,8 @@ _DTYPES = (
 )
 
 
-class UnsupportedOpsError(OnnxUnavailableError, ValueError):
-    """Some ops have no ONNX form. ``problems`` maps (op, reason) to the layers that use it."""
-
-    def __init__(
-        self,
-        problems: dict[tuple[str, str], list[str]],
-        heading: str = "These ops cannot be exported to ONNX:",
-        fix: str = "Rewrite them with other ops, or export a Paddle inference model instead.",
-    ) -> None:
-        super().__init__(problems, heading, fix)
-        self.problems = problems
-
-    def __str__(self) -> str:
-        return list_ops(*self.args)
+class UnsupportedOpsError(OnnxUnavailableError, RefusedOpsError):
+    """Some ops have no ONNX form."""
 
 
 def convert(captured: Captured) -> ir.Model:
@@ -57,7 +45,7 @@ def convert(captured: Captured) -> ir.Model:
     if any(map(_is_complex, captured.outputs)):
         problems["a complex output", "return paddle.as_real of it"].append("")
     if problems:
-        raise UnsupportedOpsError(dict(problems))
+        raise UnsupportedOpsError(dict(problems), "These ops cannot be exported to ONNX:")
     inputs = [walk.inputs[name] for name in captured.input_names]
     results = dict(zip(captured.output_names, map(walk.read, captured.outputs)))
     return _assemble(walk.graph, inputs, results)

@@ -22,6 +22,7 @@ from .editing import with_outputs
 from .graph import OPSET
 from .opsets import lower_opset
 from .qdq import insert_qdq
+from .registry import CONVERTERS
 from .saturation import make_unsigned, saturating_weights
 from .speed import in_float
 from .weights import Storage
@@ -44,6 +45,14 @@ class OnnxFormat(Format):
         )
         self.emitter = self._emitter = MarkedEmitter()
         self.emitter.has_block_kernel = self.has_block_kernel
+
+    @staticmethod
+    def knows(op: str) -> bool:
+        return op in CONVERTERS or op == "if"
+
+    @staticmethod
+    def check_ops(captured: Captured) -> None:
+        convert(captured)
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._graph = insert_qdq(

@@ -48,7 +48,7 @@ def lower_opset(model: ir.Model, opset: int) -> None:
             layers = problems[node.op_type, f"it needs opset {least}"]
             layers += [] if layer_of(node) in layers else [layer_of(node)]
     if problems:
-        heading, fix = f"Opset {opset} cannot hold these ops:", "Raise opset, or rewrite them."
+        heading, fix = f"Opset {opset} cannot hold these ops:", "Pass a higher opset."
         raise UnsupportedOpsError(dict(problems), heading, fix)
     model.opset_imports[""] = opset
     model.ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])

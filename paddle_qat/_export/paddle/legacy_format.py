@@ -25,7 +25,7 @@ from .json_format import save_parameters
 from .pairs import CONVOLUTIONS
 from .program import Program, Variable
 from .steering import fence
-from .translator import translate
+from .translator import has_legacy_form, translate
 
 _SUFFIXES = (".pdmodel", ".pdiparams")
 
@@ -65,6 +65,12 @@ class LegacyFormat(Format):
 
     def __init__(self) -> None:
         self.emitter = self._emitter = MarkedEmitter()
+
+    knows = staticmethod(has_legacy_form)
+
+    @staticmethod
+    def check_ops(captured: Captured) -> None:
+        translate(captured, {}, in_float=True)
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._pairs = translate(captured, self._emitter.marks)

@@ -45,7 +45,7 @@ _SAME = """
     log_softmax logical_and logical_not logical_or matrix_nms multiclass_nms3 not_equal p_norm
     pixel_shuffle pixel_unshuffle prelu reciprocal relu relu6 round rsqrt selu
     sigmoid sign silu sin softmax softplus sqrt square stack swish tanh unstack where
-    anchor_generator box_coder index_put temporal_shift yolo_box
+    box_coder index_put temporal_shift yolo_box
 """
 _BOUNDS = {
     "starts": "starts StartsTensor StartsTensorList",

@@ -14,7 +14,7 @@ from paddle.pir import Operation, Value
 from ..._paddle.programs import live_ops, overwritten_value
 from ..capture import MARKER_ATTRIBUTE, Captured
 from ..emitters import Marks
-from ..formats import UnwritableError, list_ops
+from ..formats import RefusedOpsError, UnwritableError
 from .pairs import Pairs
 from .program import Op, Program, Variable, kind_of, proto_of
 from .spellings import SPELLINGS, Operand
@@ -33,6 +33,10 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
+def has_legacy_form(op: str) -> bool:
+    return op in SPELLINGS or hasattr(_Translator, f"_{op.removeprefix('builtin.')}")
+
+
 def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs:
     """The program, with what is known of its integers. One ``in_float`` is only for timing."""
     translator = _Translator(captured, marks, in_float)
@@ -46,8 +50,7 @@ def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs
             for value in op.results():
                 translator.values[value] = translator.fresh(value)
     if problems:
-        fix = "Rewrite them with other ops, or quantize with target='onnxruntime' for an ONNX file."
-        raise UnwritableError(list_ops(problems, "These ops cannot go into a .pdmodel file:", fix))
+        raise RefusedOpsError(dict(problems), "These ops cannot go into a .pdmodel file:")
     program = translator.program
     program.inputs = [translator.values[value] for value in captured.inputs]
     for name, y in zip(captured.output_names, (translator.values[y] for y in captured.outputs)):
@@ -97,7 +100,7 @@ class _Translator:
             return [self.pairs.mark(op.str_attr(MARKER_ATTRIBUTE), reads[0])]
         if name in ("builtin.combine", "builtin.split"):
             return [reads] if name == "builtin.combine" else reads[0]
-        if name not in SPELLINGS and not hasattr(self, f"_{name.removeprefix('builtin.')}"):
+        if not has_legacy_form(name):
             raise _Unspelled("it has no legacy form here")
         results, attributes = [self.fresh(value) for value in op.results()], op.attrs()
         if name in _RESHAPES and reads[0].data is not None and -1 not in results[0].shape:

@@ -31,10 +31,6 @@ def _corners(g: Graph, centres: Tensor, halves: Tensor, origin: int = 0) -> Tens
     return g.emit("Concat", low, g.emit("Sub", high, origin) if origin else high, axis=-1)
 
 
-def _with_variances(g: Graph, boxes: Tensor, variances: list[float]) -> tuple[Tensor, Tensor]:
-    return boxes, g.emit("Expand", g.constant(variances, "float32"), g.emit("Shape", boxes))
-
-
 @converts("prior_box")
 def prior_box(
     g: Graph,
@@ -70,28 +66,8 @@ def prior_box(
     centres = g.emit("Mul", g.emit("Add", _cells(g, x), offset), steps)
     boxes = _corners(g, centres, g.constant(np.divide(sizes, 2), "float32"))
     boxes = g.emit("Div", boxes, g.emit("Concat", extent, extent, axis=0))
-    return _with_variances(g, g.emit("Clip", boxes, 0, 1) if clip else boxes, variances)
-
-
-@converts("anchor_generator")
-def anchor_generator(
-    g: Graph,
-    x: Tensor,
-    *,
-    anchor_sizes: list[float],
-    aspect_ratios: list[float],
-    variances: list[float],
-    stride: list[float],
-    offset: float,
-) -> tuple[Tensor, Tensor]:
-    steps, sizes = np.array(stride, np.float32), []
-    for ratio in aspect_ratios:
-        width = math.floor(math.sqrt(steps.prod() / ratio) + 0.5)
-        base = np.array([width, math.floor(width * ratio + 0.5)])
-        sizes += [size * base / steps for size in anchor_sizes]
-    centres = g.emit("Add", g.emit("Mul", _cells(g, x), steps), (steps - 1) * np.float32(offset))
-    halves = g.constant((np.array(sizes) - 1) / 2, "float32")
-    return _with_variances(g, _corners(g, centres, halves), variances)
+    spreads = g.emit("Expand", g.constant(variances, "float32"), g.emit("Shape", boxes))
+    return g.emit("Clip", boxes, 0, 1) if clip else boxes, spreads
 
 
 @converts("box_coder")

@@ -51,7 +51,9 @@ def pool(
         _refuse_empty_windows(x, widths, strides, pads, ceil_mode)
     window = {"kernel_shape": widths, "strides": strides, "ceil_mode": int(ceil_mode)}
     if g.op.endswith("with_index") and g.used_results > 1:
-        y, indices = g.emit_many(2, "MaxPool", x, **window, **pad_attribute(pads))
+        # Apart, since a rounding of the maxima moves in front of their node, and would make ties.
+        y = g.emit("MaxPool", x, **window, **pad_attribute(pads))
+        _, indices = g.emit_many(2, "MaxPool", x, **window, **pad_attribute(pads))
         indices.dtype = np.dtype("int64")  # ONNX counts through the whole tensor, Paddle by plane.
         return y, g.emit("Mod", indices, g.emit("ReduceProd", g.sizes(x)[2:], keepdims=0))
     if pooling_type == "max":
