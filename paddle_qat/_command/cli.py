@@ -16,14 +16,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .._config.targets import TARGETS
+from .._export.capture import CaptureError
 from .._export.check import ExportMismatchError
-from .._export.formats import UnwritableError
 from .._export.runners.isolated import RunnerError
 from .._pictures.api import require_packages
 from .._pictures.presets import PRESETS
 
 FAILED, SHORT, INTERRUPTED = 1, 3, 130
-_REFUSALS = (ValueError, OSError, ImportError, ExportMismatchError, UnwritableError, RunnerError)
+_REFUSALS = (ValueError, OSError, ImportError, ExportMismatchError, CaptureError, RunnerError)
 
 _DESCRIPTION = """\
 Quantize a downloaded Paddle inference model on your own pictures, without labels.

@@ -17,6 +17,7 @@ from .._export.format_choice import writer_of
 from .._files import publish, staging_folder
 from .._judging.choice import TASKS
 from .._loading.api import load_inference_model
+from .._loading.files import find_program, name_of
 from .._pictures.api import load_pictures
 from .._pictures.config import Meaning
 from .._pictures.files import read_characters
@@ -36,9 +37,9 @@ def run_command(options: argparse.Namespace) -> Report:
     with Progress() as progress:
         progress.stage("Load the model and find the pictures")
         model: Any = load_inference_model(options.model)
-        folder = Path(model.interface.source_files[0]).parent
-        out = options.out or Path(f"{folder.name}_int{options.weight_bits}")
-        check_out(out, model, options.target)
+        program = Path(os.path.abspath(find_program(options.model)))
+        out = options.out or Path(f"{program.parent.name}_int{options.weight_bits}")
+        check_out(out, program, options.target)
         preparation = {key: getattr(options, key) for key in ("config", "size", "mean", "std")}
         batches: Any = load_pictures(model, options.pictures, **preparation)
         held_out: Any = options.held_out and load_pictures(model, options.held_out, **preparation)
@@ -56,12 +57,11 @@ def run_command(options: argparse.Namespace) -> Report:
         return write_folder(options.model, meaning, split, settings, out, progress, extras)
 
 
-def check_out(out: Path, model: Any, target: str) -> None:
+def check_out(out: Path, program: Path, target: str) -> None:
     """Only a folder that this command wrote may lose a Paddle model."""
-    source = Path(model.interface.source_files[0]).parent
-    if out.is_dir() and os.path.samefile(out, source):
+    if out.is_dir() and os.path.samefile(out, program.parent):
         raise ValueError(f"{out} is the model's own folder. Give another one as --out.")
-    stem = out / model.interface.name
+    stem = out / name_of(program)
     present = [x for end in _PADDLE_SUFFIXES if (x := Path(f"{stem}{end}")).exists()]
     if present and TARGETS[target].opset is None and not (out / "report.json").is_file():
         raise FileExistsError(f"{present[0]} would be overwritten. Give another folder as --out.")

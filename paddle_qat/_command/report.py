@@ -38,8 +38,8 @@ class Report:
     @property
     def size(self) -> float:
         interface = self.route.model.interface
-        files = (x for x in map(Path, interface.source_files) if x.name not in interface.configs)
-        return self.best.result.size / sum(file.stat().st_size for file in files)
+        total = sum(Path(file).stat().st_size for file in interface.source_files)
+        return self.best.result.size / (total - sum(map(len, interface.configs.values())))
 
     @property
     def noun(self) -> str:

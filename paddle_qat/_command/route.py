@@ -23,6 +23,7 @@ from .._judging.choice import choose_judge
 from .._judging.running import file_runner, float_runner, model_runner
 from .._judging.verdict import ALLOWANCE, Reference, Verdict, least_change
 from .._loading.api import load_inference_model
+from .._loading.files import find_program, name_of
 from .._pictures.config import Meaning
 from .._pictures.examples import Example, Feeds
 from .._planning.quantize import quantize
@@ -100,7 +101,8 @@ class Route:
     def __init__(
         self, source: Path, meaning: Meaning, split: Split, settings: Settings, progress: Progress
     ) -> None:
-        self.source, self.settings, self.split, self._progress = source, settings, split, progress
+        self.program, self.split = find_program(source), split
+        self.settings, self._progress = settings, progress
         self.model: Any = load_inference_model(source)
         self.attempts: list[Attempt] = []
         feeds, path = split.reporting[0].feeds(), split.reporting[0].path
@@ -114,7 +116,7 @@ class Route:
             ) from None
         self._judge = choose_judge(meaning, settings.task, feeds, outputs)
         self._change = least_change(self._judge, feeds, outputs)
-        self._in_float = float_runner(self.model, feeds, outputs)
+        self._in_float = float_runner(self.model, self.program, feeds, outputs)
         self.reporting = self._reference(split.reporting, "to report on")
         if self.reporting.is_empty:
             raise ValueError(
@@ -190,7 +192,7 @@ class Route:
         with warnings.catch_warnings(record=True) as caught:
             self._progress.stage(f"Place quantizers{left}")
             model = quantize(
-                load_inference_model(self.source),
+                load_inference_model(self.program),
                 self.split.learning[0].feeds(),
                 target=settings.target,
                 weight_bits=settings.weight_bits,
@@ -201,7 +203,7 @@ class Route:
             self._progress.stage(f"{work} on {len(self.split.learning)} pictures{left}")
             (finetune if is_tuned else calibrate)(model, self._batches)
             self._progress.stage(f"Write, check and time the file{left}")
-            result = export(model, self._path(model), metadata=settings.metadata)
+            result = export(model, self._path(), metadata=settings.metadata)
         if not self.attempts:
             self._calibrated: nn.Layer = model
         own = (x for x in caught if issubclass(x.category, UserWarning))
@@ -215,8 +217,8 @@ class Route:
             )
         return attempt
 
-    def _path(self, model: Any) -> Path:
-        stem = model.interface.name
+    def _path(self) -> Path:
+        stem = name_of(self.program)
         name = stem if TARGETS[self.settings.target].opset is None else f"{stem}.onnx"
         return self._scratch / str(len(self.attempts)) / name
 

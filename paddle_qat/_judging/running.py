@@ -15,7 +15,7 @@ from paddle import nn
 
 from .._export.onnx.files import timed_session
 from .._export.runners.isolated import RunnerError, run_apart
-from .._loading.model import InferenceModel
+from .._loading.files import parameter_file
 from .._pictures.examples import Feeds
 
 Runner = Callable[[Iterable[Feeds]], Iterator[list[ndarray]]]
@@ -31,20 +31,21 @@ def model_runner(model: nn.Layer) -> Runner:
     return lambda inputs: map(run_one, inputs)
 
 
-def float_runner(model: InferenceModel, feeds: Feeds, outputs: list[ndarray]) -> Runner:
+def float_runner(model: nn.Layer, program: Path, feeds: Feeds, outputs: list[ndarray]) -> Runner:
     """Paddle Inference on the files that were loaded. ``outputs`` are the model's for ``feeds``.
 
     It is faster than the loaded model, and shows if that is wrong. But it cannot run every file.
     """
-    files = [name for name in model.interface.source_files if not name.endswith((".yml", ".yaml"))]
-    for way in ("in float", "as written") if len(files) == 2 else ():
+    parameters = parameter_file(program)
+    files = [*map(os.path.abspath, (program, parameters) if parameters else [program.parent])]
+    for way in ("in float", "as written"):
         runner = _apart("paddle_each", files, way)
         with contextlib.suppress(RunnerError):
             if _are_alike(next(runner([feeds])), outputs):
                 return _with_stand_in(runner, model_runner(model))
             if way == "as written":
                 warnings.warn(
-                    f"Paddle Inference and the loaded model give different outputs for {files[0]}. "
+                    f"Paddle Inference and the loaded model give different outputs for {program}. "
                     "The file is judged against Paddle Inference.",
                     stacklevel=2,
                 )

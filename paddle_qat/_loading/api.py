@@ -12,22 +12,26 @@ from paddle.pir import Operation
 
 from .._checks import first_few
 from .._paddle.programs import with_inner_ops
-from .files import find_program, read_configs, read_parameters, read_program, source_files
+from .endings import before_ending
+from .files import find_program, read_configs, read_parameters, read_program
 from .model import InferenceModel, Interface
 from .operands import Tensors
 from .translator import Translator, short_name
 
 
 def load_inference_model(path: str | os.PathLike[str]) -> nn.Layer:
-    """Load a float inference model of Paddle 2 or 3 as an ordinary, trainable Layer.
+    """Load a float inference model of Paddle 1, 2 or 3 as an ordinary, trainable Layer.
 
     The Layer is in eval mode. It takes the file's inputs in order, by name or as a dict, and gives
     its output, or a tuple of several. Its convolutions, Linears and norms are Paddle's own layers,
     named after their weights in the file. Its ``input_spec`` lists the file's inputs, and
     ``export`` keeps those, the outputs' names and the folder's config.
 
+    NMS, top-k and argmax have no gradient. So in ``train()`` mode, a model that ends in one of them
+    returns the tensors that go into it, such as a detector's boxes and scores.
+
     Args:
-        path: A folder, a prefix, or the ``.json`` or ``.pdmodel`` file.
+        path: A folder, a prefix, or the ``.json``, ``.pdmodel`` or ``__model__`` file.
 
     Examples:
         >>> spec = [paddle.static.InputSpec([None, 1, 28, 28], name="image")]
@@ -49,7 +53,7 @@ def load_inference_model(path: str | os.PathLike[str]) -> nn.Layer:
 
 
 def _load(file: Path) -> InferenceModel:
-    program = read_program(file)
+    program, saved = read_program(file)
     ops = program.global_block().ops
     everything = with_inner_ops(ops)
     parameters = [op for op in everything if op.name() == "builtin.parameter"]
@@ -59,11 +63,11 @@ def _load(file: Path) -> InferenceModel:
     empty = {name: np.zeros((), np.uint8) for name in shapes if "__non_persistable" in name}
     stored = {name: shape for name, shape in shapes.items() if name not in empty}
     try:
-        tensors = Tensors(read_parameters(file, stored) | empty)
+        arrays, paths = read_parameters(file, stored, saved)
     except ValueError:
         if not empty:
             raise
-        tensors = Tensors(read_parameters(file, shapes))  # ``export`` stores a byte for it.
+        arrays, paths = read_parameters(file, shapes)  # ``export`` stores a byte for it.
     feeds, fetches = _in_order(ops, "data", "feed"), _in_order(ops, "fetch")
     if not feeds or not fetches:
         raise ValueError(
@@ -71,7 +75,7 @@ def _load(file: Path) -> InferenceModel:
             "with paddle.jit.save or paddle.static.save_inference_model."
         )
     model, inputs = InferenceModel(), [op.result(0) for op in feeds]
-    translator = Translator(model, tensors)
+    translator = Translator(model, Tensors(empty | arrays))
     translator.run(ops, inputs, [op.operand_source(0) for op in fetches])
     if translator.problems:
         listed = first_few((f"{op}: {why}" for op, why in translator.problems.items()), "\n  ", 12)
@@ -87,8 +91,9 @@ def _load(file: Path) -> InferenceModel:
         ),
         tuple(op.str_attr("name") for op in fetches),
         configs,
-        source_files(file, configs),
+        tuple(str(x.resolve()) for x in (file, *paths, *map(file.with_name, configs))),
     )
+    model._before_ending = before_ending(model)
     return model
 
 

@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,9 +19,12 @@ from paddle.base.proto import framework_pb2
 
 from .._checks import first_few, gist
 from .._files import ascii_folder
+from . import legacy
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 _PARAMETER_SUFFIX = ".pdiparams"
+# Paddle 1's programs, each with the names of its one file of parameters.
+_FIRST_NAMES = {"__model__": ("__params__", "params"), "model": ("params",)}
 # Each suite's config, and the name that the suite gives to the model beside it.
 _CONFIG_OWNERS = {
     "inference.yml": "inference",
@@ -30,6 +34,7 @@ _CONFIG_OWNERS = {
 }
 _LARGEST_CONFIG = 16 << 20
 _LARGEST_HEADER = 1 << 10
+_LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     "BOOL": "bool",
     "FP16": "float16",
@@ -41,13 +46,16 @@ _DTYPES = {
 
 def find_program(path: Path) -> Path:
     """The program that a folder, a prefix or one of a model's files stands for."""
-    if path.is_file() and path.suffix in _PROGRAM_SUFFIXES:
+    if path.is_file() and (path.suffix in _PROGRAM_SUFFIXES or path.name in _FIRST_NAMES):
         return path
     prefix = path.with_suffix("") if path.suffix == _PARAMETER_SUFFIX else path
     if path.is_dir():
         prefix = _prefix_in(path)
     for suffix in _PROGRAM_SUFFIXES:
         if (program := prefix.with_name(prefix.name + suffix)).is_file():
+            return program
+    for program in (path / name for name in _FIRST_NAMES):
+        if program.is_file():
             return program
     what = "is no Paddle inference model" if path.exists() else "does not exist"
     raise FileNotFoundError(
@@ -72,9 +80,22 @@ def _prefix_in(folder: Path) -> Path:
     return folder / names[0]
 
 
-def read_program(path: Path) -> paddle.static.Program:
+def name_of(program: Path) -> str:
+    """What a file that is made from it is called."""
+    return "model" if program.name in _FIRST_NAMES else program.stem
+
+
+def read_program(path: Path) -> tuple[paddle.static.Program, list[str]]:
+    """With the names of any saved tensors that are not among its parameters."""
     try:
-        return _read_json(path) if path.suffix == ".json" else _read_legacy(path)
+        if path.suffix == ".json":
+            return _read_json(path), []
+        return legacy.translate(path.read_bytes())
+    except legacy.MissingOpsError as ops:
+        raise ValueError(
+            f"{path} has ops that Paddle {paddle.__version__} lacks: {ops}. Save the model again "
+            "from its Python code, with this Paddle."
+        ) from None
     except Exception as error:
         raise ValueError(
             f"{path} cannot be read as a Paddle program ({gist(error)}). If it is truncated, "
@@ -93,31 +114,47 @@ def _read_json(path: Path) -> paddle.static.Program:
     return program
 
 
-def _read_legacy(path: Path) -> paddle.static.Program:
-    content = path.read_bytes()
-    blocks = framework_pb2.ProgramDesc.FromString(content).blocks
-    if not blocks or not blocks[0].ops:
-        raise ValueError("it holds no ops")
-    known = set(core.get_all_op_names())
-    if unknown := sorted({op.type for block in blocks for op in block.ops} - known):
-        raise ValueError(f"this Paddle lacks the ops {first_few(unknown)}")
-    return paddle.pir.translate_to_pir(core.ProgramDesc(content))
+def parameter_file(program: Path) -> Path | None:
+    """``None`` where each parameter has a file of its own."""
+    if program.name not in _FIRST_NAMES:
+        return program.with_suffix(_PARAMETER_SUFFIX)
+    return next(filter(Path.is_file, map(program.with_name, _FIRST_NAMES[program.name])), None)
 
 
-def read_parameters(program: Path, shapes: dict[str, list[int]]) -> dict[str, ndarray]:
-    """The file has no names. It holds the program's parameters in the order of theirs."""
-    path = program.with_suffix(_PARAMETER_SUFFIX)
+def read_parameters(
+    program: Path, shapes: dict[str, list[int]], unread: Iterable[str] = ()
+) -> tuple[dict[str, ndarray], list[Path]]:
+    """With the files that held them. ``unread`` are saved too, but no op needs them."""
     if not shapes:
-        return {}
+        return {}, []
+    if (path := parameter_file(program)) is not None:
+        return _read_file(path, program, {name: [-1] for name in unread} | shapes), [path]
+    arrays, paths = {}, [program.parent / name for name in shapes]
+    for path, (name, shape) in zip(paths, shapes.items()):
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(f"{program} names a parameter outside its folder: {name!r}.")
+        arrays |= _read_file(path, program, {name: shape})
+    return arrays, paths
+
+
+def _read_file(path: Path, program: Path, shapes: dict[str, list[int]]) -> dict[str, ndarray]:
+    """The file has no names. It holds its tensors in the order of theirs."""
     if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing. It holds the parameters of {program.name}.")
+        raise FileNotFoundError(f"{path} is missing. It holds parameters of {program.name}.")
     misfit = f"{path} does not fit {program.name}"
-    fix = "Use the two files that were saved together."
+    fix = "Use the files that were saved together."
     arrays, size = {}, path.stat().st_size
     with path.open("rb") as file:
+        if file.peek().startswith(_LFS_POINTER):
+            raise ValueError(f"{path} only points to its content. Run: git lfs pull")
         for name in sorted(shapes):
             try:
                 array = arrays[name] = _read_tensor(file, size)
+            except KeyError as error:
+                raise ValueError(
+                    f"{name!r} in {path} is of the type {error}, which cannot be loaded. Save the "
+                    "model in float32."
+                ) from None
             except Exception:
                 raise ValueError(
                     f"{path} is truncated, or belongs to another model: it breaks off at "
@@ -166,8 +203,3 @@ def read_config_file(path: Path) -> bytes:
     if path.stat().st_size > _LARGEST_CONFIG:
         raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
     return path.read_bytes()
-
-
-def source_files(program: Path, configs: dict[str, bytes]) -> tuple[str, ...]:
-    files = program, program.with_suffix(_PARAMETER_SUFFIX), *map(program.with_name, configs)
-    return tuple(str(file.resolve()) for file in files if file.is_file())

@@ -6,8 +6,8 @@ import functools
 import inspect
 import keyword
 import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -84,6 +84,16 @@ def _value(argument: Any, block: Block, slots: dict[int, Any]) -> Any:
     return argument.value(block, slots) if isinstance(argument, Argument) else argument
 
 
+def slots_in(argument: Any) -> Iterator[Slot]:
+    if isinstance(argument, Slot):
+        yield argument
+    elif isinstance(argument, Sizes):
+        yield from slots_in(argument.source)
+    elif isinstance(argument, (list, Several)):
+        for item in argument.items if isinstance(argument, Several) else argument:
+            yield from slots_in(item)
+
+
 @dataclass
 class Instruction:
     op: str
@@ -107,6 +117,10 @@ class Block(nn.Layer):
 
     @paddle.jit.not_to_static
     def forward(self, *inputs: Any) -> Any:
+        return self._run(inputs, self._outputs)
+
+    @paddle.jit.not_to_static
+    def _run(self, inputs: Any, wanted: Several, kept: Container[int] = ()) -> Any:
         slots = dict(zip(self._inputs, inputs))
         for step in self._instructions:
             function = traceable(getattr(self, step.op)) if step.is_layer else function_of(step.op)
@@ -114,8 +128,9 @@ class Block(nn.Layer):
             slots.update(zip(step.results, paddle.utils.flatten(results)))
             del results
             for number in step.frees:
-                slots.pop(number, None)
-        outputs = self._outputs.value(self, slots)
+                if number not in kept:
+                    slots.pop(number, None)
+        outputs = wanted.value(self, slots)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -139,7 +154,11 @@ class While(nn.Layer):
 
     @paddle.jit.not_to_static
     def forward(self, condition: Any, *inputs: Any) -> Any:
-        state, outer = inputs[: self._carried], inputs[self._carried :]
+        state, outer = list(inputs[: self._carried]), inputs[self._carried :]
+        if not is_tracing():  # In eager mode, Paddle's loop writes into the tensors it is given.
+            while condition.item():
+                condition, *state = paddle.utils.flatten(self.body(*state, *outer))
+            return state
         return paddle.static.nn.while_loop(
             lambda goes_on, *_: goes_on,
             lambda _, *values: paddle.utils.flatten(traceable(self.body)(*values, *outer)),
@@ -158,21 +177,21 @@ class Interface:
     source_files: tuple[str, ...] = ()
     """The absolute paths of the program, its parameters and its configs."""
 
-    @property
-    def name(self) -> str:
-        """That of the program's file, without its suffix."""
-        stem = Path(self.source_files[0]).stem if self.source_files else "inference"
-        return "model" if stem == "__model__" else stem
-
 
 class InferenceModel(Block):
     """A saved inference model. It takes the file's inputs in order, by name, or as one dict."""
 
     interface: Interface
+    _before_ending: Several | None = None
+    """The outputs in training, if they are others."""
 
     @paddle.jit.not_to_static
     def forward(self, *inputs: Any) -> Any:
-        return Block.forward(self, *inputs)
+        if not self.training or self._before_ending is None:
+            return Block.forward(self, *inputs)
+        # The ending runs all the same, since a target knows each op by its turn.
+        kept = {slot.number for slot in slots_in(self._before_ending)}
+        return self._run(inputs, self._before_ending, kept)
 
     # ``to_static`` refuses more arguments than a signature has names for.
     forward.__signature__ = inspect.Signature(

@@ -6,12 +6,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
 # Paddle 2 saved constants, such as anchors and masks, as it did parameters.
 _NAME_OF_A_CONSTANT = re.compile(r"(^|[_.])(tmp|generated)_")
+_NAME_OF_A_TABLE = re.compile(r"auto_\d+_$")
 
 
 class Unloadable(Exception):
@@ -51,6 +53,13 @@ class Tensors:
         is_float = self.array(saved).dtype.kind == "f"
         return saved.is_frozen or not is_float or bool(_NAME_OF_A_CONSTANT.search(saved.name))
 
+    def is_table(self, saved: Saved) -> bool:
+        """As anchors and strides are. Training leaves no tensor of whole and half numbers."""
+        array = self.array(saved)
+        may_be_a_start = array.size <= 4 or (array.min() == array.max() and abs(array.max()) <= 1)
+        is_regular = not may_be_a_start and bool((array * 2 == (array * 2).round()).all())
+        return is_regular or bool(_NAME_OF_A_TABLE.match(saved.name))
+
     def parameter(self, saved: Saved) -> Tensor:
         if (key := (saved.name, saved.shape)) not in self._made:
             array, zeros = self.array(saved), nn.initializer.Constant(0.0)
@@ -65,6 +74,12 @@ class Tensors:
                 own, tensor = getattr(layer, key), self.parameter(saved)
                 if own.shape != tensor.shape:
                     raise Unloadable(f"{saved.name!r} has shape {tensor.shape}, not {own.shape}")
-                tensor.stop_gradient = own.stop_gradient
+                tensor.stop_gradient = own.stop_gradient or self._counts_up(saved)
                 setattr(layer, key, tensor)
         return layer
+
+    def _counts_up(self, saved: Saved) -> bool:
+        """Such a weight turns a detector's distribution over distances into their mean."""
+        array = self.array(saved)
+        is_a_row = array.ndim > 1 and array.size == max(array.shape) > 2
+        return is_a_row and np.array_equal(array.ravel(), np.arange(array.size))

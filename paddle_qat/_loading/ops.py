@@ -32,7 +32,7 @@ _PLAIN = """
     scatter_nd_add selu shape shape64 sigmoid sign silu sin sinh softmax softplus softshrink
     softsign sqrt square stack stanh subtract swish take_along_axis tan tanh tanh_shrink
     temporal_shift thresholded_relu transpose tril trilinear_interp triu trunc unbind unfold
-    unstack where yolo_box
+    unstack where yolo_box affine_channel lrn norm shuffle_channel
 """
 # A program holds these settings as operands. Each number is the setting's place in the op's
 # function. Names in capitals are lists of integers.
@@ -46,9 +46,11 @@ _WITH_SETTINGS = """
     reshape SHAPE=1; roll SHIFTS=1; scale scale=1; set_value STARTS=1 ENDS=2 STEPS=3;
     set_value_with_tensor STARTS=2 ENDS=3 STEPS=4; slice STARTS=2 ENDS=3; split SECTIONS=1 axis=2;
     split_with_num axis=2; squeeze AXIS=1; strided_slice STARTS=2 ENDS=3 STRIDES=4; sum AXIS=1;
-    tile REPEAT_TIMES=1; topk k=1; uniform SHAPE=0 min=2 max=3; unsqueeze AXIS=1
+    tile REPEAT_TIMES=1; topk k=1; uniform SHAPE=0 min=2 max=3; unsqueeze AXIS=1;
+    crop SHAPE=1 OFFSETS=2; reverse AXIS=1
 """
 
+_FAR = 2**31 - 1
 RANDOM = ("dropout", "gaussian", "rrelu", "uniform")
 
 SETTINGS: dict[str, dict[str, tuple[int, bool]]] = {name: {} for name in _PLAIN.split()}
@@ -110,7 +112,34 @@ def _select(index: Tensor, *options: Tensor) -> Tensor:
     return paddle.static.nn.cond(index.astype("bool"), lambda: options[1], lambda: options[0])
 
 
+def _affine_channel(x: Tensor, scale: Tensor, bias: Tensor, layout: str) -> Tensor:
+    shape = [-1, *[1] * (x.ndim - 2)] if layout == "NCHW" else [-1]
+    return x * scale.reshape(shape) + bias.reshape(shape)
+
+
+def _crop(x: Tensor, shape: Any, offsets: Any) -> Tensor:
+    offsets = offsets or [0] * x.ndim
+    ends = [_FAR if size == -1 else start + size for start, size in zip(offsets, shape)]
+    return paddle.slice(x, list(range(x.ndim)), offsets, ends)
+
+
+def _lrn(x: Tensor, size: int, k: float, alpha: float, beta: float, layout: str) -> Tensor:
+    """The old op sums the squares, where today's function takes their mean."""
+    layout = "NHWC" if layout == "NHWC" else "NCHW"
+    return paddle.nn.functional.local_response_norm(x, size, alpha * size, beta, k, layout)
+
+
+def _norm(x: Tensor, axis: int, epsilon: float, is_test: bool) -> Tensor:
+    return x / ((x * x).sum(axis, keepdim=True) + epsilon).sqrt()
+
+
 _OWN: dict[str, Callable[..., Any]] = {
+    "affine_channel": _affine_channel,
+    "crop": _crop,
+    "lrn": _lrn,
+    "norm": _norm,
+    "reverse": lambda x, axes: paddle.flip(x, axes),
+    "shuffle_channel": lambda x, groups: paddle.nn.functional.channel_shuffle(x, groups),
     "argmax": _arg_extreme("argmax"),
     "argmin": _arg_extreme("argmin"),
     "concat": _concat,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,19 @@ from paddle.pir import Operation, Value
 from .._config.ops import OPS
 from .._paddle.programs import Names, operands, overwritten_value, with_inner_ops
 from .layers import MATCHERS, Match
-from .model import Block, Device, Dtype, If, Instruction, Several, Sizes, Slot, Stored, While
+from .model import (
+    Block,
+    Device,
+    Dtype,
+    If,
+    Instruction,
+    Several,
+    Sizes,
+    Slot,
+    Stored,
+    While,
+    slots_in,
+)
 from .operands import Literal, Saved, Tensors, Unloadable
 from .ops import RANDOM, SETTINGS, can_run
 
@@ -39,6 +50,7 @@ class Translator:
     def __init__(self, block: Block, tensors: Tensors, outer: Translator | None = None) -> None:
         self._block, self._tensors, self._outer = block, tensors, outer
         self.problems: dict[str, str] = outer.problems if outer else {}
+        self._read_parameters: set[str] = outer._read_parameters if outer else set()
         self._known = ValueDict()
         self._aliases = ValueDict()
         """The values that name one tensor, which ops change in place."""
@@ -141,8 +153,13 @@ class Translator:
     ) -> list[Any] | None:
         if name == "builtin.parameter":
             key = given["parameter_name"]
+            self._read_parameters.update([] if op.result(0).use_empty() else [key])
             is_frozen = given.get("stop_gradient") == [True]
             return [Saved(key, self._tensors.arrays[key].shape, is_frozen)]
+        if name == "builtin.set_parameter":  # Such as a recurrent layer's dropout state.
+            if given["parameter_name"] in self._read_parameters:
+                raise Unloadable("it keeps state in a parameter, from one call to the next")
+            return []
         if name == "builtin.combine":
             return [reads]
         if name in ("builtin.split", "builtin.slice"):
@@ -152,6 +169,8 @@ class Translator:
         if name not in ("full", "full_int_array", "assign_value", *_RESHAPES):
             return None
         shape, dtype = tuple(op.result(0).shape), op.result(0).dtype.name.lower()
+        if name == "full":  # What a loop's own variable starts as has the open sizes of its values.
+            shape = tuple(abs(size) for size in given["shape"])
         if name in _RESHAPES:
             is_saved = isinstance(reads[0], Saved) and -1 not in shape
             return [Saved(reads[0].name, shape, reads[0].is_frozen)] if is_saved else None
@@ -210,7 +229,7 @@ class Translator:
                 [self._new_slot() for _ in range(count)] if is_list else self._new_slot()
             )
         kept = [result for result, value in zip(results, values) if value is not None]
-        numbers = [slot.number for slot in _slots_in(kept)]
+        numbers = [slot.number for slot in slots_in(kept)]
         self._instructions.append(Instruction(op, arguments, numbers, is_layer))
         return results
 
@@ -266,7 +285,7 @@ class Translator:
             key = self._keys[x] = self._claim(x.name if isinstance(x, Saved) else "constant")
             if isinstance(x, Literal):
                 block.register_buffer(key, paddle.to_tensor(x.values), persistable=False)
-            elif tensors.is_constant(x):
+            elif tensors.is_constant(x) or tensors.is_table(x):
                 block.register_buffer(key, paddle.to_tensor(tensors.array(x)))
             else:
                 block.add_parameter(key, tensors.parameter(x))
@@ -343,7 +362,7 @@ class Translator:
     def _computed_parts(self, value: Value) -> list[Value]:
         """What a branch must be given of a value: constants it can hold itself."""
         known = self._read(value)
-        if isinstance(known, list) and any(_slots_in(known)):
+        if isinstance(known, list) and any(slots_in(known)):
             raise Unloadable("a branch or loop reads a list of tensors from outside")
         return [value] if isinstance(known, Slot) else []
 
@@ -384,24 +403,14 @@ def _returned(op: Operation) -> list[Value | None]:
     return [None if is_hidden else y for y, is_hidden in zip(op.results(), hidden)]
 
 
-def _slots_in(argument: Any) -> Iterator[Slot]:
-    if isinstance(argument, Slot):
-        yield argument
-    elif isinstance(argument, Sizes):
-        yield from _slots_in(argument.source)
-    elif isinstance(argument, (list, Several)):
-        for item in argument.items if isinstance(argument, Several) else argument:
-            yield from _slots_in(item)
-
-
 def _with_frees(
     instructions: list[Instruction], outputs: Several
 ) -> tuple[tuple[Instruction, ...], set[int]]:
     """Those that the outputs need, each with the slots to free after it, and all their slots."""
-    needed, live = {slot.number for slot in _slots_in(outputs)}, []
+    needed, live = {slot.number for slot in slots_in(outputs)}, []
     for step in reversed(instructions):
         if not needed.isdisjoint(step.results):
-            reads = {slot.number for slot in _slots_in(step.arguments)}
+            reads = {slot.number for slot in slots_in(step.arguments)}
             step.frees = sorted({*reads, *step.results} - needed)
             needed |= reads
             live.append(step)

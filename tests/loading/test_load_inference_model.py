@@ -334,3 +334,25 @@ def test_a_closed_program_points_here(tmp_path):
     for use in (paddle_qat.quantize, lambda m: paddle_qat.export(m, tmp_path / "m.onnx", SPEC)):
         with pytest.raises(ValueError, match=r"paddle_qat\.load_inference_model"):
             use(closed)
+
+
+class Looping(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Linear(8, 8)
+
+    def forward(self, state):
+        turn = paddle.zeros([], "int64")
+        while turn < 3:
+            local = self.step(state)
+            state, turn = local.sin(), turn + 1
+        return state
+
+
+def test_a_loop_with_a_variable_of_its_own(tmp_path):
+    model, x = Looping(), paddle.randn([5, 8])
+    loaded = load_inference_model(save(model, tmp_path, [InputSpec([None, 8], name="x")]))
+    assert_close(loaded(x), model(x), atol=1e-5)
+    paddle_qat.export(loaded, tmp_path / "m.onnx")
+    (y,) = session_of(tmp_path / "m.onnx").run(None, {"x": x.numpy()})
+    assert_close(y, model(x), atol=1e-5)
