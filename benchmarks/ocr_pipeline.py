@@ -36,15 +36,14 @@ def main() -> None:
         for kind, model in task.models.items():
             source, theirs[kind] = folder / f"{kind}.onnx", folder / f"{kind}_peer.onnx"
             paddle_qat.export(model, source, metadata=task.metadata[kind])
-            quantize_with_runtime(source, theirs[kind], task.batches[kind])
-            predict = openvino_predictor(
-                nncf_file(source, folder / f"{kind}.xml", task.batches[kind])
-            )
+            batches = [batch for feeds in task.learning[kind] for batch in feeds.values()]
+            quantize_with_runtime(source, theirs[kind], batches)
+            predict = openvino_predictor(nncf_file(source, folder / f"{kind}.xml", batches))
             nncf.replace(kind, lambda batch, predict=predict: [predict(batch)])
         files = {"Float": task.float_files, "paddle_qat": ours, "ONNX Runtime's quantizer": theirs}
         pipelines = {name: Pipeline(each, task.line_shapes) for name, each in files.items()}
         print(processor())
-        print(compare(pipelines | {"NNCF, in OpenVINO": nncf}, task.pictures, task.crops))
+        print(compare(pipelines | {"NNCF, in OpenVINO": nncf}, task.pictures, task.held_out["rec"]))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import ppocr_pictures
 import ppocr_recognition
 
+from paddle_qat._command.cli import as_command
+
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -35,7 +37,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     pictures = parser.add_argument_group("with PICTURES")
     text = "pictures to score on; default: PICTURES/score beside PICTURES/learn, or every third"
     pictures.add_argument("--held-out", type=Path, metavar="FOLDER", help=text)
-    pictures.add_argument("--finetune", action="store_true", help="the recogniser; it takes longer")
+    effort = pictures.add_mutually_exclusive_group()
+    effort.add_argument("--finetune", action="store_true", help="the recogniser, even without need")
+    effort.add_argument("--quick", action="store_true", help="only calibrate, however it ends")
 
     lines = parser.add_argument_group("without PICTURES")
     lines.add_argument("--data-dir", type=Path, help="where --labels' paths start")
@@ -57,15 +61,17 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
     example = ppocr_recognition if options.pictures is None else ppocr_pictures
-    try:
+
+    def work() -> int:
         with tempfile.TemporaryDirectory() as folder:
             example.run(options, Path(folder))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        return 0
+
+    return as_command(work)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

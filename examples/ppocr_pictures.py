@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import ppocr_files
 from paddle import nn
-from ppocr_pipeline import Batches, Pipeline, compare, network_inputs, pictures_in
-from tqdm import tqdm
+from ppocr_pipeline import LINE_SHAPES, Pipeline, compare, save_inputs
 
 import paddle_qat
+from paddle_qat._command.job import write_folder
+from paddle_qat._command.progress import Progress
+from paddle_qat._command.route import Settings
+from paddle_qat._command.split import split_examples
+from paddle_qat._pictures.config import Meaning
+from paddle_qat._pictures.files import files_in, is_picture, warn_of_skipped
 
-_LINE_SHAPES = {"cls": [3, 48, 192], "rec": [3, 48, 320]}
-_ONE_HELD_OUT_IN = 3
+_ONE_HELD_OUT_IN, _MOST_PICTURES = 3, 40
+_MEANINGS = {
+    "det": Meaning("text-boxes", threshold=0.5, unclip_ratio=1.6),  # As RapidOCR has them.
+    "cls": Meaning("class", ("upright", "upside down")),
+    "rec": Meaning("text"),
+}
 
 
-def quantize(
-    model: nn.Layer, batches: Batches, path: Path, metadata: dict | None, tune: bool
-) -> str:
-    paddle_qat.quantize(model, batches[0], target="onnxruntime")
-    if tune:
-        paddle_qat.finetune(model, batches)
-    else:
-        paddle_qat.calibrate(model, batches)
-    return str(paddle_qat.export(model, path, metadata=metadata))
+def pictures_in(folder: Path) -> list[Path]:
+    """Of a large folder, an even share."""
+    files = files_in(folder)
+    if not (pictures := list(filter(is_picture, files))):
+        raise ValueError(f"{folder} holds no picture.")
+    warn_of_skipped(sorted({*files} - {*pictures}), "no picture")
+    if len(pictures) > _MOST_PICTURES:
+        print(f"Taking {_MOST_PICTURES} of the {len(pictures)} pictures in {folder}.")
+    drawn = np.random.default_rng(0).permutation(len(pictures))[:_MOST_PICTURES]
+    return [pictures[index] for index in sorted(drawn)]
 
 
 def split_pictures(folder: Path, held_out: Path | None) -> tuple[list[Path], list[Path]]:
@@ -46,11 +59,11 @@ class Task(NamedTuple):
     metadata: dict[str, dict[str, str] | None]
     float_files: dict[str, Path]
     line_shapes: dict[str, list[int]]
-    batches: dict[str, Batches]
-    """To learn from."""
+    learning: dict[str, Sequence]
+    held_out: dict[str, Sequence]
+    """The batches of each network."""
     pictures: list[Path]
-    crops: Batches
-    """Held out."""
+    """Those that are held out."""
 
 
 def prepare(options: argparse.Namespace, scratch: Path) -> Task:
@@ -68,21 +81,33 @@ def prepare(options: argparse.Namespace, scratch: Path) -> Task:
     ppocr_files.alphabet_of(files["rec"])
     shapes = {
         kind: [own if own > 0 else n for own, n in zip(models[kind].input_spec[0].shape[1:], usual)]
-        for kind, usual in _LINE_SHAPES.items()
+        for kind, usual in LINE_SHAPES.items()
     }
     pipeline = Pipeline(files, shapes)
-    batches = network_inputs(pipeline, learning, scratch / "learning")
-    crops = network_inputs(pipeline, scoring, scratch / "scoring")["rec"]
-    return Task(models, metadata, files, shapes, batches, scoring, crops)
+    batches = []
+    for name, pictures in (("learning", learning), ("held_out", scoring)):
+        save_inputs(pipeline, pictures, scratch / name)
+        batches.append(
+            {k: paddle_qat.load_pictures(x, scratch / name / k) for k, x in models.items()}
+        )
+    return Task(models, metadata, files, shapes, *batches, scoring)
 
 
 def run(options: argparse.Namespace, scratch: Path) -> None:
-    task = prepare(options, scratch)
-    folder = options.output or Path("ppocr_int8")
-    files = {kind: folder / kind / "inference.onnx" for kind in task.models}
-    for kind, model in tqdm(task.models.items(), "quantize", unit="model", leave=False):
-        tunes = options.finetune and kind == "rec"
-        tqdm.write(quantize(model, task.batches[kind], files[kind], task.metadata[kind], tunes))
+    task, files = prepare(options, scratch), {}
+    for kind, meaning in _MEANINGS.items():
+        if kind == "rec":
+            characters = ppocr_files.alphabet_of(task.float_files[kind])[1:-1]
+            meaning = replace(meaning, labels=tuple(characters))
+        split = split_examples(task.learning[kind].examples, task.held_out[kind].examples, fewest=2)
+        finetunes = False if options.quick else (options.finetune and kind == "rec") or None
+        settings = Settings(finetunes=finetunes, metadata=task.metadata[kind])
+        source = ppocr_files.folder_of(kind, getattr(options, kind))
+        out = (options.output or Path("ppocr_int8")) / kind
+        with Progress(f"{kind}: ") as progress:
+            report = write_folder(source, meaning, split, settings, out, progress)
+        print(report, end="\n\n")
+        files[kind] = report.file
     pipelines = {"Float": task.float_files, "paddle_qat": files}
     pipelines = {name: Pipeline(each, task.line_shapes) for name, each in pipelines.items()}
-    print(compare(pipelines, task.pictures, task.crops))
+    print(compare(pipelines, task.pictures, task.held_out["rec"]))

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import ppocr_files
-from image_files import open_rgb
 from shapely.geometry import Polygon
 from tqdm import tqdm
+
+from paddle_qat._pictures.files import read_picture
 
 SURE = 0.95
 """Lines to which float gives a lower score are often misread, so they are not compared."""
 SHIFTED = "Float, picture moved by a pixel"
 LINE_SHAPES = {"cls": [3, 48, 192], "rec": [3, 48, 320]}
 _STAGES = {"det": "infer", "cls": "infer", "rec": "session"}
-_MOST_PICTURES = 40
 
 
 class Pipeline:
@@ -58,64 +58,28 @@ class Pipeline:
         return [(text.replace(" ", ""), score) for text, score, *_ in found]
 
 
-def pixels_of(picture: Path) -> np.ndarray:
-    """In BGR order, as the networks were trained."""
-    return np.ascontiguousarray(np.asarray(open_rgb(picture))[..., ::-1])
+def _saving(folder: Path, run: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+    numbers = itertools.count()
+    folder.mkdir(parents=True)
 
-
-def pictures_in(folder: Path) -> list[Path]:
-    """Of a large folder, an even share. A file that is no picture is named and skipped."""
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is no folder. Give a folder of pictures with text.")
-    files = (path for path in folder.rglob("*") if path.is_file())
-    shown = [f for f in files if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
-    found: list[Path] = []
-    for index in np.random.default_rng(0).permutation(len(shown := sorted(shown))):
-        if len(found) == _MOST_PICTURES:
-            print(f"Taking {_MOST_PICTURES} of the {len(shown)} files in {folder}.")
-            break
-        try:
-            open_rgb(shown[index])
-            found.append(shown[index])
-        except ValueError:
-            print(f"Skipping {shown[index]}, which is no picture.", file=sys.stderr)
-    if not found:
-        raise ValueError(f"{folder} holds no picture.")
-    return sorted(found)
-
-
-class Batches(Sequence):
-    """Arrays on disk."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._count = folder, 0
-        folder.mkdir(parents=True)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return np.load(self._folder / f"{range(self._count)[index]}.npy")
-
-    def passing(self, run: Callable[[np.ndarray], Any], batch: np.ndarray) -> Any:
-        np.save(self._folder / f"{self._count}.npy", batch)
-        self._count += 1
+    def save_and_run(batch: np.ndarray) -> Any:
+        np.save(folder / f"{next(numbers):05}.npy", batch)
         return run(batch)
 
+    return save_and_run
 
-def network_inputs(pipeline: Pipeline, pictures: list[Path], folder: Path) -> dict[str, Batches]:
-    """The batches that each network gets, at their real sizes."""
-    batches = {kind: Batches(folder / kind) for kind in _STAGES}
+
+def save_inputs(pipeline: Pipeline, pictures: list[Path], folder: Path) -> None:
+    """The batches that each network gets, at their real sizes, go to a subfolder of its name."""
     networks = {kind: pipeline.network(kind) for kind in _STAGES}
     for kind, run in networks.items():
-        pipeline.replace(kind, functools.partial(batches[kind].passing, run))
+        pipeline.replace(kind, _saving(folder / kind, run))
     for picture in tqdm(pictures, "read in float", unit="picture", leave=False):
-        pipeline(pixels_of(picture))
+        pipeline(read_picture(picture))
     for kind, run in networks.items():
         pipeline.replace(kind, run)
-    if not batches["rec"]:
+    if not any((folder / "rec").iterdir()):
         raise ValueError(f"The float models find no text in {pictures[0].parent}.")
-    return batches
 
 
 class Row(NamedTuple):
@@ -125,7 +89,7 @@ class Row(NamedTuple):
     seconds: list[float]
 
 
-def compare(pipelines: dict[str, Pipeline], pictures: list[Path], crops: Batches) -> str:
+def compare(pipelines: dict[str, Pipeline], pictures: list[Path], crops: Iterable) -> str:
     """The first is float. All read each picture in turn, so a busy machine slows them alike."""
     baseline = next(iter(pipelines))
 
@@ -137,14 +101,15 @@ def compare(pipelines: dict[str, Pipeline], pictures: list[Path], crops: Batches
     readers = {baseline: pipelines[baseline], SHIFTED: shifted} | pipelines
     rows = {name: Row([], [], []) for name in readers}
     for picture in tqdm(pictures, "compare", unit="picture", leave=False):
-        pixels, found = pixels_of(picture), {}
+        pixels, found = read_picture(picture), {}
         for name, reader in readers.items():
             start = time.process_time()
             found[name] = reader(pixels)
             rows[name].seconds.append(time.process_time() - start)
             sure = (line for line in found[baseline] if line[2] > SURE)
             rows[name].same.extend(_is_among(line, found[name]) for line in sure)
-    for batch in tqdm(crops, "compare on crops", leave=False):
+    for feeds in tqdm(crops, "compare on crops", leave=False):
+        (batch,) = feeds.values()
         texts = {name: pipeline.read(batch) for name, pipeline in pipelines.items()}
         for name, own in texts.items():
             pairs = zip(texts[baseline], own)

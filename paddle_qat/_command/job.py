@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,21 @@ from typing import Any
 from .._checks import check_choice
 from .._config.targets import TARGETS
 from .._export.api import export
+from .._export.destination import Destination
 from .._export.format_choice import writer_of
 from .._files import publish, staging_folder
 from .._judging.choice import TASKS
 from .._loading.api import load_inference_model
-from .._loading.files import find_program, name_of
+from .._loading.files import find_program
+from .._loading.model import Interface
 from .._pictures.api import load_pictures
 from .._pictures.config import Meaning
 from .._pictures.files import read_characters
 from .page import page_of
 from .progress import Progress
 from .report import Report
-from .route import Route, Settings
+from .route import Route, Settings, file_name
 from .split import Split, split_examples
-
-_PADDLE_SUFFIXES = (".json", ".pdmodel", ".pdiparams")
 
 
 def run_command(options: argparse.Namespace) -> Report:
@@ -39,7 +38,7 @@ def run_command(options: argparse.Namespace) -> Report:
         model: Any = load_inference_model(options.model)
         program = Path(os.path.abspath(find_program(options.model)))
         out = options.out or Path(f"{program.parent.name}_int{options.weight_bits}")
-        check_out(out, program, options.target)
+        _destination(out, program, model.interface, options.target)
         preparation = {key: getattr(options, key) for key in ("config", "size", "mean", "std")}
         batches: Any = load_pictures(model, options.pictures, **preparation)
         held_out: Any = options.held_out and load_pictures(model, options.held_out, **preparation)
@@ -52,31 +51,20 @@ def run_command(options: argparse.Namespace) -> Report:
         split = split_examples(batches.examples, held_out and held_out.examples)
         bits = options.weight_bits, options.activation_bits
         settings = Settings(options.target, *bits, options.task, options.finetunes, metadata)
-        config = Path(options.config or "").expanduser()
-        extras = [config] if config.is_file() else []
-        return write_folder(options.model, meaning, split, settings, out, progress, extras)
+        return write_folder(options.model, meaning, split, settings, out, progress)
 
 
-def check_out(out: Path, program: Path, target: str) -> None:
-    """Only a folder that this command wrote may lose a Paddle model."""
-    if out.is_dir() and os.path.samefile(out, program.parent):
-        raise ValueError(f"{out} is the model's own folder. Give another one as --out.")
-    stem = out / name_of(program)
-    present = [x for end in _PADDLE_SUFFIXES if (x := Path(f"{stem}{end}")).exists()]
-    if present and TARGETS[target].opset is None and not (out / "report.json").is_file():
-        raise FileExistsError(f"{present[0]} would be overwritten. Give another folder as --out.")
+def _destination(out: Path, program: Path, interface: Interface, target: str) -> Destination:
+    """Raises if files in ``out`` are in the way."""
+    name = file_name(program, target)
+    file = name if name.endswith(".onnx") else f"{name}.pdmodel"
+    return Destination(out, {name: file}, interface.configs, interface.source_files)
 
 
 def write_folder(
-    source: Path,
-    meaning: Meaning,
-    split: Split,
-    settings: Settings,
-    out: Path,
-    progress: Progress,
-    extras: list[Path] | None = None,
+    source: Path, meaning: Meaning, split: Split, settings: Settings, out: Path, progress: Progress
 ) -> Report:
-    """``out`` gets all of its files, or none. ``extras`` are configs to copy along."""
+    """``out`` gets all of its files, or none."""
     is_onnx = TARGETS[settings.target].opset is not None
     settings = settings if is_onnx else replace(settings, metadata=None)
     with staging_folder(out) as staging:
@@ -87,13 +75,11 @@ def write_folder(
         best, verdict = route.run(staging)
         progress.stage("Write the reports")
         report, home = Report(route, best, verdict, out), best.result.files[0].parent
-        for extra in extras or ():
-            if not (home / extra.name).exists():
-                shutil.copyfile(extra, home / extra.name)
         facts = json.dumps(report.facts(), indent=2, ensure_ascii=False, allow_nan=False)
         for name, text in (("report.json", facts), ("report.html", page_of(report))):
             # A file's name need not be valid text.
             (home / name).write_text(f"{text}\n", "utf-8", "backslashreplace")
-        stale = [f"{report.file.name}.data"] if is_onnx else [f"{report.file.stem}.json"]
-        publish(sorted(home.iterdir()), out, stale)
+        destination = _destination(out, route.program, route.model.interface, settings.target)
+        files = [file for file in sorted(home.iterdir()) if file.name not in destination.kept]
+        publish(files, out, destination.stale)
     return report

@@ -69,6 +69,11 @@ class Attempt:
         return 0.0 if self.verdict is None else self.verdict.agreement
 
 
+def file_name(program: Path, target: str) -> str:
+    """The source's name, as ``export`` takes it."""
+    return name_of(program) + ("" if TARGETS[target].opset is None else ".onnx")
+
+
 class Stacked(Sequence):
     """Examples of one shape in small batches, which run faster and make steadier steps."""
 
@@ -140,9 +145,10 @@ class Route:
         if self.settings.finetunes is False:
             best = self._attempt(is_tuned=False)
         else:
-            self.choosing = self._reference(self.split.choosing, "to choose on")
-            if self.choosing.is_empty:
-                self.choosing = self._reference(self.split.learning, "to choose on")
+            for examples in filter(None, (self.split.choosing, self.split.learning)):
+                self.choosing = self._reference(examples, "to choose on")
+                if not self.choosing.is_empty:
+                    break
             best = self._search()
         return best, self._verdict(best, self.reporting, "Judge the file")
 
@@ -203,7 +209,10 @@ class Route:
             self._progress.stage(f"{work} on {len(self.split.learning)} pictures{left}")
             (finetune if is_tuned else calibrate)(model, self._batches)
             self._progress.stage(f"Write, check and time the file{left}")
-            result = export(model, self._path(), metadata=settings.metadata)
+            path = (
+                self._scratch / str(len(self.attempts)) / file_name(self.program, settings.target)
+            )
+            result = export(model, path, metadata=settings.metadata)
         if not self.attempts:
             self._calibrated: nn.Layer = model
         own = (x for x in caught if issubclass(x.category, UserWarning))
@@ -216,11 +225,6 @@ class Route:
                 f"{attempt.method.capitalize()}: {attempt.agreement:.1%}, at a floor of {floor:.1%}"
             )
         return attempt
-
-    def _path(self) -> Path:
-        stem = name_of(self.program)
-        name = stem if TARGETS[self.settings.target].opset is None else f"{stem}.onnx"
-        return self._scratch / str(len(self.attempts)) / name
 
     def _verdict(self, attempt: Attempt, reference: Reference, title: str) -> Verdict:
         self._progress.stage(title, len(reference.examples))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ import numpy as np
 from .._pictures.examples import ArrayExample, Example, PictureExample
 from .._pictures.files import UnreadableError
 
-FEWEST = 6
 _FEWEST_FILES = 32
 """Of fewer files of arrays, each row is an example."""
 _LARGEST_PICTURE = 2_000_000
@@ -31,21 +30,21 @@ class Split(NamedTuple):
 
 
 def split_examples(
-    examples: Sequence[Example],
-    held_out: Sequence[Example] | None = None,
-    seed: int = 0,
-    advance: Callable[[], object] = lambda: None,
+    examples: Sequence[Example], held_out: Sequence[Example] | None = None, fewest: int = 6
 ) -> Split:
     """Each example that is used is read once here, so a bad one shows before any long work."""
     seen: set[bytes] = set()
     parts: dict[str, list[Example]] = {}
     if held_out is not None:
-        parts |= _deal(_usable(held_out, 0, seen, advance), ["reporting"])
+        parts |= _deal(_usable(held_out, seen), ["reporting"])
+        # The folder to learn from may hold these too, and more of them than are reported on.
+        taken = {example.path.resolve() for example in held_out}
+        examples = [example for example in examples if example.path.resolve() not in taken]
     names = [name for name in _SHARES if name not in parts]
-    parts |= _deal(_usable(examples, seed, seen, advance), names)
-    if len(seen) < FEWEST or not all(parts.values()):
+    parts |= _deal(_usable(examples, seen), names)
+    if len(seen) < fewest or not (parts["learning"] and parts["reporting"]):
         raise ValueError(
-            f"Too few pictures: there are {len(seen)} different ones. It takes at least {FEWEST}, "
+            f"Too few pictures: there are {len(seen)} different ones. It takes at least {fewest}, "
             "some to calibrate on and others to judge on. A hundred or more give a firm verdict."
         )
     return Split(**parts)
@@ -66,15 +65,12 @@ def _deal(usable: Iterator[tuple[Example, int]], names: list[str]) -> dict[str, 
     return parts
 
 
-def _usable(
-    examples: Sequence[Example], seed: int, seen: set[bytes], advance: Callable[[], object]
-) -> Iterator[tuple[Example, int]]:
+def _usable(examples: Sequence[Example], seen: set[bytes]) -> Iterator[tuple[Example, int]]:
     """In random order, with their sizes. A copy is left out, or it could be on two sides."""
     if len(examples) < _FEWEST_FILES:
         examples = [row for example in examples for row in _rows_of(example)]
-    for index in np.random.default_rng(seed).permutation(len(examples)):
+    for index in np.random.default_rng(0).permutation(len(examples)):
         example, digest = _bounded(examples[index]), hashlib.sha256()
-        advance()
         try:
             arrays = example.feeds().values()
         except UnreadableError as error:

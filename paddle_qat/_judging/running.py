@@ -38,19 +38,21 @@ def float_runner(model: nn.Layer, program: Path, feeds: Feeds, outputs: list[nda
     """
     parameters = parameter_file(program)
     files = [*map(os.path.abspath, (program, parameters) if parameters else [program.parent])]
+    others = []
     for way in ("in float", "as written"):
         runner = _apart("paddle_each", files, way)
         with contextlib.suppress(RunnerError):
-            if _are_alike(next(runner([feeds])), outputs):
+            others.append(next(runner([feeds])))
+            if _are_alike(others[-1], outputs):
                 return _with_stand_in(runner, model_runner(model))
-            if way == "as written":
-                warnings.warn(
-                    f"Paddle Inference and the loaded model give different outputs for {program}. "
-                    "The file is judged against Paddle Inference.",
-                    stacklevel=2,
-                )
-                return runner
-    return model_runner(model)
+    if len(others) < 2 or not _are_alike(*others):
+        return model_runner(model)
+    warnings.warn(
+        f"Paddle Inference and the loaded model give different outputs for {program}. The file is "
+        "judged against Paddle Inference.",
+        stacklevel=2,
+    )
+    return runner
 
 
 def _are_alike(first: list[ndarray], second: list[ndarray]) -> bool:

@@ -49,7 +49,7 @@ class PictureInput:
             )
         self.inputs, self.input = inputs, own[0]
         _, first, *_, last = shape = self.input.shape
-        self.is_channels_last = first not in (1, 3, 4) and last in (1, 3, 4)
+        self.is_channels_last = first not in (1, 3) and last in (1, 3, 4)
         self.is_grey = (last if self.is_channels_last else first) == 1
         sides = shape[1:3] if self.is_channels_last else shape[2:]
         self.fixed_size = tuple(side if side > 0 else None for side in sides)

@@ -58,7 +58,7 @@ def _choose_config(
     if any(value is not None for value in (size, mean, std)):
         if config is not None:
             raise ValueError("Give either a config, or size, mean and std.")
-        contents = {"The given size, mean and std": _plain(target, size, mean, std)}
+        contents = {"The config made of size, mean and std": _plain(target, size, mean, std)}
     elif config is None:
         contents = {name: parse(name, content) for name, content in interface.configs.items()}
     elif config in presets.PRESETS:

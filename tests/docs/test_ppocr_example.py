@@ -77,10 +77,10 @@ def test_a_label_file_as_people_save_it(labels, saved):
         (b"labels.txt\ta\ncrops/line 0.png\ta", "cannot be read as an image"),
     ],
 )
-def test_a_bad_label_file_is_refused_with_its_cause(labels, content, words):
+def test_a_bad_label_file_is_refused_with_its_cause(labels, content, words, capsys):
     labels.write_bytes(content)
-    with pytest.raises(SystemExit, match=words):
-        ppocr.main(["--labels", str(labels)])
+    assert ppocr.main(["--labels", str(labels)]) == 1
+    assert re.search(f"error: .*{words}", capsys.readouterr().err)
 
 
 def test_a_line_is_fed_as_paddleocr_feeds_it(tmp_path):
@@ -113,10 +113,10 @@ def test_the_whole_pipeline_on_a_users_pictures(test_copies, tmp_path, capsys):
     turned[0x0112] = 6
     page(1).rotate(90).convert("RGBA").save(pictures / "b.png", exif=turned)
     (pictures / "notes.txt").write_text("no picture")
-    ppocr.main([str(pictures), "--output", str(tmp_path / "out")])
+    ppocr.main([str(pictures), "--output", str(tmp_path / "out"), "--quick"])
     text, errors = capsys.readouterr()
-    assert "notes.txt, which is no picture" in errors
-    assert re.findall(r"integer kernels: (\d+)", text) == ["62", "54", "47"]
+    assert re.search("no picture: .*notes.txt", errors)
+    assert re.findall(r"of (\d+) layers run on integers", text) == ["64", "54", "47"]
     assert re.search(r"[23] sure lines in 1 held-out pictures", text)
     assert float(re.search(r"paddle_qat +[\d.]+% +([\d.]+)%", text)[1]) > 60
     assert len(ppocr_files.alphabet_of(tmp_path / "out" / "rec" / "inference.onnx")) == 6625
@@ -162,10 +162,15 @@ def test_a_users_own_folders(toy_folders, tmp_path, capsys):
     (pictures := tmp_path / "图片").mkdir()
     for index in range(2):
         sheet = Image.new("L", (200, 200), 255)
-        sheet.paste(0, (20, 40 + 30 * index, 160, 60 + 30 * index))
+        sheet.paste(0, (20, 40 + 30 * index, 160 - 50 * index, 60 + 30 * index))
         sheet.save(pictures / f"{index}.png")
     ppocr.main([str(pictures), "--output", str(tmp_path / "out"), *toy_folders])
     text = capsys.readouterr().out
+    assert [path.parent.name for path in sorted(tmp_path.glob("out/*/report.html"))] == [
+        "cls",
+        "det",
+        "rec",
+    ]
     assert "1 sure lines in 1 held-out pictures" in text
     assert re.search(r"paddle_qat +100.0% +100.0%", text)
     assert ppocr_files.alphabet_of(tmp_path / "out" / "rec" / "inference.onnx") == ["", "a", " "]
