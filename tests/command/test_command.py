@@ -7,7 +7,6 @@ import subprocess
 import sys
 from functools import partial
 from html.parser import HTMLParser
-from unittest import mock
 
 import cv2
 import numpy as np
@@ -106,21 +105,15 @@ def test_a_file_that_falls_short_is_written_and_says_so(model, pictures, tmp_pat
     )
 
 
-def test_it_fine_tunes_and_then_leaves_a_layer_float(tmp_path):
-    """The second layer's inputs span eight powers of ten, and all of them count."""
-
-    def forward(m, x):
-        return F.softmax(m.last(m.third(m.second((m.first(x) * 4).exp()).log())))
-
-    layers = {name: nn.Linear(16, 16) for name in ("first", "second", "third", "last")}
-    layers["second"].weight.set_value(paddle.eye(16))
-    layers["second"].bias.set_value(paddle.full([16], 1e-6))
-    np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(200, 16)))
-    folder = saved(Net(forward, **layers), tmp_path / "model", x=(-1, 16))
-    with mock.patch.object(route, "calibrate", partial(paddle_qat.calibrate, method="minmax")):
-        _, report = run(folder, tmp_path / "x.npy", tmp_path / "out")
-    print(report["attempts"], report["left_float"], report["agreement"], report["floor"])
-    assert False
+def test_it_fine_tunes_and_then_leaves_layers_float(model, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(route, "finetune", partial(paddle_qat.finetune, steps=2))
+    code, report = run(model, pictures, tmp_path, "--weight-bits", 1, "--activation-bits", 2)
+    tried = {attempt["method"]: attempt["agreement"] for attempt in report["attempts"]}
+    assert list(tried)[:2] == ["calibrated", "fine-tuned"]
+    assert list(tried)[2].endswith("with 1 layer left float")
+    assert tried[report["method"]] >= max(tried.values()) - 0.01
+    assert set(report["left_float"]) <= set(report["float_layers"])
+    assert code == 3 * (report["agreement"] < report["floor"] - 0.01)
 
 
 def test_the_search_for_the_fewest_float_layers():

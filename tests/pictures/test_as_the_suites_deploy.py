@@ -1,6 +1,5 @@
 """Our tensors equal those of the suites' own deployment code, which is run from their wheels."""
 
-from __future__ import annotations
 import __future__
 
 import ast
@@ -85,7 +84,7 @@ def in_paddlex(task, predictor, config):
     names = vars(common) | {f"Common{key}": x for key, x in vars(common).items()}
     names |= {"RunnerPredictor": object, "TransformersPredictor": object}
     names |= {"FuncRegister": register.FuncRegister, "validate_text_rec_image_array": mock.Mock()}
-    names |= {"get_text_rec_vis_font": mock.Mock()}
+    names |= {"MODELS": [], "SIMFANG_FONT": None, "ndarray": np.ndarray}
     files = f"{task}/processors", f"{task}/predictor"
     facts = {"config": copy.deepcopy(config), "model_name": config["Global"]["model_name"]}
     own = type("Own", (getattr(read(*files, **names), predictor),), facts)()
