@@ -95,6 +95,25 @@ def paddle_on_integers(
     return outputs, [path.read_bytes() for path in Path(folder).glob("*.pdmodel")]
 
 
+def paddle_each(files: list[str], way: str, inputs: list[dict[str, Any]]) -> list[list[Any]]:
+    """``way`` is "as written", "in float" with oneDNN, or "on integers"."""
+    from paddle import inference
+
+    config = inference.Config(*files)
+    _switch(config, "disable_onednn" if way == "as written" else "enable_onednn")
+    config.switch_ir_optim(way != "as written")
+    if way == "on integers":
+        _switch(config, "enable_onednn_int8")
+    predictor, outputs = _predictor(config, list(inputs[0].values())), []
+    for feeds in inputs:
+        for name, feed in feeds.items():
+            predictor.get_input_handle(name).copy_from_cpu(feed.copy(order="C"))
+        predictor.run()
+        handles = map(predictor.get_output_handle, predictor.get_output_names())
+        outputs.append([handle.copy_to_cpu() for handle in handles])
+    return outputs
+
+
 def paddle_speed(files: list[str], float_files: list[str], feeds: list[Any]) -> float:
     from paddle import inference
 
@@ -120,6 +139,12 @@ def _compiled(file: str, feeds: dict[str, Any], **options: Any) -> tuple[Any, di
 def openvino_speed(files: list[str], feeds: dict[str, Any]) -> float:
     compiled = (_compiled(file, feeds, INFERENCE_NUM_THREADS=1) for file in files)
     return speed_up(*(functools.partial(model, used) for model, used in compiled))
+
+
+def openvino_each(file: str, inputs: list[dict[str, Any]]) -> list[list[Any]]:
+    model, used = _compiled(file, inputs[0])
+    results = (model({name: feeds[name] for name in used}) for feeds in inputs)
+    return [[result[port].copy() for port in model.outputs] for result in results]
 
 
 def openvino(file: str, feeds: dict[str, Any]) -> tuple[list[Any], list[dict[str, str]]]:
