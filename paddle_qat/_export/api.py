@@ -321,6 +321,8 @@ def _write_around_faults(job: _Job, target: Format, path: Path) -> ExportResult:
                 result = _write(job, target, path)
                 break
             except RuntimeFaultError as fault:
+                if target.write_more_plainly():
+                    continue
                 faults.append(fault)
             if not faults[-1].sites or len(faults) > _MOST_CURES:
                 raise faults[0]
@@ -349,7 +351,7 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
         if job.by_statement or not has_turns(model):
             raise
         return _write(job._replace(by_statement=True), target, path)
-    if not job.by_statement and has_sites_in_blocks(captured, lowered.probes) and has_turns(model):
+    if not job.by_statement and has_turns(model) and _may_miss_turns(model, captured, lowered):
         return _write(job._replace(by_statement=True), target, path)
     if broken := lowered.chains.broken:
         with unfolded(named_layers(model), broken):
@@ -362,6 +364,17 @@ def _write(job: _Job, target: Format, path: Path) -> ExportResult:
         is_json = isinstance(target, PaddleFormat)
         error.fix = error.fix or ways_out(model, target_of(model), captured, is_json)
         raise
+
+
+def _may_miss_turns(model: nn.Layer, captured: Captured, lowered: Lowered) -> bool:
+    """Whether control flow may make the trace differ from the eager pass that it has repeated."""
+    layers = named_layers(model)
+    for op in captured.program.global_block().ops:
+        for inner in with_inner_ops([op])[1:]:
+            ports = get_own(layers.get(captured.layer_of(inner), model), "_ports")
+            if "pd_op.while" in (op.name(), inner.name()) or (ports and len(ports.calls) > 1):
+                return True
+    return has_sites_in_blocks(captured, lowered.probes)
 
 
 def _write_and_check(
@@ -444,7 +457,7 @@ def _add_legacy_form(job: _Job, written: PaddleFormat, result: ExportResult, pre
         result.float_layers = found.float_layers
         result.files.append(Path(f"{prefix}.pdmodel"))
     result.size = sum(file.stat().st_size for file in result.files)
-    result.advice = remark or None
+    result.advice = "\n".join(filter(None, (written.remark, remark))) or None
 
 
 def _advice(target: Format, float_layers: list[nn.Layer], is_smaller: bool) -> str | None:

@@ -96,6 +96,10 @@ class Format:
     def check_ops(captured: Captured) -> None:
         """Raises ``RefusedOpsError`` where ``write`` would."""
 
+    def write_more_plainly(self) -> bool:
+        """From now on, steer round more of the runtime, if there is more."""
+        return False
+
     def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:
         """``is_right()`` without the runtime's optimisations, where ``run`` has any to turn off."""
         return False

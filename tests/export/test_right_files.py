@@ -18,7 +18,7 @@ from random_models import WIDTH, Adapted
 
 import paddle_qat
 from paddle_qat import export
-from paddle_qat._export.paddle import json_format
+from paddle_qat._export.paddle import json_format, onednn
 from paddle_qat._export.paddle.json_format import run_paddle
 
 BLOCKS = {"target": "onnxruntime", "recipe": "transformer"}
@@ -98,6 +98,7 @@ FAULTY_UNDER_ONEDNN = {
     "NLC": lambda: Net(lambda m, x: m.conv(x[0]), conv=nn.Conv1D(4, 4, 3, data_format="NLC")),
     "nearest": lambda: nn.Sequential(conv(), nn.Upsample(scale_factor=2), conv()),
     "bilinear": lambda: nn.Sequential(conv(), nn.Upsample([9, 7], mode="bilinear"), conv()),
+    "leaky_relu": lambda: Net(lambda m, x: nn.functional.leaky_relu(m.conv(x)), conv=conv()),
     "average": lambda: nn.Sequential(conv(), nn.AvgPool2D(3, 2, 1, True, exclusive=False)),
 }
 
@@ -112,8 +113,16 @@ def test_the_default_predictor_is_right(name, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(paddle.inference.Config, "enable_onednn"), reason="needs oneDNN")
+def test_a_fault_that_is_not_known_is_steered_round_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "_is_faulty", lambda *_: False)
+    model, x = nn.Sequential(FAULTY_UNDER_ONEDNN["average"](), batch_norm()).eval(), images(size=4)
+    assert "double precision" in export(model, tmp_path / "m", [x]).advice
+    assert_close(run_paddle(tmp_path / "m", [x.numpy()])[0], model(x), atol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(paddle.inference.Config, "enable_onednn"), reason="needs oneDNN")
 def test_a_file_that_the_default_predictor_gets_wrong_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_format, "steer_round_onednn", lambda program: None)
+    monkeypatch.setattr(json_format, "steer_round_onednn", lambda *_: None)
     with pytest.raises(ValueError, match=r"wrongly by default.*end the path in .onnx"):
         export(FAULTY_UNDER_ONEDNN["average"](), tmp_path / "m", [images(size=4)])
     assert not list(tmp_path.iterdir())
@@ -152,7 +161,7 @@ def test_four_bit_blocks_have_the_zero_points_that_arm_needs(path):
     [
         (lambda m, x: paddle.tril(x > 0), 18),
         (lambda m, x: paddle.tril((x * 9).astype("int32")), 18),
-        (lambda m, x: (x * 9).astype("int8") > x.astype("int8"), 21),
+        (lambda m, x: (x * 9).astype("int8") + x.astype("int8"), 21),
     ],
 )
 def test_the_oldest_runtime_knows_the_types_of_kernels(function, minor, path):

@@ -22,7 +22,7 @@ from ..emitters import PlainEmitter
 from ..formats import Format, Probes
 from ..lowering import Probe
 from ..runners.isolated import run_apart
-from .onednn import steer_round_onednn
+from .onednn import Avoidance, steer_round_onednn
 
 
 class PaddleFormat(Format):
@@ -34,10 +34,22 @@ class PaddleFormat(Format):
 
     def __init__(self) -> None:
         self.emitter, self._onednn = PlainEmitter(), True
+        self._avoidance = Avoidance.KNOWN_FAULTS
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         self._captured, self._prefix = captured, path
-        return save_paddle(captured, path, stamp=self.stamp)
+        return save_paddle(captured, path, stamp=self.stamp, avoidance=self._avoidance)
+
+    def write_more_plainly(self) -> bool:
+        if self._avoidance is Avoidance.ALL:
+            return False
+        self._avoidance = Avoidance(self._avoidance + 1)
+        ops = "its ops" if self._avoidance is Avoidance.ALL else "the ops in its branches and loops"
+        self.remark = (
+            f"paddle.inference fails on this model under oneDNN, its default, so {ops} compute in "
+            "double precision, which is slow. For speed, export to .onnx."
+        )
+        return True
 
     def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:
         self._onednn = False
@@ -55,7 +67,7 @@ class PaddleFormat(Format):
         """Write again, with those of a program that shares the file of parameters."""
         own = self.parameters
         unused = {name: values for name, values in parameters.items() if name not in own}
-        save_paddle(self._captured, self._prefix, unused, self.stamp)
+        save_paddle(self._captured, self._prefix, unused, self.stamp, self._avoidance)
 
     def run(self, feeds: list[ndarray]) -> list[ndarray]:
         return run_paddle(self._prefix, feeds, self._onednn)
@@ -66,9 +78,8 @@ class PaddleFormat(Format):
         captured, prefix = self._captured, self._prefix.parent / "probed" / "model"
         live = {op.id() for op in live_ops(captured.program, captured.outputs)}
         values = {key: y for key, (_, y) in probes.items() if y.get_defining_op().id() in live}
-        save_paddle(
-            dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()]), prefix
-        )
+        probed = dataclasses.replace(captured, outputs=[*captured.outputs, *values.values()])
+        save_paddle(probed, prefix, avoidance=self._avoidance)
         results, count = run_paddle(prefix, feeds, self._onednn), len(captured.outputs)
         return results[:count], dict(zip(values, results[count:]))
 
@@ -82,10 +93,12 @@ def save_paddle(
     prefix: str | os.PathLike[str],
     unused: dict[str, ndarray] | None = None,
     stamp: str = "",
+    avoidance: Avoidance = Avoidance.KNOWN_FAULTS,
 ) -> list[Path]:
     """Write the program and its parameters, each in its own dtype, and return the files."""
     program_path, parameters_path = _paths(prefix)
     program = _inference_program(captured)
+    steer_round_onednn(program, avoidance)
     values = captured.parameters | (unused or {})
     for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
         with building(program):
@@ -155,7 +168,6 @@ def _inference_program(captured: Captured) -> paddle.static.Program:
             named[output] = value
             name = taken.claim(next(names))
             paddle._pir_ops.fetch(value, name, index).persistable = True
-    steer_round_onednn(program)
     return program
 
 
