@@ -2,6 +2,7 @@ site_name: paddle_qat
 theme: readthedocs
 nav:
   - Start: index.md
+  - The command: command.md
   - Tutorial: tutorial.md
   - 教程: tutorial.zh-CN.md
   - Concepts: concepts.md

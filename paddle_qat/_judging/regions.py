@@ -156,8 +156,8 @@ class Masks(Judge):
         return y.reshape(-1, *y.shape[-2:]).astype(np.min_scalar_type(max(int(y.max()), 0)))
 
     def compare(self, wanted: ndarray, given: ndarray) -> dict[str, float]:
-        kept = np.count_nonzero(wanted[wanted == given])
-        return {"kept": kept, "total": np.count_nonzero(wanted) + np.count_nonzero(given) - kept}
+        kept, *marked = (int(np.count_nonzero(x)) for x in (wanted[wanted == given], wanted, given))
+        return {"kept": kept, "total": sum(marked) - kept}
 
     def caption(self, answer: ndarray) -> str:
         return f"{np.count_nonzero(answer) / answer.size:.1%} of the picture is marked"

@@ -129,7 +129,8 @@ def read_parameters(
         return {}, []
     if (path := parameter_file(program)) is not None:
         return _read_file(path, program, {name: [-1] for name in unread} | shapes), [path]
-    arrays, paths = {}, [program.parent / name for name in shapes]
+    arrays: dict[str, ndarray] = {}
+    paths = [program.parent / name for name in shapes]
     for path, (name, shape) in zip(paths, shapes.items()):
         if Path(name).anchor or ".." in Path(name).parts:
             raise ValueError(f"{program} names a parameter outside its folder: {name!r}.")
