@@ -62,13 +62,18 @@ class Comparison(NamedTuple):
 class ExportMismatchError(RuntimeError):
     """The written file does not compute the model's function."""
 
+    fix = (
+        "Look there for Python code whose path depends on a tensor's values or sizes, an in-place "
+        "op whose result is not used, randomness, or a wrong integer_grid."
+    )
+
     def __init__(self, detail: str) -> None:
+        super().__init__(detail)
         self.detail = detail
-        super().__init__(
-            f"The exported file does not match the model: {detail}. Nothing was written. Look "
-            "there for Python code whose path depends on a tensor's values or sizes, an in-place "
-            "op whose result is not used, randomness, or a wrong integer_grid."
-        )
+
+    def __str__(self) -> str:
+        problem = f"The exported file does not match the model: {self.detail}."
+        return f"{problem} Nothing was written. {self.fix}".strip()
 
 
 def difference(
@@ -141,7 +146,9 @@ class Checker:
             return False
         return True
 
-    def _aligned(self, actual: list[ndarray], expected: list[ndarray]) -> Any:
+    def _aligned(
+        self, actual: list[ndarray], expected: list[ndarray]
+    ) -> tuple[list[ndarray], list[ndarray]]:
         return paired(actual, expected) if self._chooses else (actual, expected)
 
     def _as_written(
@@ -200,9 +207,9 @@ class Checker:
             return None
         aligned = self._aligned(deployed, expected)
         if not _is_rounding(*aligned, noise, _DEPLOYED_TOLERANCE):
-            ops, sites = self._culprits(feeds, error := error_over_spread(*aligned))
+            ops, sites = self._culprits(feeds, gap := error_over_spread(*aligned))
             raise RuntimeFaultError(
-                f"{written.runtime} computes {ops} wrongly: the file is {error:.1%} off the model, "
+                f"{written.runtime} computes {ops} wrongly: the file is {gap:.1%} off the model, "
                 f"which is {noise:.1%} off float.",
                 sites,
             )

@@ -26,7 +26,7 @@ from .format_choice import writer_of
 from .formats import MissingExtraError, RefusedOpsError
 
 _COUNTING = "FLAGS_low_precision_op_list"
-_ONLY_EAGER = {"share_data", "view_shape", "view_slice", "contiguous", "full", "dropout"}
+_ONLY_EAGER = {"contiguous", "div_scale", "view_shape", "view_slice"}
 """Kernels that a trace spells with ops that every format has."""
 
 
@@ -41,8 +41,8 @@ def foreseeing_refusals(model: nn.Layer, target: Target, example_inputs: Any) ->
         return
     if all(op in _ONLY_EAGER or writer.knows(op) for op in ops):
         return
-    with suppress(Exception), warnings.catch_warnings():  # So is a model that cannot be traced.
-        message = None
+    message = None
+    with suppress(Exception), warnings.catch_warnings():  # Tracing may need another input_spec.
         warnings.simplefilter("ignore")
         message = _refusal(model, target, example_inputs)
     if message:
@@ -82,6 +82,8 @@ def _noting_ops() -> Iterator[set[str]]:
             yield ops
     finally:
         paddle.set_flags(flags)
-        ops.update(op.removesuffix("_") for op, n in counts().items() if n != before.get(op))
+        ran = (op for op, count in counts().items() if count != before.get(op))
+        kernels = map(paddle.base.core._get_phi_kernel_name, ran)  # They have legacy names.
+        ops.update(name.removeprefix("legacy_").removesuffix("_") for name in kernels)
         if not before:  # The user's own statistics stay.
             paddle.base.core.clear_low_precision_op_list()

@@ -89,7 +89,7 @@ class Format:
 
     @staticmethod
     def knows(op: str) -> bool:
-        """Whether it has a form for at least some uses of the op."""
+        """Whether ordinary uses of the op can be written."""
         return True
 
     @staticmethod

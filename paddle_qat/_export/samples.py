@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,9 @@ from ..quantizers import Quantizer
 _IMAGE_SIZES = {1: (64, 96, 224, 256, 32, 28, 320), 3: (16, 32, 64)}
 _IMAGE_SIZES[2] = _IMAGE_SIZES[1]
 _LENGTHS = {1: (12, 16, 64, 2, 1024), 2: (12, 16, 64, 2)}
-_SMALL_SIZES = (8, 12, 16)
+_FOR_MORE_AXES = (8, 12, 16)
+_SMALL_SIZE = 64
+"""Other sizes start from this, on an axis where the first input is longer."""
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 """A model may take only multiples of some number."""
 _MOST_GROWTH, _FEW_POSITIONS = 2, 64
@@ -110,7 +113,7 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
     if first is None:
         first = Check(_first_made_up(model, arguments), RANDOM)
     # Example inputs are often zeros, which would test little.
-    real = first.feeds if any(feed.size and np.ptp(feed * 1) for feed in first.feeds) else None
+    real = first.feeds if vary(first.feeds) else None
     shapes, checks = [feed.shape for feed in first.feeds], [first]
 
     def add(candidates: Iterable[Shapes]) -> bool:
@@ -123,15 +126,26 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
     if real is None and add([shapes]) and given is None:
         del checks[0]
     single = _with_batch(specs, shapes, 1)
-    if not add(_other_sizes(specs, single)):
-        for axis in sorted({i - len(spec.shape) for spec in specs for i in _open_axes(spec)}):
-            add(_other_sizes(specs, single, axis))
+    small = [
+        tuple(min(n, _SMALL_SIZE) if i in _open_axes(spec) else n for i, n in enumerate(shape))
+        for spec, shape in zip(specs, single)
+    ]
+    axes = sorted({i - len(spec.shape) for spec in specs for i in _open_axes(spec)})
+    for near in (small, single):
+        others = functools.partial(_other_sizes, specs, near, single)
+        if add(others(None)) or sum(add(others(axis)) for axis in axes) or small == single:
+            break
     if len({check.feeds[0].shape[:1] for check in checks}) == 1:
-        other = _with_batch(specs, shapes, 2 if shapes == single else 1)
-        add([other] if other != shapes else [])
+        last = [feed.shape for feed in checks[-1].feeds]
+        other = _with_batch(specs, last, 2 if shapes == single else 1)
+        add([other] if other != last else [])
     if (empty := _with_empty_caches(specs, checks[-1].feeds)) is not None:
         checks += [] if _failure(model, arguments, empty) else [Check(empty, RANDOM)]
     return checks
+
+
+def vary(feeds: list[ndarray]) -> bool:
+    return any(feed.size and np.ptp(feed * 1) for feed in feeds)
 
 
 def _open_axes(spec: InputSpec) -> list[int]:
@@ -149,7 +163,7 @@ def _with_batch(specs: list[InputSpec], shapes: Shapes, batch: int) -> Shapes:
 def _first_made_up(model: nn.Layer, arguments: list[Any]) -> list[ndarray]:
     specs, errors = _specs(arguments), []
     count = max(len(_open_axes(spec)) for spec in specs)
-    ladder = (_IMAGE_SIZES if _has_image(specs) else _LENGTHS).get(count, _SMALL_SIZES)
+    ladder = (_IMAGE_SIZES if _has_image(specs) else _LENGTHS).get(count, _FOR_MORE_AXES)
     for size in ladder if count else ladder[:1]:
         shapes = [tuple(size if own < 0 else own for own in spec.shape) for spec in specs]
         feeds = _made_up(model, specs, _with_batch(specs, shapes, 2), None)
@@ -166,9 +180,9 @@ def _first_made_up(model: nn.Layer, arguments: list[Any]) -> list[ndarray]:
 
 
 def _other_sizes(
-    specs: list[InputSpec], shapes: Shapes, only: int | None = None
+    specs: list[InputSpec], shapes: Shapes, first: Shapes, only: int | None
 ) -> Iterator[Shapes]:
-    """Sizes near these, on all open axes or ``only`` one, which counts from the end.
+    """Sizes near ``shapes``, on all open axes or ``only`` one, which counts from the end.
 
     Larger ones come first: on a smaller input, a window may no longer fit into the last maps.
     """
@@ -186,9 +200,9 @@ def _other_sizes(
             for shape, own in zip(shapes, axes)
         ]
 
-    def is_allowed(spec: InputSpec, old: Shape, new: Shape) -> bool:
-        before, after = (math.prod(x[axis] for axis in _open_axes(spec)) for x in (old, new))
-        is_positive = all(size > 0 for size, own in zip(new, old) if size != own)
+    def is_allowed(spec: InputSpec, bound: Shape, new: Shape) -> bool:
+        before, after = (math.prod(x[axis] for axis in _open_axes(spec)) for x in (bound, new))
+        is_positive = all(size > 0 for size, own in zip(new, bound) if size != own)
         return is_positive and after <= max(_MOST_GROWTH * before, _FEW_POSITIONS)
 
     halves = [
@@ -198,7 +212,7 @@ def _other_sizes(
     larger = (moved(step, step * times) for step in _STEPS for times in (3, 1))
     smaller = [] if only is None else [moved(-step, -step) for step in _STEPS]
     for each in itertools.chain(larger, smaller, [halves] if only is None else []):
-        if each != shapes and all(map(is_allowed, specs, shapes, each)):
+        if each != shapes and all(map(is_allowed, specs, first, each)):
             yield each
 
 

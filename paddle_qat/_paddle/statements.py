@@ -65,7 +65,7 @@ def _lines_of_statement(file: str, line: int) -> range:
             node.lineno, max(body[0].lineno, node.lineno + 1) if body else node.end_lineno + 1
         )
         if isinstance(node, ast.FunctionDef):
-            start = min(part.lineno for part in (node, *node.decorator_list))
+            start = min([node.lineno, *(part.lineno for part in node.decorator_list)])
     return range(lines.start - start, lines.stop - start)
 
 

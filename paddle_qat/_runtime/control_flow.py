@@ -92,7 +92,7 @@ class ByStatement:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._turns: Counter[tuple[CallSite, ...]] = Counter()
+        self._turns: Counter[tuple[tuple[str, CallSite], ...]] = Counter()
         self.script: list[Event] = []
 
     def find(self, call: OpCall, place: CallSite, outer: int) -> OpQuantSpec | None:

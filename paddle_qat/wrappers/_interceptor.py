@@ -80,7 +80,7 @@ class OpInterceptor(Wrapper):
     def _call_from_outside(self, method: Any, args: Any, kwargs: Any) -> Any:
         ports, bound = self._ports, traceable(method.__get__(self))
         program = ports.calls[0].program if len(ports.calls) == 1 and ports.is_enabled else None
-        part = program and not is_in_recompute() and _part_in(program, method.__name__)
+        part = program and _part_in(program, method.__name__)
         if not part:
             return bound(*args, **kwargs)
         finder: Finder = ByStatement(part) if is_tracing() else ByCallSite(part)
@@ -118,7 +118,7 @@ def _as_entrance(method: Any) -> Any:
     """A method such as ``encode`` has its sites also when it is called from outside."""
 
     def entrance(self: OpInterceptor, *args: Any, **kwargs: Any) -> Any:
-        if self._ports.is_running:
+        if self._ports.is_running or is_in_recompute():
             return traceable(method.__get__(self))(*args, **kwargs)
         return self._call_from_outside(method, args, kwargs)
 

@@ -11,6 +11,7 @@ from runtimes import run_file
 
 import paddle_qat
 from paddle_qat import export
+from paddle_qat._export import forecast
 from paddle_qat._export.paddle import translator
 
 IMAGES = InputSpec([None, 4, 8, 8], name="x")
@@ -159,6 +160,12 @@ class Decides(nn.Layer):
         ("openvino", paddle.lgamma, "lgamma", ["without a target"]),
         ("paddle", paddle.lgamma, "lgamma", ["without a target"]),
         ("paddle", paddle.sinh, "sinh", ["target='onnxruntime'", "without a target"]),
+        (
+            "tensorrt",
+            lambda x: x.masked_select(x > 0),
+            "Compress",
+            ["target='onnxruntime'", "without a target"],
+        ),
         ("paddle", Decides(), "if", ["target='onnxruntime'", "without a target"]),
     ],
 )
@@ -170,9 +177,17 @@ def test_quantize_names_what_export_will_refuse_and_ways_that_work(
         calibrated(model, [images()], target)
     with pytest.raises(ValueError, match=op) as refusal:
         export(model, tmp_path / ("m" if target == "paddle" else "m.onnx"), [IMAGES])
-    assert str(refusal.value) in str(caught[0].message)
+    assert str(refusal.value).splitlines()[-1] in str(caught[0].message)
     every = "leave .onnx off", "target='onnxruntime'", "target='paddle'", "without a target"
     assert [way for way in every if way in str(refusal.value)] == ways
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "paddle"])
+def test_quantize_does_not_trace_an_ordinary_model(target, monkeypatch):
+    traces = []
+    monkeypatch.setattr(forecast, "_refusal", lambda *_: traces.append(True))
+    paddle_qat.quantize(Autoencoder(), images(), target=target)
+    assert not traces
 
 
 def test_an_op_that_no_output_needs_is_not_warned_of():

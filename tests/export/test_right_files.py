@@ -194,7 +194,12 @@ def test_a_model_that_is_far_from_float_on_the_given_inputs_is_called_so(path):
 
 @pytest.mark.parametrize(
     ("kind", "multiple", "sizes"),
-    [(nn.Conv2D, 1, [8, 8]), (nn.Conv2D, 32, [32, 32]), (nn.Conv3D, 2, [16] * 3)],
+    [
+        (nn.Conv2D, 1, [8, 8]),
+        (nn.Conv2D, 32, [32, 32]),
+        (nn.Conv3D, 2, [16] * 3),
+        (nn.Conv2D, 32, [128, 160]),
+    ],
 )
 def test_the_checks_other_sizes_are_near_those_seen(kind, multiple, sizes, path):
     def forward(m, x):

@@ -12,7 +12,7 @@ from numpy import ndarray
 from ..capture import Captured
 from ..formats import Kernels, Speed
 from ..runners.isolated import run_apart
-from . import files
+from . import convert, files
 from .editing import Editor, attributes_of, operand, with_outputs
 from .format import OnnxFormat
 from .tensorrt_rules import check_tensorrt_rules
@@ -77,6 +77,19 @@ class OpenVinoFormat(OnnxFormat):
 
 
 class TensorRTFormat(OnnxFormat):
+    @staticmethod
+    def knows(op: str) -> bool:
+        return OnnxFormat.knows(op) and op not in (
+            "fft_r2c",
+            "grid_sample",
+            "masked_select",
+            "topk",
+        )
+
+    @staticmethod
+    def check_ops(captured: Captured) -> None:
+        check_tensorrt_rules(convert(captured))
+
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
         written = super().write(captured, path, feeds)
         check_tensorrt_rules(self._shipped)

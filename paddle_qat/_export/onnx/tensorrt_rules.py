@@ -31,7 +31,6 @@ def check_tensorrt_rules(model: ir.Model) -> None:
         raise UnsupportedOpsError(
             {key: list(dict.fromkeys(layers)) for key, layers in problems.items()},
             "TensorRT cannot run these ops:",
-            "Rewrite them with other ops, or move them out of the exported model.",
         )
 
 
