@@ -33,6 +33,7 @@ from .._runtime.control_flow import ByStatement, finds_by_statement
 from .._runtime.ports import Ports
 from .._runtime.steps import ByCallSite, ByScript, Event, OpQuantSpec, Override, Program
 from ._base import Wrapper
+from ._merged import MergedConv2D
 
 Finder = Union[ByCallSite, ByScript, ByStatement]
 
@@ -136,6 +137,9 @@ def _part_in(program: Program, method: str) -> Program | None:
         if depths := [depth for depth, at in enumerate(place, 1) if at[0] == method]:
             part.by_place[op, place[: depths[-1]]] = steps
             callers.add(place[depths[-1] :])
+    own = (step for steps in part.by_place.values() for step in steps if step is not None)
+    if any(isinstance(step.layer, MergedConv2D) for step in own):
+        return None  # A block's own merge may probe its branches, and needs them in float.
     is_once = any(len(steps) == 1 for steps in part.by_place.values())
     return part if is_once and len(callers) == 1 else None
 

@@ -198,7 +198,7 @@ def test_a_model_that_is_far_from_float_on_the_given_inputs_is_called_so(path):
         (nn.Conv2D, 1, [8, 8]),
         (nn.Conv2D, 32, [32, 32]),
         (nn.Conv3D, 2, [16] * 3),
-        (nn.Conv2D, 32, [128, 160]),
+        (nn.Conv2D, 32, [128, 192]),
     ],
 )
 def test_the_checks_other_sizes_are_near_those_seen(kind, multiple, sizes, path):
