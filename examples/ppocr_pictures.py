@@ -99,7 +99,8 @@ def run(options: argparse.Namespace, scratch: Path) -> None:
         if kind == "rec":
             characters = ppocr_files.alphabet_of(task.float_files[kind])[1:-1]
             meaning = replace(meaning, labels=tuple(characters))
-        split = split_examples(task.learning[kind].examples, task.held_out[kind].examples, fewest=2)
+        examples = task.learning[kind].examples, task.held_out[kind].examples
+        split = split_examples(*examples, chooses=not options.quick, fewest=2)
         finetunes = False if options.quick else (options.finetune and kind == "rec") or None
         settings = Settings(finetunes=finetunes, metadata=task.metadata[kind])
         source = ppocr_files.folder_of(kind, getattr(options, kind))

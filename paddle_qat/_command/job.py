@@ -48,7 +48,8 @@ def run_command(options: argparse.Namespace) -> Report:
         if meaning.labels and (options.characters or meaning.task == "text"):
             metadata = {"character": "\n".join(meaning.labels)}
         progress.stage("Read the pictures")
-        split = split_examples(batches.examples, held_out and held_out.examples)
+        chooses = options.finetunes is not False
+        split = split_examples(batches.examples, held_out and held_out.examples, chooses)
         bits = options.weight_bits, options.activation_bits
         settings = Settings(options.target, *bits, options.task, options.finetunes, metadata)
         return write_folder(options.model, meaning, split, settings, out, progress)

@@ -30,11 +30,14 @@ class Split(NamedTuple):
 
 
 def split_examples(
-    examples: Sequence[Example], held_out: Sequence[Example] | None = None, fewest: int = 6
+    examples: Sequence[Example],
+    held_out: Sequence[Example] | None = None,
+    chooses: bool = True,
+    fewest: int = 6,
 ) -> Split:
     """Each example that is used is read once here, so a bad one shows before any long work."""
     seen: set[bytes] = set()
-    parts: dict[str, list[Example]] = {}
+    parts: dict[str, list[Example]] = {} if chooses else {"choosing": []}
     if held_out is not None:
         parts |= _deal(_usable(held_out, seen), ["reporting"])
         # The folder to learn from may hold these too, and more of them than are reported on.

@@ -49,7 +49,7 @@ def choose_judge(meaning: Meaning, task: str | None, feeds: Feeds, outputs: list
     if wanted == "boxes":
         judge = _unsuppressed(meaning, outputs) if index is None else Boxes(meaning, index)
         if judge is not None:
-            judge.draws_on_original = "scale_factor" in feeds
+            judge.draws_on_original = "scale_factor" in feeds or "im_size" in feeds
             return judge
         if task is None:  # PaddleDetection also exports bare heads, trackers and keypoints.
             return Values(meaning)

@@ -37,6 +37,9 @@ def _corners(boxes: ndarray) -> ndarray:
 def _overlaps(box: ndarray, others: ndarray) -> ndarray:
     """Intersection over union."""
     overlaps = np.zeros(len(others))
+    # OpenCV's tolerances suit pixels, but an old SSD gives shares of the picture.
+    unit = np.ptp(box, axis=0).max() / 100 or 1
+    box, others = box / unit, others / unit
     is_near = ((others.min(1) <= box.max(0)) & (others.max(1) >= box.min(0))).all(1)
     for index in np.flatnonzero(is_near):
         areas = cv2.contourArea(box), cv2.contourArea(others[index])
@@ -86,8 +89,10 @@ class Boxes(Judge):
         return first_few(f"{self.label(kind)} ({count})" for kind, count in counts) or "no box"
 
     def draw(self, canvas: ndarray, answer: Found, other: Found, factor: float) -> ndarray:
+        are_shares = np.abs(answer.corners).max(initial=0) < 2
+        factors = np.array(canvas.shape[1::-1]) if are_shares else factor
         for box, is_shared in zip(answer.corners, _matched(answer, other)):
-            points = (box * factor).clip(-1e5, 1e5).round().astype(np.int32)
+            points = (box * factors).clip(-1e5, 1e5).round().astype(np.int32)
             cv2.polylines(canvas, [points], True, *((_SHARED, 1) if is_shared else (_ALONE, 2)))
         return canvas
 

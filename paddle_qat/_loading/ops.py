@@ -32,7 +32,7 @@ _PLAIN = """
     scatter_nd_add selu shape shape64 sigmoid sign silu sin sinh softmax softplus softshrink
     softsign sqrt square stack stanh subtract swish take_along_axis tan tanh tanh_shrink
     temporal_shift thresholded_relu transpose tril trilinear_interp triu trunc unbind unfold
-    unstack where yolo_box affine_channel lrn norm shuffle_channel
+    unstack where yolo_box affine_channel lrn norm shuffle_channel viterbi_decode
 """
 # A program holds these settings as operands. Each number is the setting's place in the op's
 # function. Names in capitals are lists of integers.
@@ -80,6 +80,11 @@ def _arg_extreme(name: str) -> Callable[..., Any]:
 def _concat(parts: list[Tensor], axis: Any) -> Tensor:
     """Paddle 2.4 gave a size the shape [1], where Paddle 3 gives it none."""
     return _C_ops.concat([x if x.ndim else x.reshape([1]) for x in parts], axis)
+
+
+def _stack(parts: list[Tensor], axis: int) -> Tensor:
+    is_mixed = {x.ndim for x in parts} == {0, 1}
+    return _C_ops.stack([x.reshape([1]) for x in parts] if is_mixed else parts, axis)
 
 
 def _pool2d(x: Tensor, kernel: Any, *settings: Any) -> Tensor:
@@ -145,6 +150,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "concat": _concat,
     "pool2d": _pool2d,
     "slice": _slice,
+    "stack": _stack,
     "select_input": _select,
     "set_value": _set_value,
     "set_value_with_tensor": _set_value_with_tensor,

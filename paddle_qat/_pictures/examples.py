@@ -20,7 +20,7 @@ Feeds = dict[str, ndarray]
 
 PIXEL, LEVEL = "moved by a pixel", "changed by one level in 255"
 """The two least changes of an input, as a report words them."""
-_ABOUT_THE_PICTURE = ("im_shape", "scale_factor")
+_ABOUT_THE_PICTURE = ("im_shape", "im_size", "scale_factor")
 
 
 class Input(NamedTuple):
@@ -58,6 +58,7 @@ class PictureInput:
         arrays = {
             self.input.name: np.moveaxis(picture.pixels, 2, 2 if self.is_channels_last else 0),
             "im_shape": np.array(picture.im_shape or original_size),
+            "im_size": np.array(original_size),
             "scale_factor": np.array(picture.scale_factor),
         }
         count = max(self.input.shape[0], 1)

@@ -189,6 +189,11 @@ def _pad_table(options: Options, context: Context) -> Step:
 def _resize_for_detector(options: Options, context: Context) -> Step:
     is_paddlex = context.paddlex_name is not None
     size, keeps_ratio = options.sizes("target_size", 2), options.flag("keep_ratio", not is_paddlex)
+    if options.has("max_size"):  # Before version 2. With a limit, it served models with LoD.
+        options.ignore("image_shape", "resize_box")
+        if options.number("max_size") or not options.flag("use_cv2", True):
+            raise ValueError(f"{options.place} must have max_size: 0 and use_cv2: true.")
+        keeps_ratio = False
     method = options.choice("interp", _OPENCV_METHODS, "cubic" if is_paddlex else "linear")
 
     def resize(picture: Picture) -> Picture:
@@ -368,6 +373,7 @@ CLAS_AND_OCR: dict[str, Builder] = {
 DETECTION: dict[str, Builder] = {
     "Resize": _resize_for_detector,
     "NormalizeImage": _normalize_for_detector,
+    "Normalize": _normalize_for_detector,
     "Permute": _permute,
     "PadStride": _pad_to_stride,
     "Pad": _pad_for_detector,

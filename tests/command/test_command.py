@@ -101,7 +101,7 @@ def test_a_file_that_falls_short_is_written_and_says_so(model, pictures, tmp_pat
     assert all(words in page.text for words in ("falls SHORT", MARKUP, "a&lt"))
     assert ("b", {"id": "x"}) not in page.tags
     assert sum(tag == "img" for tag, _ in page.tags) == 2 * min(
-        round(21 * (1 - report["agreement"])), 12
+        round(28 * (1 - report["agreement"])), 12
     )
 
 

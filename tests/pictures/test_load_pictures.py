@@ -109,6 +109,15 @@ def test_a_letterbox_and_a_person(folder):
     assert_same(batch["x"][0, 0, :, 4], [0] * 2 + [255] * 9 + [0] * 2)
 
 
+def test_paddledetection_before_version_2(folder):
+    resize = {"type": "Resize", "target_size": 4, "max_size": 0, "image_shape": [4, 4]}
+    config = {"Preprocess": [resize, {"type": "Normalize", "mean": 0.5, "std": 0.25}]}
+    write(folder / "a.png", np.full((5, 9, 3), 51, np.uint8))
+    (batch,) = load_pictures(taking(config, image=(-1, 3, 4, 4), im_size=(-1, 2)), folder)
+    assert_close(batch["image"], filled([-1.2] * 3, 4, 4))
+    assert_same(batch["im_size"], [[5, 9]])
+
+
 def test_pictures_as_people_have_them(tmp_path):
     grey = blotches(6, 8)[..., 0]
     upright, turned, ink = Image.fromarray(grey), Image.Exif(), Image.new("RGBA", (8, 6))
