@@ -46,7 +46,7 @@ def foreseeing_refusals(model: nn.Layer, target: Target, example_inputs: Any) ->
         warnings.simplefilter("ignore")
         message = _refusal(model, target, example_inputs)
     if message:
-        warnings.warn(f"export will refuse this model. {message}", stacklevel=6)
+        warnings.warn(f"export will refuse this model. {message}", stacklevel=7)
 
 
 def _refusal(model: nn.Layer, target: Target, example_inputs: Any) -> str | None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from paddle.static import InputSpec
 
 from .._checks import add_context
 from .._kernels import plain
+from .._paddle.replacing import replaced
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_tensors, forward_signature, map_leaves
 from .._runtime.modes import disabled, sites_of
@@ -23,8 +25,11 @@ from .._runtime.seen_inputs import seen_inputs
 from ..quantizers import Quantizer
 
 # Where the model has seen no input: by the number of open axes, sizes to try until it takes one.
-_IMAGE_SIZES = {1: (64, 96, 224, 256, 32, 28, 320), 3: (16, 32, 64)}
-_IMAGE_SIZES[2] = _IMAGE_SIZES[1]
+_IMAGE_SIZES = {
+    1: (64, 96, 224, 256, 32, 28, 320),
+    2: (32, 64, 96, 224, 256, 28, 320),
+    3: (16, 32, 64),
+}
 _LENGTHS = {1: (12, 16, 64, 2, 1024), 2: (12, 16, 64, 2)}
 _FOR_MORE_AXES = (8, 12, 16)
 _SMALL_SIZE = 64
@@ -115,10 +120,17 @@ def choose(model: nn.Layer, arguments: list[Any], given: list[ndarray] | None) -
     # Example inputs are often zeros, which would test little.
     real = first.feeds if vary(first.feeds) else None
     shapes, checks = [feed.shape for feed in first.feeds], [first]
+    most_cramped = math.inf
+    if any(map(_open_axes, specs)):
+        with _noting_cramped_windows() as cramped:
+            _failure(model, arguments, first.feeds)
+        most_cramped = len(cramped)
 
     def add(candidates: Iterable[Shapes]) -> bool:
         for each in candidates:
-            if _failure(model, arguments, feeds := _made_up(model, specs, each, real)) is None:
+            with _noting_cramped_windows() as cramped:
+                error = _failure(model, arguments, feeds := _made_up(model, specs, each, real))
+            if error is None and len(cramped) <= most_cramped:
                 checks.append(Check(feeds, RANDOM))
                 return True
         return False
@@ -162,14 +174,22 @@ def _with_batch(specs: list[InputSpec], shapes: Shapes, batch: int) -> Shapes:
 
 def _first_made_up(model: nn.Layer, arguments: list[Any]) -> list[ndarray]:
     specs, errors = _specs(arguments), []
+    fallback: list[ndarray] = []
     count = max(len(_open_axes(spec)) for spec in specs)
     ladder = (_IMAGE_SIZES if _has_image(specs) else _LENGTHS).get(count, _FOR_MORE_AXES)
     for size in ladder if count else ladder[:1]:
         shapes = [tuple(size if own < 0 else own for own in spec.shape) for spec in specs]
         feeds = _made_up(model, specs, _with_batch(specs, shapes, 2), None)
-        if (error := _failure(model, arguments, feeds)) is None:
+        with _noting_cramped_windows() as cramped:
+            error = _failure(model, arguments, feeds)
+        if error is not None:
+            errors.append((error, [feed.shape for feed in feeds]))
+        elif cramped:
+            fallback = fallback or feeds
+        else:
             return feeds
-        errors.append((error, [feed.shape for feed in feeds]))
+    if fallback:
+        return fallback
     failure, shapes = errors[0]
     add_context(
         failure,
@@ -177,6 +197,23 @@ def _first_made_up(model: nn.Layer, arguments: list[Any]) -> list[ndarray]:
         "to check the export. Correct input_spec, or pass real ones as inputs=.",
     )
     raise failure
+
+
+@contextmanager
+def _noting_cramped_windows() -> Iterator[list[Any]]:
+    """Paddle pools a map that is smaller than the window. No model is meant for such a size."""
+    cramped, pool = [], paddle._C_ops.pool2d
+
+    def noting(x: paddle.Tensor, kernel: Any, strides: Any, pads: Any, *rest: Any) -> paddle.Tensor:
+        _, _, layout, _, is_global, is_adaptive, padding = rest
+        sizes = x.shape[2:] if layout == "NCHW" else x.shape[1:3]
+        room = np.add(sizes, 2 * max(pads))
+        if not (is_global or is_adaptive or padding == "SAME") and (room < kernel).any():
+            cramped.append(kernel)
+        return pool(x, kernel, strides, pads, *rest)
+
+    with replaced([(paddle._C_ops, "pool2d", noting)]):
+        yield cramped
 
 
 def _other_sizes(

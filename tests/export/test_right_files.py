@@ -218,6 +218,14 @@ def test_the_checks_other_sizes_are_near_those_seen(kind, multiple, sizes, path)
     assert all(len(set(on_axis)) > 1 for on_axis in zip(*taken))
 
 
+@pytest.mark.parametrize(("window", "side"), [(2, 32), (7, 64)])
+def test_without_any_input_the_check_starts_small_but_leaves_room_for_windows(window, side, path):
+    model, tried = nn.Sequential(nn.Conv2D(1, 2, 8, 8), nn.AvgPool2D(window, 1)), []
+    model.register_forward_pre_hook(lambda _, args: tried.append(np.prod(args[0].shape[2:])))
+    export(model, path, [InputSpec([None, 1, None, None])])
+    assert side**2 < max(tried) <= 2 * side**2
+
+
 def test_onnx_runtime_is_loaded_with_its_telemetry_off(tmp_path):
     """A stand-in takes its place, so the real one never runs with it on."""
     (tmp_path / "onnxruntime.py").write_text(
