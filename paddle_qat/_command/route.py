@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,7 @@ from .split import Split
 
 _LARGEST_BATCH, _MOST_VALUES_IN_A_BATCH, _FEWEST_BATCHES = 8, 700_000, 20
 _BATCHES_TO_RANK = 4
+_PADDLES_FOLDER = os.path.dirname(paddle.__file__) + os.sep
 _MOST_FLOAT_SHARE = 0.5
 """With more layers in float, a file has lost most of its reason to exist."""
 
@@ -156,14 +158,19 @@ class Route:
         best = self._attempt(is_tuned=bool(self.settings.finetunes))
         if self._is_enough(best):
             return best
-        for attempt in self._remedies(best):
-            if self._is_enough(attempt):
-                best = attempt
-            # Layers in float cost speed, so they must bring more than chance does.
-            elif not self._is_enough(best):
-                price = ALLOWANCE if attempt.float_layers else 0
-                best = attempt if attempt.agreement > best.agreement + price else best
+        try:
+            for attempt in self._remedies(best):
+                best = self._better_of(best, attempt)
+        except (ValueError, RuntimeError) as error:  # The files so far have passed their checks.
+            best.warnings.append(f"The search for a closer file stopped early: {gist(error, 400)}")
         return best
+
+    def _better_of(self, best: Attempt, later: Attempt) -> Attempt:
+        if self._is_enough(best) or self._is_enough(later):
+            return later if self._is_enough(later) else best
+        # Layers in float cost speed, so they must bring more than chance does.
+        price = ALLOWANCE if later.float_layers else 0
+        return later if later.agreement > best.agreement + price else best
 
     def _remedies(self, first: Attempt) -> Iterator[Attempt]:
         """Each one that is enough leaves fewer layers float than those before it."""
@@ -215,8 +222,8 @@ class Route:
             result = export(model, path, metadata=settings.metadata)
         if not self.attempts:
             self._calibrated: nn.Layer = model
-        own = (x for x in caught if issubclass(x.category, UserWarning))
-        texts = list(dict.fromkeys(str(x.message) for x in own if "paddle_qat" in x.filename))
+        own = (x for x in caught if not x.filename.startswith(_PADDLES_FOLDER))
+        texts = list(dict.fromkeys(str(x.message) for x in own if x.category is UserWarning))
         self.attempts.append(attempt := Attempt(is_tuned, float_layers, result, texts))
         if self.choosing is not None:
             attempt.verdict = self._verdict(attempt, self.choosing, f"Try the file{left}")

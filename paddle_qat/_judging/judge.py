@@ -115,7 +115,7 @@ class Text(Judge):
 
 
 class Values(Judge):
-    task, measure, is_count = "values", "one less the error over the output's spread", False
+    task, measure, is_count = "values", "the outputs, as 100% less their relative error", False
 
     def read(self, outputs: list[ndarray]) -> list[ndarray]:
         floats = [y.ravel() for y in outputs if y.dtype.kind == "f"] or [y.ravel() for y in outputs]

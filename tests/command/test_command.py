@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from html.parser import HTMLParser
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -116,9 +117,14 @@ def test_it_fine_tunes_and_then_leaves_layers_float(model, pictures, tmp_path, m
     assert code == 3 * (report["agreement"] < report["floor"] - 0.01)
 
 
-def test_the_search_for_the_fewest_float_layers():
-    """It takes 7 of 40, and the search may stop within a quarter of that."""
+def test_a_remedy_that_fails_leaves_the_earlier_file(model, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(route, "finetune", mock.Mock(side_effect=RuntimeError("no gradient")))
+    code, report = run(model, pictures, tmp_path, "--weight-bits", 1, "--activation-bits", 2)
+    assert (code, report["method"]) == (3, "calibrated")
+    assert "stopped early: no gradient" in report["warnings"][-1]
 
+
+def test_the_search_for_the_fewest_float_layers():
     class Scripted(route.Route):
         def __init__(self, needed):
             self.needed, self.tried, self.settings = needed, [], route.Settings()
