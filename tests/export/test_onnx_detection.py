@@ -1,11 +1,12 @@
 """Detectors' last ops, and control flow, against eager Paddle."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import paddle
 import pytest
 from helpers import conv, images
-from onnx_parity import BATCH, IMAGE, cases, check
+from onnx_parity import BATCH, IMAGE, cases, check, run_onnx, to_onnx
 from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
@@ -27,11 +28,28 @@ def suppressed(boxes, scores, threshold=0.3, top=-1, keep=-1, normalized=True, b
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"top": 9}, {"keep": 7}, {"normalized": False, "background": 1}, {"top": 99, "keep": 999}],
+    [
+        *({}, {"top": 9}, {"keep": 7}, {"top": 99, "keep": 999}),
+        {"normalized": False, "background": 1},
+        {"threshold": 0.95, "top": 2, "keep": 5, "background": 0},  # Most boxes pass nowhere.
+    ],
     ids=str,
 )
 def test_multiclass_nms(options):
     check(lambda b, s: suppressed(b, s, **options), [BATCH, (30, 17), 4], [BATCH, 3, (30, 17)])
+
+
+@pytest.mark.parametrize("passing", [0, 3])
+def test_nms_sorts_only_the_scores_that_pass_the_threshold(passing):
+    model = to_onnx(lambda b, s: suppressed(b, s, top=100, keep=50), [1, 500, 4], [1, 4, 500])
+    sorts = [node.input[0] for node in model.graph.node if node.op_type == "TopK"]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorts))
+    scores = np.full([1, 4, 500], -9, "float32")
+    scores[0, range(passing), range(100, 100 + passing)] = 2
+    rows, numbers, counts, *inputs = run_onnx(model, [np.zeros([1, 500, 4], "float32"), scores])
+    assert len(rows) == counts.item() == passing
+    assert numbers.ravel().tolist() == [*range(100, 100 + passing)]
+    assert [x.size for x in inputs] == [4 * (1 + passing)] * 2
 
 
 @pytest.mark.parametrize(

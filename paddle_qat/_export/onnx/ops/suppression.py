@@ -47,7 +47,22 @@ def _without_background(g: Graph, scores: Tensor, label: int) -> Tensor:
     if label < 0:
         return scores
     is_background = g.emit("Equal", count_up_to(g, g.size(scores, 1)), label)
-    return g.emit("Where", g.emit("Unsqueeze", is_background, [1]), -np.inf, scores)
+    others = g.emit("Where", g.emit("Unsqueeze", is_background, [1]), -np.inf, scores)
+    others.shape = scores.shape
+    return others
+
+
+def _most_above(g: Graph, scores: Tensor, threshold: float) -> Tensor:
+    """The most boxes that pass the threshold in any class of an image, and at least one."""
+    counts = g.cast(g.emit("Greater", scores, threshold), "int64")
+    return g.emit("Max", g.emit("ReduceMax", g.emit("ReduceSum", counts, [2]), keepdims=0), 1)
+
+
+def _contenders(g: Graph, scores: Tensor, threshold: float) -> Tensor:
+    """The boxes that pass the threshold anywhere, and the first, so that no tensor is empty."""
+    numbers = count_up_to(g, g.size(scores, 2))
+    passes = g.emit("Greater", g.emit("ReduceMax", scores, [0, 1], keepdims=0), threshold)
+    return _rows_where(g, numbers, g.emit("Or", passes, g.emit("Equal", numbers, 0)))
 
 
 @converts("nms")
@@ -75,10 +90,14 @@ def multiclass_nms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(scores.rank == 3, "boxes for each class; export without NMS")
     require(nms_eta == 1, "an adaptive threshold; set nms_eta=1")
-    classes, count = g.scalar(g.size(scores, 1)), g.scalar(g.size(scores, 2))
-    candidates = _without_background(g, scores, background_label)
-    if 0 <= nms_top_k < (scores.shape[2] or _ALL):
-        values, indices = _best(g, candidates, nms_top_k, g.size(scores, 2))
+    count, is_cut = g.scalar(g.size(scores, 2)), 0 <= nms_top_k < (scores.shape[2] or _ALL)
+    # The threshold comes first, since sorting all scores can take as long as a light network.
+    scores = _without_background(g, scores, background_label)
+    numbers = _contenders(g, scores, score_threshold)
+    boxes = g.emit("Gather", boxes, numbers, axis=1)
+    candidates = scores = g.emit("Gather", scores, numbers, axis=2)
+    if is_cut:
+        values, indices = _best(g, scores, nms_top_k, _most_above(g, scores, score_threshold))
         candidates = _all_but(g, scores, indices, values)
     # In pixels, Paddle counts both ends of a side.
     corners = boxes if normalized else g.emit("Add", boxes, np.array([0, 0, 1, 1], np.float32))
@@ -89,7 +108,7 @@ def multiclass_nms(
     flat = g.emit("Reshape", survivors, [0, -1])
     values = flat
     if keep_top_k >= 0:
-        values, indices = _best(g, flat, keep_top_k, g.emit("Mul", classes, count))
+        values, indices = _best(g, flat, keep_top_k, g.emit("Gather", g.emit("Shape", flat), 1))
         chosen = g.emit("Reshape", _all_but(g, flat, indices, values), g.emit("Shape", scores))
         kept = _rows_where(g, kept, g.emit("Greater", g.emit("GatherND", chosen, kept), -np.inf))
 
@@ -99,7 +118,7 @@ def multiclass_nms(
     found = g.cast(g.emit("Greater", values, -np.inf), "int32")
     return (
         g.emit("Concat", g.cast(label, scores.dtype), score, corners, axis=1),
-        g.emit("Add", g.emit("Mul", image, count), box),
+        g.emit("Add", g.emit("Mul", image, count), g.emit("Gather", numbers, box)),
         g.emit("ReduceSum", found, [1], keepdims=0),
     )
 
@@ -140,8 +159,7 @@ def matrix_nms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each box's score decays by its overlap with better ones, less what those overlap in turn."""
     scores_of_objects = _without_background(g, scores, background_label)
-    counts = g.cast(g.emit("Greater", scores_of_objects, score_threshold), "int64")
-    most = g.emit("Max", g.emit("ReduceMax", g.emit("ReduceSum", counts, [2]), keepdims=0), 1)
+    most = _most_above(g, scores_of_objects, score_threshold)
     top_k = scores.shape[2] or -1 if nms_top_k < 0 else min(nms_top_k, scores.shape[2] or _ALL)
     values, indices = _best(g, scores_of_objects, top_k, most)
     candidates = g.emit("GatherND", boxes, g.emit("Unsqueeze", indices, [-1]), batch_dims=1)
