@@ -116,7 +116,7 @@ def test_statistics(case):
     {
         "matmul": lambda x, y: (
             paddle.matmul(x, y, transpose_y=True), paddle.matmul(x, y, transpose_x=True),
-            x @ y[0, 0],
+            x @ y[0, 0], paddle.matmul(x, y[0, :, 0], transpose_x=True),
         ),
         "gemm": lambda x, y: paddle.matmul(x[0], y[0], transpose_x=True) + y[0, 0],
         "bmm": lambda x, y: paddle.bmm(x, y.transpose([0, 2, 1])),

@@ -3,7 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
-from onnx_parity import FIXED_IMAGE, IMAGE, IMAGE_NHWC, SEQUENCE, VOLUME, cases, check
+from onnx_parity import FIXED_IMAGE, IMAGE, IMAGE_NHWC, SEQUENCE, VOLUME, cases, check, op_types
 from versions import case_after_paddle_3_0
 
 INDEX = paddle.to_tensor([3, 0, 1])
@@ -89,6 +89,18 @@ def test_assignment_to_slices():
         return before, y
 
     check(decode, IMAGE)
+
+
+@pytest.mark.parametrize("span", [slice(0, 2), slice(1, -1), slice(2, 99)], ids=str)
+def test_assignment_to_a_run_of_channels_is_a_concat(span):
+    def shortcut(x):
+        y = x * 2
+        y[:, span] += x[:, span].exp()
+        z = y + 1
+        z[:, span] = x[0, :1]
+        return y, z
+
+    assert "ScatterElements" not in op_types(check(shortcut, IMAGE))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])

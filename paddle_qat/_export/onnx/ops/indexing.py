@@ -244,6 +244,12 @@ def set_slice(
     none_axes: list[int],
 ) -> Tensor:
     require(not none_axes, "None in the index of an assignment")
+    limits = [*g.entries(starts), *g.entries(ends), *g.entries(steps)]
+    is_known = all(isinstance(each, int) for each in limits)
+    if len(axes) == 1 and not decrease_axes and is_known and update.rank <= x.rank:
+        span = range(x.shape[axes[0]] or 0)[slice(*limits)]
+        if span and span.step == 1:
+            return _with_span(g, x, g.cast(update, x.dtype), axes[0] % x.rank, span)
     # Slicing the positions of x tells where the update goes in the flattened x.
     shape = g.emit("Shape", x)
     positions = g.emit("Reshape", g.emit("Range", 0, g.emit("Size", x), 1), shape)
@@ -254,3 +260,12 @@ def set_slice(
     update = g.emit("Expand", g.cast(update, x.dtype), g.emit("Shape", positions))
     flat = (g.emit("Reshape", tensor, [-1]) for tensor in (x, positions, update))
     return g.emit("Reshape", g.emit("ScatterElements", *flat), shape)
+
+
+def _with_span(g: Graph, x: Tensor, update: Tensor, axis: int, span: range) -> Tensor:
+    """A concat copies whole rows, where a scatter takes one value at a time."""
+    sizes = g.sizes(x)
+    size, sizes[axis] = sizes[axis], len(span)
+    head = [g.emit("Slice", x, [0], [span.start], [axis])] if span.start else []
+    tail = [g.emit("Slice", x, [span.stop], [size], [axis])] if span.stop != size else []
+    return g.emit("Concat", *head, g.emit("Expand", update, sizes), *tail, axis=axis)

@@ -16,6 +16,9 @@ from ..registry import converts
 def matmul(
     g: Graph, x: Tensor, y: Tensor, *, transpose_x: bool = False, transpose_y: bool = False
 ) -> Tensor:
+    if x.rank > 1 == y.rank:  # ONNX Runtime would make one small product for each row.
+        rows = _swap_last(g, x) if transpose_x else x
+        return g.emit("Squeeze", g.emit("MatMul", rows, g.emit("Unsqueeze", y, [1])), [-1])
     product = g.emit(
         "MatMul", _swap_last(g, x) if transpose_x else x, _swap_last(g, y) if transpose_y else y
     )
