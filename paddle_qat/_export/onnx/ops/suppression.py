@@ -61,7 +61,8 @@ def _most_above(g: Graph, scores: Tensor, threshold: float) -> Tensor:
 def _contenders(g: Graph, scores: Tensor, threshold: float) -> Tensor:
     """The boxes that pass the threshold anywhere, and the first, so that no tensor is empty."""
     numbers = count_up_to(g, g.size(scores, 2))
-    passes = g.emit("Greater", g.emit("ReduceMax", scores, [0, 1], keepdims=0), threshold)
+    best = g.emit("ReduceMax", g.emit("ReduceMax", scores, [1], keepdims=0), [0], keepdims=0)
+    passes = g.emit("Greater", best, threshold)
     return _rows_where(g, numbers, g.emit("Or", passes, g.emit("Equal", numbers, 0)))
 
 
@@ -97,8 +98,9 @@ def multiclass_nms(
     boxes = g.emit("Gather", boxes, numbers, axis=1)
     candidates = scores = g.emit("Gather", scores, numbers, axis=2)
     if is_cut:
-        values, indices = _best(g, scores, nms_top_k, _most_above(g, scores, score_threshold))
-        candidates = _all_but(g, scores, indices, values)
+        is_crowded = g.emit("Greater", _most_above(g, scores, score_threshold), nms_top_k)
+        values, indices = _best(g, scores, nms_top_k, g.emit("Where", is_crowded, nms_top_k, 1))
+        candidates = g.emit("Where", is_crowded, _all_but(g, scores, indices, values), scores)
     # In pixels, Paddle counts both ends of a side.
     corners = boxes if normalized else g.emit("Add", boxes, np.array([0, 0, 1, 1], np.float32))
     kept = _suppress(g, corners, candidates, nms_threshold, score_threshold)
