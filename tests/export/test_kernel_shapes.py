@@ -47,7 +47,22 @@ def test_a_depthwise_block_is_padded(bits, width, tmp_path, monkeypatch):
     model = Net(bottleneck, last=conv(width, 6), **layers)
     graph = both_forms(model, [2, 3, 9, 9], tmp_path, monkeypatch, bits)
     assert groups(graph) == [-(-width // 16) * 16]
-    assert [node.op_type for node in graph.node].count("Tile") == 1
+    assert [node.op_type for node in graph.node].count("Expand") == 1
+
+
+@pytest.mark.parametrize(("size", "repeats"), [(12, 1), (7, 0)])
+def test_a_gate_from_linear_layers_is_repeated_along_long_rows(size, repeats, tmp_path):
+    def forward(self, x):
+        y = F.relu(self.a(x))
+        gate = F.sigmoid(self.gate(F.adaptive_avg_pool2d(y, 1).flatten(1)))
+        return self.b(y * gate.unsqueeze([2, 3]))
+
+    model = Net(forward, a=conv(4, 16), gate=nn.Linear(16, 16), b=conv(16))
+    x = paddle.randn([2, 4, size, size + 1])
+    calibrate_plainly(paddle_qat.quantize(model.eval(), x, target="onnxruntime"), [x])
+    path = paddle_qat.export(model, tmp_path / "m.onnx", [x]).files[0]
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Expand") == repeats
+    assert relative_error(run_file("onnxruntime", path, [x]), model(x)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ class _Walk:
             return Complex(*(self._typed(part, value) for part in result))
         result = self.graph.cast(result, _dtype(value))
         if result.data is None:
-            result.shape = _shape(value)
+            result.shape = result.value.meta["shape"] = _shape(value)
         result.readers += self._count_readers(value)
         return result
 

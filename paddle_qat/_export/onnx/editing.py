@@ -11,6 +11,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ..._paddle.programs import Names
 
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Clip")
+
 
 def layer_of(node: ir.Node) -> str:
     layer, slash, _ = (node.name or "").partition("/")
@@ -31,6 +33,13 @@ def constant_of(value: ir.Value) -> np.ndarray:
     """Through ``np.asarray``, NumPy 1 would make a float of a scalar."""
     assert value.const_value is not None
     return value.const_value.numpy()
+
+
+def shape_of(value: ir.Value) -> tuple[int | None, ...]:
+    """As Paddle knew it, before any padding of channels. It is empty if that cannot be told."""
+    while "shape" not in value.meta and (node := value.producer()) and node.op_type in _ROUNDING:
+        value = operand(node)
+    return value.meta.get("shape", ())
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:

@@ -6,17 +6,18 @@ written here against one of its own.
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, made_by, operand, redirect
+from .editing import Editor, array_of, attributes_of, made_by, operand, redirect, shape_of
 from .padding import channel_operands, integer_shape
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
-_DEPTHWISE, _LARGEST_WINDOW, _LONG_ROW = 16, 16, 128
+_DEPTHWISE, _LARGEST_WINDOW, _LONG_ROW, _FEW_PIXELS = 16, 16, 256, 100
 _LEAST_PROBABILITY = np.float32(1e-20)
 
 
@@ -70,33 +71,30 @@ def _repeat_channels_first(editor: Editor, conv: ir.Node) -> None:
     conv.attributes["group"] = ir.AttrInt64("group", shape[0])
 
 
-def _pooled_shape(x: ir.Value) -> tuple[int, ...] | None:
-    """That of the last weight, if integer convolutions make it from a global average."""
-    shapes = []
-    while (node := x.producer()) is not None and node.op_type != "GlobalAveragePool":
-        if node.op_type == "Conv" and not any(attributes_of(node).get("pads", [])):
-            shapes.append(integer_shape(node))
-        elif node.op_type not in (*_ELEMENTWISE, "Relu") or len(channel_operands(node)) != 1:
-            return None
-        x = operand(node) if node.op_type == "Conv" else channel_operands(node)[0]
-    return shapes[0] if node is not None and shapes else None
-
-
 def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
     """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
-    operands = channel_operands(node)
-    if len(operands) != 2:
-        return
+    operands = sorted(channel_operands(node), key=lambda x: {*shape_of(x)[2:]} != {1})
     sources = [made_by(x, _DEQUANTIZE) for x in operands]
-    shapes = [_pooled_shape(x) for x in operands]
-    index = int(shapes[0] is None)
-    gate, other, shape = sources[index], sources[1 - index], shapes[index]
-    is_map = other is not None and _channels(operand(other)) and not all(shapes)
-    if gate and other and shape and shape[0] < _LONG_ROW and is_map:
-        width = editor.emit("Gather", [editor.add("Shape", [operand(other)], node), [-1]], node)
-        repeats = editor.emit("Concat", [[1] * (len(shape) - 1), width], node, axis=0)
-        row = editor.add("Tile", [operand(gate), repeats], node)
-        node.replace_input_with(index, editor.add(_DEQUANTIZE, [row, *gate.inputs[1:]], node))
+    if len(operands) != 2 or not all(sources) or not _leads_to_convolution(node.outputs[0]):
+        return
+    (gate, other), (small, large) = cast("list[ir.Node]", sources), map(shape_of, operands)
+    if {*small[2:]} != {1} or len(small) != len(large) or large[-1] == 1:
+        return
+    if small[1] != large[1] or (large[1] or _LONG_ROW) >= _LONG_ROW:
+        return
+    if None not in large[2:] and math.prod(filter(None, large[2:])) < _FEW_PIXELS:
+        return
+
+    def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return editor.emit(op_type, inputs, node, **attributes)
+
+    rank, last = len(large), [0, *range(2, len(large)), 1]
+    row: Any = [large[-1], 1]
+    if large[-1] is None:
+        row = emit("Gather", emit("Shape", operand(other)), [rank - 1, 1])
+    repeated = emit("Expand", emit("Transpose", operand(gate), perm=last), row)
+    repeated = emit("Transpose", repeated, perm=np.argsort(last).tolist())
+    redirect(operands[0], emit(_DEQUANTIZE, repeated, *gate.inputs[1:]), [node])
 
 
 def _follows_convolution(node: ir.Node | None) -> bool:
