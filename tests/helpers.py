@@ -9,7 +9,7 @@ import paddle
 from paddle import nn
 
 import paddle_qat
-from paddle_qat._calibration.steps import Steps
+from paddle_qat._calibration import pipeline, ranges
 
 
 def tensor(values, learns=False):
@@ -156,5 +156,11 @@ class Gain(nn.Layer):
 
 def calibrate_plainly(model, batches, **options):
     """Ranges alone: weights are rounded to the nearest level, and nothing is corrected."""
-    with mock.patch.object(Steps, "finish", return_value=0.0):
+    with (
+        mock.patch.object(pipeline, "BiasCorrection"),
+        mock.patch.object(pipeline, "refit"),
+        mock.patch("paddle_qat._calibration.calibrate._report"),
+        mock.patch.object(pipeline, "leave_float", return_value=0.0),
+        mock.patch.object(ranges, "choose_gains", return_value={}),
+    ):
         return paddle_qat.calibrate(model, batches, **options)

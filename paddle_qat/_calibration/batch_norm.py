@@ -14,7 +14,8 @@ from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
 from .._paddle.ranks import replica_groups, total
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import first_argument
-from .batches import calls_with_progress, run_batch
+from .batches import calls_from, count_of, run_batch
+from .progress import progress
 
 
 class _Estimator:
@@ -79,7 +80,9 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     with temporary_eval(model), eager(), paddle.no_grad():
         for norm, estimator in estimators.items():
             set_own(norm, forward=estimator)
-        for index, call in enumerate(calls_with_progress(model, batches)):
+        for index, call in enumerate(
+            progress(calls_from(model, batches), "batches", count_of(batches))
+        ):
             run_batch(model, index, call)
     for norm, estimator in estimators.items():
         estimator.merge(replica_groups())

@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 import paddle
 from paddle import nn
-from tqdm.auto import tqdm
 
 from .._checks import add_context
+from .._paddle.spilling import temporary_file
 from .._paddle.structure import (
     as_arguments,
     as_tensors,
@@ -41,8 +41,9 @@ class _Array:
 class Spool:
     """Nested tensors on disk, so that memory does not grow with their number."""
 
-    def __init__(self, file: IO[bytes], place: Any = None) -> None:
-        self._file, self._place = file, place
+    def __init__(self, place: Any = None, whole: Spool | None = None) -> None:
+        self._place, self._whole = place, whole
+        self._file: IO[bytes] = temporary_file(self) if whole is None else whole._file
         self._starts: list[int] = []
 
     def __len__(self) -> int:
@@ -64,7 +65,7 @@ class Spool:
         return map(self.__getitem__, range(len(self)))
 
     def part(self, indices: Iterable[int]) -> Spool:
-        part = Spool(self._file, self._place)
+        part = Spool(self._place, self)
         part._starts = [self._starts[index] for index in indices]
         return part
 
@@ -109,11 +110,11 @@ def calls_from(model: nn.Layer, batches: Any, warns: bool = True) -> Iterator[Ar
         )
 
 
-def repeatable(model: nn.Layer, batches: Any, file: IO[bytes]) -> Any:
-    """Batches that can be read again. Those of a generator are kept in ``file``."""
+def repeatable(model: nn.Layer, batches: Any) -> Any:
+    """Batches that can be read again. Those of a generator are kept on disk."""
     if not isinstance(batches, Iterator):
         return batches
-    spool = Spool(file)
+    spool = Spool()
     for call in calls_from(model, batches):
         spool.append(call)
     return spool
@@ -130,10 +131,6 @@ def count_of(batches: Any) -> int | None:
 
 def bytes_of(call: Arguments) -> int:
     return sum(math.prod(x.shape) * x.element_size() for x in tensors_in(call).values())
-
-
-def calls_with_progress(model: nn.Layer, batches: Any) -> Iterable[Arguments]:
-    return tqdm(calls_from(model, batches), "batches", count_of(batches), leave=False, delay=5)
 
 
 def _without_labels(model: nn.Layer, batch: Any) -> Arguments:

@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._runtime.input_mean import InputMean
-from .._runtime.modes import unrounded
+from .._runtime.modes import unrounded, without_range_warnings
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import watch_input
 from .batches import Arguments, run_batch
@@ -54,6 +54,7 @@ class BiasCorrection:
             return bool(self._in_float)
         states = [layer for layer in self._model.sublayers() if isinstance(layer, InputMean)]
         with temporary_eval(self._model, keeping=states), eager(), paddle.no_grad():
+            without_range_warnings(self._model)
             for layer in layers:
                 watch_input(layer, functools.partial(self._correct, layer))
             run_batch(self._model, 0, self._call)

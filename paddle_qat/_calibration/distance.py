@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import paddle
@@ -14,11 +14,8 @@ from paddle import nn
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, as_array, is_float_tensor
-from .._runtime.modes import disabled, sites_of
-from .._runtime.site import Site
-from ..quantizers import DSQ, Quantizer
-from ..quantizers._quantizer import WarnOnce
-from .batches import Arguments
+from .._runtime.modes import disabled, without_range_warnings
+from .pieces import Piece
 from .scores import Scores
 
 _MOST_VALUES = 1 << 20
@@ -29,78 +26,63 @@ _VOCABULARY = 1000
 
 class FloatDistance:
     def __init__(
-        self,
-        model: nn.Layer,
-        scores: Scores | None,
-        calls: list[Arguments],
-        in_training: Collection[nn.Layer] = (),
+        self, model: nn.Layer, pieces: list[Piece], original: nn.Layer | None = None
     ) -> None:
-        self._model, self._scores, self._calls = model, scores, calls
-        self._in_training = in_training
-        with disabled(model):
-            self._in_float = self._run(())
+        """``original`` is a copy with the float weights, if the model no longer has them."""
+        self._model, self._calls = model, [(piece.number, piece.call) for piece in pieces]
+        self.scores = (
+            Scores(model, self._calls[0][1], pieces[0].number) if pieces else Scores(model, None)
+        )
+        original = model if original is None else original
+        with disabled(original):
+            self._in_float = self._run(original)
+        own = defaultdict(list)
+        for path, y in (item for each in self._in_float for item in each.items()):
+            y = y[np.isfinite(y)].astype(np.float64)  # Masked logits are minus infinity.
+            own[path].append((y.size, y.sum(), y @ y))
+        sums = _summed(own)
+        self.spreads = {
+            # One number, or many that are all alike, have no spread to speak of.
+            path: math.sqrt(squares / count - (total / count) ** 2 * (0.99 if count > 2 else 0))
+            for path, (count, total, squares) in sums.items()
+            if squares > 0
+        }
+        shares = [own / math.sqrt(sums[at][2] / sums[at][0]) for at, own in self.spreads.items()]
+        self.spread_over_size = float(np.mean(shares or 1))
 
-    def distance(self, without: Collection[Site] = ()) -> float:
-        """The root mean square error of the scores, over their spread, with those sites off."""
-        own: dict[Path, ndarray] = defaultdict(lambda: np.zeros(4))
-        for found, wanted in zip(self._run(without), self._in_float):
+    def measure(self) -> float:
+        """The root mean square error of the scores, over their spread."""
+        own = defaultdict(list)
+        for found, wanted in zip(self._run(self._model), self._in_float):
             for path, y in wanted.items():
                 if path in found and found[path].shape == y.shape:  # A detector's boxes may not.
-                    usable = np.isfinite(y)  # Masked logits are minus infinity.
-                    got, y = (each[usable].astype(np.float64) for each in (found[path], y))
-                    own[path] += y.size, y.sum(), y @ y, np.square(got - y).sum()
-        sums: dict[Path, ndarray] = defaultdict(lambda: np.zeros(4))
-        for path, rows in (
-            x for rank in gather_objects(dict(own), replica_groups()) for x in rank.items()
-        ):
-            sums[path] += rows
+                    errors = (found[path] - y)[np.isfinite(y)].astype(np.float64)
+                    own[path].append((errors.size, errors @ errors))
         ratios = [
-            # One number, or many that are all alike, have no spread to speak of.
-            error / (squares - total**2 / count * (0.99 if count > 2 else 0))
-            for count, total, squares, error in sums.values()
-            if squares > 0
+            squares / count / self.spreads[path] ** 2
+            for path, (count, squares) in _summed(own).items()
+            if count and path in self.spreads and path not in self.scores.flattened
         ]
         mean = float(np.mean(ratios)) if ratios else 0.0
         return math.inf if math.isnan(mean) else math.sqrt(mean)
 
-    def _run(self, without: Collection[Site]) -> list[dict[Path, ndarray]]:
-        model, scores, silenced = self._model, self._scores, WarnOnce()
-        silenced.given = True  # ``calibrate`` names the ranges that it did not find.
-        if scores is None:
-            return []
+    def _run(self, model: nn.Layer) -> list[dict[Path, ndarray]]:
         with temporary_eval(model), eager(), paddle.no_grad():
-            for layer in self._in_training:
-                layer.training = True
-            for site in without:
-                site.enabled = False
-            for plugin in (part for site in sites_of(model) for part in site.sublayers()):
-                if isinstance(plugin, (Quantizer, DSQ)):
-                    plugin.notice = silenced
+            without_range_warnings(model)
+            found = (self.scores.run(model, *numbered) for numbered in self._calls)
             return [
-                {
-                    path: _compared(as_array(y))
-                    for path, y in scores.run(model, index, call).items()
-                    if is_float_tensor(y) and path not in scores.flattened
-                }
-                for index, call in enumerate(self._calls)
+                {at: _compared(as_array(y)) for at, y in each.items() if is_float_tensor(y)}
+                for each in found
             ]
 
-    def culprits(self, suspects: list[Site], without: list[Site], least: float) -> list[Site]:
-        """Those of ``suspects`` that each alone give a distance of ``least``, the worst first.
 
-        It halves the groups that do, so its passes grow with the logarithm of their number.
-        """
-        found, groups, everything = {}, [suspects] if suspects else [], {*suspects, *without}
-        while groups:
-            group = groups.pop()
-            harm = math.inf
-            if group is not suspects or len(group) == 1:
-                harm = self.distance(everything - set(group))
-            if harm >= least and len(group) == 1:
-                found[group[0]] = harm
-            elif harm >= least:
-                groups += group[: len(group) // 2], group[len(group) // 2 :]
-        return sorted(found, key=found.__getitem__, reverse=True)
+def _summed(own: dict[Path, list[Any]]) -> dict[Path, ndarray]:
+    """Over the pieces of all ranks."""
+    rows: dict[Path, list[Any]] = defaultdict(list)
+    for rank in gather_objects(dict(own), replica_groups()):
+        for path, each in rank.items():
+            rows[path] += each
+    return {path: np.sum(each, axis=0) for path, each in rows.items()}
 
 
 def _compared(scores: ndarray) -> ndarray:

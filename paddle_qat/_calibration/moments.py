@@ -105,7 +105,8 @@ class Moments:
             at_once = max(_PATCH_ELEMENTS // max(layer.weight.shape), 1)
             yield from (rows[:, at : at + at_once] for at in range(0, rows.shape[1], at_once))
             return
-        positions = max(_POSITIONS_PER_EXAMPLE, _FEWEST_POSITIONS // max(x.shape[0], 1))
+        positions = min(_POSITIONS_PER_EXAMPLE, 2 * self._sums.shape[1])
+        positions = max(positions, _FEWEST_POSITIONS // max(x.shape[0], 1))
         taps = _taps(layer, x)
         per_example = len(taps) * min(taps.shape[1], positions) * layer._in_channels
         at_once = max(_PATCH_ELEMENTS // max(per_example, math.prod(x.shape[1:])), 1)

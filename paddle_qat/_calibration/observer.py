@@ -1,67 +1,113 @@
-"""Choosing one quantizer's range from all that reaches it."""
+"""What reaches one quantizer, how much each value matters, and the range that follows."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import plain
 from .._paddle.ranks import gather_objects
+from .._runtime.site import Site
+from ..preprocess import PACT
 from ..quantizers import GetBounds, IntGrid, Learned, MovingAverage, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
 from ..quantizers._shards import AcrossShards
-from .importance import Gradients, Importance
-from .tallies import Quantiles, Tiers, thinned
+from .sensitivity import EqualSay, Gradients
+
+LEAST_ERROR = ("mse", "output")
+Ends = tuple[ndarray, ndarray]
+
+_LEAST_IMPORTANCE = 0.005
+"""Of the mean. A gradient holds for small errors only, so no value may be clipped at will."""
+_PRIOR_COUNT = 8
+_FEWEST_POSITIONS = 16
+_ENOUGH_VALUES, _ENOUGH_PER_CHANNEL, _LONGEST_STRIDE = 1 << 14, 64, 7
+_OCTAVES_OF_HEADROOM, _FEWEST_IN_TAIL = 3, 4
 
 
 class Observer:
-    def __init__(self, quantizer: Quantizer, method: str) -> None:
+    def __init__(self, quantizer: Quantizer, method: str, site: Site | None = None) -> None:
         self.quantizer, self._method = quantizer, method
-        self.share = 1.0
-        """Of the batches, where only some are counted."""
-        self._tally: Any = None
-        self._importance: Importance | None = None
-        self._has_weight = False
+        is_tied = site is not None and site.tied and site.is_on and method != "percentile"
+        self.site = site if is_tied else None
+        """Where it may get gains, for which each channel is counted apart."""
+        self._preprocess = None if site is None else site.preprocess
+        self.histogram: Histogram | None = None
+        self._batches, self._positions, self._say = 0, 0, EqualSay()
         self._summaries: list[ndarray] = []
-
-    @property
-    def has_odd_batches(self) -> bool:
-        return isinstance(self._tally, Tiers) and self._tally.count_odd() > 0
 
     @property
     def wants_more(self) -> bool:
         """A weight is seen once, and a dynamic range keeps nothing."""
         source = self.quantizer.range
-        return isinstance(source, (GetBounds, StoredRange)) and not self._has_weight
+        is_stored = isinstance(source, (GetBounds, StoredRange))
+        return is_stored and not (
+            isinstance(source, StoredRange) and source.of_weight and self._batches
+        )
+
+    @property
+    def is_weighed(self) -> bool:
+        source = self.quantizer.range
+        return isinstance(source, StoredRange) and not source.of_weight
 
     def __call__(self, x: Tensor, sample: Tensor) -> Tensor:
         source, sample = self.quantizer.range, sample.detach()
         if isinstance(source, GetBounds):
             self._summaries.append(paddle.stack(source.summarise(plain, sample, False)).numpy())
         elif isinstance(source, StoredRange) and source.of_weight:
-            if not self._has_weight:  # At once, so that no copy of it is kept.
+            if not self._batches:  # At once, so that no copy of it is kept.
                 source.set_ends(sample, *self._weight_ends(sample), 1)
-            self._has_weight = True
         elif isinstance(source, StoredRange):
-            self._tally = self._tally or (Quantiles() if self._method == "percentile" else Tiers())
-            seen = thinned(sample, source.axis)
-            self._tally.add(seen.values, seen.counts / self.share)
+            self._count(sample)
+        self._batches += 1
         return x
+
+    def _count(self, x: Tensor) -> None:
+        if self.site is not None and not _has_channels(self.site, x):
+            self._forget_channels()
+        channels = self.quantizer.site and self.quantizer.site.channels
+        self._positions += int(x.size) // max(channels or sum(x.shape[1:][-1:]), 1)
+        rows, is_exact = self._rows(x), self._method == "percentile"
+        self.histogram = self.histogram or Histogram(len(rows), 9 if is_exact else None)
+        self.histogram.count(rows, 1 if is_exact else _stride(rows))
+
+    def _forget_channels(self) -> None:
+        if self.site is not None and self.histogram is not None:
+            ones = np.ones(len(self.histogram.low), np.float32)
+            self.histogram = self.histogram.as_one_channel(ones)[0]
+        self.site = None
+
+    def _rows(self, x: Tensor) -> ndarray:
+        return by_channel(
+            x, self.quantizer.range.axis if self.site is None else self.site.gain_axis
+        )
 
     def weigh(self, gradients: Gradients, x: Tensor, sample: Tensor) -> Tensor:
         """In place of the call itself, once all values have been counted."""
-        if self._tally is None:
+        histogram = self.histogram
+        if histogram is None or (self.site is not None and not _has_channels(self.site, x)):
             return x
-        axis = self.quantizer.range.axis
-        seen = thinned(sample.detach(), axis)
-        importance = self._importance = self._importance or Importance(len(seen.values))
-        return gradients.watch(x, lambda grad: importance.add(*seen[:2], seen.take(grad, axis)))
+        rows = self._rows(sample)
+        stride = _stride(rows)
+        rows = rows[:, ::stride].copy()
+
+        def note(gradient: Tensor) -> None:
+            squares = np.square(self._rows(gradient)[:, ::stride]) * np.float32(stride)
+            if share := self._say.share_of(squares):
+                squares *= np.float32(min(share, 1e38))
+                histogram.add(rows, weighed=stride, squares=squares)
+
+        return gradients.watch(x, note)
 
     def merge(self, groups: list[Any]) -> None:
         """Take in what the other ranks saw."""
@@ -70,52 +116,117 @@ class Observer:
             groups = [*groups, paddle.distributed.get_group(source.shard_group)]
         if not groups or source.of_weight or not isinstance(source, (StoredRange, GetBounds)):
             return
-        own = self._tally, self._importance, self._summaries
-        tallies, importances, summaries = zip(*gather_objects(own, groups))
-        self._summaries = [summary for rank in summaries for summary in rank]
-        self._tally, self._importance = _merged(tallies), _merged(importances)
+        if any(gather_objects(self.site is None, groups)):
+            self._forget_channels()
+        self._say.merge(groups)
+        self._positions = sum(gather_objects(self._positions, groups))
+        own = self.histogram, self._summaries, self._batches
+        histograms, summaries, batches = zip(*gather_objects(own, groups))
+        self._summaries, self._batches = [each for rank in summaries for each in rank], max(batches)
+        self.histogram = _merged(histograms)
 
-    @property
-    def has_choices(self) -> bool:
-        return isinstance(self._tally, Tiers)
+    def forget_if_rare(self, examples: int) -> None:
+        """A range from a few tokens would clip most others, so the site stays float."""
+        if self.histogram is not None and self._positions < min(_FEWEST_POSITIONS, examples / 8):
+            self.histogram = None
 
-    def set_range(self, percentile: float, method: str | None = None) -> None:
-        source, grid, tally = self.quantizer.range, self.quantizer.grid, self._tally
-        method = method or self._method
-        seeks_least_error = self._method in ("mse", "output")
+    @functools.cached_property
+    def harm_per_error(self) -> ndarray | None:
+        """A table: summed over all backward passes, what a squared error of 1 in each bin costs."""
+        assert self.histogram is not None
+        self.histogram.extend(_OCTAVES_OF_HEADROOM)
+        squares, weighed = map(self.histogram.table, ("squares", "weighed"))
+        if squares is None or weighed is None or not squares.any():
+            return None
+        overall = squares.sum(dtype=np.float64) / weighed.sum(dtype=np.float64)
+        usual = squares.sum((1, 2), np.float64) / np.maximum(weighed.sum((1, 2)), 1)
+        usual = (usual + overall * _LEAST_IMPORTANCE)[:, None]
+        # Where few values of a size were weighed, they matter as the next smaller ones do.
+        means, last = np.empty(squares.shape), np.broadcast_to(usual, squares.shape[:2])
+        step = max(squares.shape[2] // 128, 1)
+        for at in (slice(start, start + step) for start in range(0, squares.shape[2], step)):
+            own, count = (table[:, :, at].sum(axis=2) for table in (squares, weighed))
+            last = (own + _PRIOR_COUNT * last) / (count + _PRIOR_COUNT)
+            means[:, :, at] = (last + usual * _LEAST_IMPORTANCE)[:, :, None]
+        counts = self.histogram.counts
+        share = self._say.unit * weighed.sum(dtype=np.float64) / counts.sum(dtype=np.float64)
+        return (means * (counts + self._unseen()) * share).astype(np.float32)
+
+    def _unseen(self) -> ndarray:
+        """As much other data holds about one value beyond each extreme. These are its odds by bin.
+
+        Its excess is exponential, with the mean excess of the largest values that were seen. So a
+        channel that was rarely active gets more headroom.
+        """
+        assert self.histogram is not None
+        counts, sizes = self.histogram.counts, np.abs(self.histogram.values(), dtype=np.float64)
+        last, above = self.histogram.last_bins(), counts[:, :, ::-1].cumsum(2)[:, :, ::-1]
+        wanted = np.maximum(np.sqrt(above[:, :, 1:2].sum(2, keepdims=True)), _FEWEST_IN_TAIL)
+        in_tail = np.clip(wanted - (above - counts), 0, counts)
+        start = np.where(above > wanted, sizes, 0).max(2, keepdims=True)
+        extreme = np.take_along_axis(sizes, last, 2)
+        excess = (in_tail * (sizes - start)).sum(2, keepdims=True) / wanted
+        beyond = np.exp(-np.maximum(sizes - extreme, 0) / (excess + 1e-40))
+        window = self.quantizer.window
+        limits = np.abs([[window.low], [window.high]]) if window else np.inf
+        if isinstance(self._preprocess, PACT):
+            limits = np.minimum(limits, self._preprocess.bound(plain).item())
+        odds = -np.diff(beyond, axis=2, prepend=1)
+        return odds * ((last > 0) & (sizes < limits) & (odds > 1e-7))
+
+    def set_range(self, percentile: float, ends: Ends | None = None) -> None:
+        """``ends`` are those that were found with the site's gains, if it has any."""
+        source, grid, histogram = self.quantizer.range, self.quantizer.grid, self.histogram
         if isinstance(source, GetBounds):
             for summary in self._summaries:
                 source.add_statistics(paddle.to_tensor(summary, place=source.bound.place))
             source.update_bounds()
-        elif tally is not None:
-            tiers = tally.tiers if isinstance(tally, Quantiles) else tally
-            histogram = tiers.combined(without_odd=seeks_least_error)
-            ends = extremes = histogram.low, histogram.high
-            if isinstance(tally, Quantiles):
-                ends = tally.percentile(percentile)
-            elif method != "minmax" and isinstance(grid, IntGrid):
-                ends = histogram.least_error(grid, self._importance if method == "output" else None)
-            source.set_ends(None, *ends, tally.batches)
-            if isinstance(source, MovingAverage) and source.keeps_profile:
-                source.set_profile(ends, extremes, histogram.typical_magnitude())
+        if histogram is None:
+            return
+        weights = self.harm_per_error if self._method == "output" else None
+        if self.site is not None:
+            own = self.site.repairs.on_host
+            gains = own.gains if own else np.ones(len(histogram.low), np.float32)
+            histogram, weights = histogram.as_one_channel(gains, weights)
+        extremes = histogram.low, histogram.high
+        if self._method == "percentile":
+            ends = histogram.percentile(percentile)
+        elif self._method == "minmax" or not isinstance(grid, IntGrid):
+            ends = extremes
+        elif ends is None:
+            ends = histogram.least_error(grid, weights)
+        source.set_ends(None, *ends, self._batches)
+        if isinstance(source, MovingAverage) and source.keeps_profile:
+            source.set_profile(ends, extremes, histogram.typical_magnitude())
 
-    def _weight_ends(self, weight: Tensor) -> tuple[ndarray, ndarray]:
+    def _weight_ends(self, weight: Tensor) -> Ends:
         source = self.quantizer.range
         rows, ops = by_channel(weight, source.axis), source.backend(weight)
         rows = ops.whole_rows(rows) if isinstance(ops, AcrossShards) else rows
-        if self._method in ("mse", "output") and isinstance(source, Learned):
+        if self._method in LEAST_ERROR and isinstance(source, Learned):
             return least_error_range(self.quantizer.grid, rows)
         # A weight range that follows the extremes in training does so here too.
-        histogram = Histogram(len(rows))
-        histogram.add(rows)
+        histogram = Histogram(len(rows), 1)
+        histogram.count(rows)
         return histogram.low, histogram.high
 
 
-def _merged(parts: Iterable[Any]) -> Any:
-    whole, *others = [part for part in parts if part is not None] or [None]
-    for other in others:
-        whole.merge(other)
-    return whole
+def _stride(rows: ndarray) -> int:
+    """Neighbours say much the same. One that shares no factor with the shape visits all columns."""
+    least = min(rows.size // _ENOUGH_VALUES, rows.shape[1] // _ENOUGH_PER_CHANNEL, _LONGEST_STRIDE)
+    return next(n for n in itertools.count(max(least, 1)) if math.gcd(n, rows.shape[1]) == 1)
+
+
+def _has_channels(site: Site, x: Tensor) -> bool:
+    axis = site.gain_axis
+    return -x.ndim <= axis < x.ndim and [x.shape[axis]] == site.log_gains.shape
+
+
+def _merged(parts: Iterable[Histogram | None]) -> Histogram | None:
+    found = [part for part in parts if part is not None]
+    for other in found[1:]:
+        found[0].merge(other)
+    return found[0] if found else None
 
 
 @contextmanager

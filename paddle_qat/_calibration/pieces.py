@@ -1,4 +1,4 @@
-"""Batches cut to a bounded size, and a bounded random sample of them.
+"""Batches cut to a bounded size.
 
 A backward pass keeps every activation, which for a page or a long line is several GB. So what needs
 one, or many passes, runs on pieces: a few examples of a batch, or a tile of one example.
@@ -6,8 +6,6 @@ one, or many passes, runs on pieces: a few examples of a batch, or a tile of one
 
 from __future__ import annotations
 
-import functools
-import heapq
 import itertools
 import math
 import operator
@@ -16,24 +14,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from .._paddle.hooks import temporary_hooks
 from .._paddle.snapshot import eager, temporary_eval
-from .._paddle.structure import copied, map_leaves, tensors_in
+from .._paddle.structure import map_leaves, tensors_in
 from .._plugin import Plugin
 from .._runtime.modes import disabled
 from ..wrappers._catalog import wrapper_for
-from .batches import Arguments, bytes_of, run_batch
+from .batches import Arguments, Spool, bytes_of, run_batch
 
 PIECE_COST = 8_000_000
 """A call's cost is the number of values that its layers make. Backward keeps 40 bytes of each."""
 _SHORTEST_TILE, _TILE_STEP = 64, 32
-_HELD_OUT_SHARE, _MOST_HELD_OUT, MOST_JUDGED = 10, 2e7, 8
-_LEAST_JUDGED = 6
-"""Of many pieces. One tile of a page may be blank, and then has no spread to measure against."""
 _MOST_PIECES, _MOST_BYTES = 256, 128 << 20
 
 Window = tuple[slice, ...]
@@ -41,8 +35,19 @@ Window = tuple[slice, ...]
 
 
 class Piece(NamedTuple):
-    call: Arguments
+    batches: Spool
+    number: int
+    window: Window
     cost: float
+
+    @property
+    def call(self) -> Arguments:
+        return cut(self.batches[self.number], self.window)
+
+    def examples(self, start: int, stop: int) -> Piece:
+        first, size = sum(at.start for at in self.window[:1]), main_shape(self.call)[0]
+        window = slice(first + start, first + stop), *self.window[1:]
+        return self._replace(window=window, cost=self.cost * (stop - start) / size)
 
 
 @contextmanager
@@ -140,53 +145,16 @@ class Cutter:
         return self._takes.get(axes, True)
 
 
-class Sample:
-    """Pieces that are drawn evenly from all batches, up to a total cost."""
-
-    def __init__(self, model: nn.Layer, cost: float, cuts: bool = True) -> None:
-        self._cutter, self._most_cost = Cutter(model), cost
-        self._piece_cost = PIECE_COST if cuts else math.inf
-        self._random = np.random.default_rng(0)
-        self._heap: list[tuple[float, int, Piece]] = []
-        self._bar = 0.0
-        """The highest lot that has lost its place. No lower one may take it."""
-        self.whole: Arguments | None = None
-        """One of the batches, uncut."""
-        self._batches = 0
-
-    def offer(self, call: Arguments, cost: float) -> None:
-        if 0 in main_shape(call):
-            return
-        self._batches += 1
-        if self._random.random() < 1 / self._batches:
-            self.whole = copied(call)
-        windows, cost = self._cutter.windows(call, cost, self._piece_cost)
-        for window, lot in zip(windows, self._random.random(len(windows))):
-            if lot > self._bar:
-                piece = Piece(cut(call, window), cost)
-                heapq.heappush(self._heap, (lot, bytes_of(piece.call), piece))
-                self._shed()
-
-    def _shed(self) -> None:
-        heap = self._heap
-        while len(heap) > 2 and (
-            len(heap) > _MOST_PIECES
-            or sum(piece.cost for _, _, piece in heap) > self._most_cost
-            or sum(size for _, size, _ in heap) > _MOST_BYTES
-        ):
-            self._bar = heapq.heappop(heap)[0]
-
-    @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        """In random order, once all batches have been offered."""
-        return [piece for _, _, piece in sorted(self._heap, reverse=True)]
-
-
 def within(pieces: list[Piece], cost: float) -> list[Arguments]:
-    """The first pieces, up to that total cost, and at least one."""
-    totals = itertools.accumulate(piece.cost for piece in pieces)
-    count = max(sum(total <= cost for total in totals), 1)
-    return [piece.call for piece in pieces[:count]]
+    """The first pieces, up to that total cost and a bounded size, and at least one."""
+    calls, room = list[Arguments](), _MOST_BYTES
+    for piece in pieces[:_MOST_PIECES]:
+        call = piece.call
+        cost, room = cost - piece.cost, room - bytes_of(call)
+        if calls and min(cost, room) < 0:
+            break
+        calls.append(call)
+    return calls
 
 
 def joined(model: nn.Layer, pieces: list[Piece], cost: float) -> Arguments | None:
@@ -196,17 +164,17 @@ def joined(model: nn.Layer, pieces: list[Piece], cost: float) -> Arguments | Non
     """
     if not pieces:
         return None
-    cutter = Cutter(model)
-    usual = _usual(cutter, [piece.call for piece in pieces])
+    cutter, calls = Cutter(model), within(pieces, 2 * cost)
+    usual = _usual(cutter, calls)
     sizes = main_shape(usual)[1:]
     parts: list[dict[Any, Tensor]] = []
-    for index, (call, own_cost) in enumerate(pieces):
+    for index, (call, piece) in enumerate(zip(calls, pieces)):
         shape = main_shape(call)
         is_larger = len(shape) == len(sizes) + 1 and all(map(operator.ge, shape[1:], sizes))
         if is_larger and cutter.takes(call, [shape[0], *sizes]):
             windows = tiles(shape, [shape[0], *sizes])
             part = cut(call, windows[index % len(windows)])
-            cost -= own_cost * math.prod(sizes) / math.prod(shape[1:])
+            cost -= piece.cost * math.prod(sizes) / math.prod(shape[1:])
             if _form(part) == _form(usual) and (cost >= 0 or not parts):
                 parts.append(tensors_in(part))
     if len(parts) < 2 or not all(x.ndim for x in parts[0].values()) or cutter.is_masked:
@@ -242,27 +210,3 @@ def _runs(model: nn.Layer, call: Arguments) -> bool:
     except Exception:  # It has a fixed size, or that axis is not what it seemed.
         return False
     return True
-
-
-def hold_out(model: nn.Layer, pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
-    """Pieces to fit to, and a tenth to judge the fit on. A lone example serves for both."""
-    wanted = min(sum(piece.cost for piece in pieces) / _HELD_OUT_SHARE, _MOST_HELD_OUT)
-    fitting = list(pieces)
-    held: list[Piece] = []
-    least = min(len(pieces) // 7, _LEAST_JUDGED)
-    while fitting and (wanted > 0 or examples(held) < least) and len(held) < MOST_JUDGED:
-        call, cost = last = fitting.pop()
-        shape, cutter = main_shape(call), Cutter(model)
-        count = math.ceil(sum(shape[:1]) * wanted / cost) if cost else 0
-        count = max(count, least - examples(held))
-        if 0 < count < sum(shape[:1]) and not cutter.is_masked and cutter.takes(call, [count]):
-            share = cost * count / shape[0]
-            fitting.append(Piece(cut(call, (slice(count, None),)), cost - share))
-            last = Piece(cut(call, (slice(count),)), share)
-        held.append(last)
-        wanted -= last.cost * 1.5
-    return (fitting, held) if fitting and held else (pieces, pieces[:MOST_JUDGED])
-
-
-def examples(pieces: list[Piece]) -> int:
-    return sum(max((*main_shape(piece.call)[:1], 1)) for piece in pieces)

@@ -1,34 +1,34 @@
-"""Choosing ranges: counting the values at each site, and weighing them by their effect."""
+"""The step that sets ranges and gains: it counts the values at each site, and weighs them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
 
 import paddle
 from paddle import nn
-from tqdm.auto import tqdm
 
+from .._paddle.overrides import override
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._plugin import Plugin, Starter
+from .._runtime.modes import sites_of
 from .._runtime.site import Site
 from .._runtime.sync import share_starts
 from ..quantizers import Quantizer
-from .adapting import watch_input
-from .batches import Arguments, bytes_of, run_batch
-from .importance import Gradients
-from .observer import Observer, collecting
-from .pieces import Piece, Sample, metering, within
-from .scores import Scores
-from .widening import Widening
+from ..wrappers._operands import KernelMath
+from ..wrappers._weighted import WeightedWrapper
+from .batches import run_batch
+from .distance import FloatDistance
+from .gains import Reader, choose_gains
+from .observer import LEAST_ERROR, Observer, collecting
+from .pieces import main_shape
+from .progress import progress
+from .sample import Sample
+from .sensitivity import Gradients
 
-LEAST_ERROR = ("mse", "output")
-_COST_TO_WEIGH, _COST_TO_COUNT = 8e7, 3e8
-_LARGEST_TO_WEIGH = 6e7
-"""A call that cannot be cut, and costs more, gets no backward pass."""
+_COST_TO_COUNT = 4e8
+"""Past so much data, ranges with the least error hardly move."""
 
 
 def plugins_of(model: nn.Layer) -> list[nn.Layer]:
@@ -40,88 +40,95 @@ def plugins_of(model: nn.Layer) -> list[nn.Layer]:
 
 
 class Ranges:
-    """Of all of the model's quantizers, or only of those of some sites."""
-
-    def __init__(self, model: nn.Layer, method: str, sites: Collection[Site] | None = None) -> None:
-        self._model, self._method = model, method
-        plugins = plugins_of(model)
-        self._idle = {x: lambda x, _: x for x in plugins if isinstance(x, Quantizer)}
-        self._plugins = (
-            plugins if sites is None else [x for site in sites for x in site.sublayers()]
-        )
-        self.observers = [Observer(x, method) for x in self._plugins if isinstance(x, Quantizer)]
+    def __init__(self, model: nn.Layer, method: str) -> None:
+        self._model, self._method, self._plugins = model, method, plugins_of(model)
+        sites = {site.quantizer: site for site in sites_of(model)}
+        self.observers = [
+            Observer(x, method, sites.get(x)) for x in self._plugins if isinstance(x, Quantizer)
+        ]
         observed = {x for each in self.observers for x in each.quantizer.sublayers(True)}
         self._has_other_plugins = not observed.issuperset(self._plugins)
+        self._weights = [
+            (each, site)
+            for each in self.observers
+            if (site := sites.get(each.quantizer)) and site.info.role == "weight"
+            if site.preprocess is None
+        ]
+        self._examples = 0
+        self._layers = [x for x in model.sublayers(True) if isinstance(x, WeightedWrapper)]
 
-    def _wants_more(self) -> bool:
-        """Whether any plug-in may still learn from a pass."""
-        return self._has_other_plugins or any(each.wants_more for each in self.observers)
+    def set(self, sample: Sample, distance: FloatDistance, percentile: float) -> None:
+        self._count(sample)
+        tied = {each.site for each in self.observers} - {None}
+        readers = [Reader(x) for x in self._layers if x._ports.calls[0].source in tied]
+        passes = self._weigh(sample, distance, readers)
+        for observer in self.observers:
+            observer.merge(replica_groups())
+        for reader in readers:
+            reader.merge(replica_groups())
+        examples = sum(gather_objects(self._examples, replica_groups()))
+        for observer in self.observers:
+            observer.forget_if_rare(examples)
+        ends = choose_gains(self.observers, readers, passes, self._method != "output")
+        for observer in progress(self.observers, "choose ranges"):
+            observer.set_range(percentile, ends.get(observer))
+        for reader in readers:
+            self._follow_gains(reader.layer)
 
-    def count(self, calls: Iterable[Arguments], sample: Sample | None = None) -> None:
+    def _count(self, sample: Sample) -> None:
         """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
         model, groups = self._model, replica_groups()
         starters = [x for x in self._plugins if isinstance(x, Plugin) and isinstance(x, Starter)]
         waiting = [starter for starter in starters if groups and not starter.has_started()]
+        share = min(_COST_TO_COUNT / max(sum(sample.costs), 1), 1)
+        count = math.ceil(len(sample.batches) * (share if self._method in LEAST_ERROR else 1))
+        chosen = sorted([*dict.fromkeys(piece.number for piece in sample.pieces)][:count])
         with (
             temporary_eval(model, keeping=self._plugins),
             eager(),
             paddle.no_grad(),
-            collecting(self._idle | {each.quantizer: each for each in self.observers}),
-            metering(model) as cost,
+            collecting({each.quantizer: each for each in self.observers}),
         ):
             for plugin in self._plugins:
                 plugin.training = True
             for starter in waiting:
                 starter.keep_samples()
-            rate = spent = total = 0.0
-            for index, call in enumerate(calls):
-                # Past so much data, ranges hardly move, so an ever smaller share of it is counted.
-                thinning = max(total / _COST_TO_COUNT, 1) if self._method in LEAST_ERROR else 1
-                is_due = thinning == 1 or spent <= _COST_TO_COUNT * (1 + math.log(thinning))
-                if is_due and (not rate or self._wants_more()):
-                    for observer in self.observers:
-                        observer.share = 1 / thinning
-                    cost()
-                    run_batch(model, index, call)
-                    own = cost()
-                    rate, spent = own / max(bytes_of(call), 1), spent + own
-                if sample is not None:
-                    sample.offer(call, rate * bytes_of(call))
-                total += rate * bytes_of(call)
+            for index in progress(chosen, "count values"):
+                if self._has_other_plugins or index == chosen[0] or self._wants_more():
+                    run_batch(model, index, call := sample.batches[index])
+                    self._examples += sum(main_shape(call)[:1])
+                    self._pass_over_seen_weights()
         if waiting:
             share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
 
-    def weigh(self, pieces: list[Piece], scores: Scores | None, tuned: list[Any]) -> None:
-        """Find the importances, and the weights' scales of the layers ``tuned``."""
-        model, calls = self._model, within(pieces, _COST_TO_WEIGH)
-        widenings = {layer: Widening(layer) for layer in tuned}
-        weighs = scores is not None and self._wants_more() and pieces[0].cost <= _LARGEST_TO_WEIGH
-        if self._method != "output" or not (weighs or widenings):
-            return
-        gradients = Gradients(model, scores) if scores and weighs else None
-        collectors = {
-            each.quantizer: functools.partial(each.weigh, gradients)
-            for each in self.observers
-            if gradients
-        }
-        with temporary_eval(model), eager(), paddle.no_grad(), collecting(self._idle | collectors):
-            for layer, gatherer in widenings.items():
-                watch_input(layer, paddle.no_grad()(gatherer.add))
-            for index, call in enumerate(tqdm(calls, "fit ranges", leave=False, delay=5)):
-                if gradients is None:
-                    run_batch(model, index, call)
-                elif not gradients.run(index, call):
-                    gradients = None
-        is_odd = any(each.has_odd_batches for each in self.observers)
-        for widening in () if any(gather_objects(is_odd, replica_groups())) else widenings.values():
-            widening.choose()
+    def _pass_over_seen_weights(self) -> None:
+        """Inside ``temporary_eval``. Their layers then compute as in float, which is quicker."""
+        for observer, site in self._weights:
+            site.enabled = site.enabled and observer.wants_more
 
-    def choose(self, percentile: float) -> None:
-        for observer in self.observers:
-            observer.merge(replica_groups())
-            observer.set_range(percentile)
+    def _wants_more(self) -> bool:
+        return any(each.wants_more for each in self.observers)
 
-    def choose_again(self, method: str) -> None:
-        for observer in self.observers:
-            if observer.has_choices:
-                observer.set_range(100, method)
+    def _weigh(self, sample: Sample, distance: FloatDistance, readers: list[Reader]) -> int:
+        """Returns the number of backward passes."""
+        model, gradients = self._model, Gradients(self._model, distance)
+        if not (
+            readers or (self._method == "output" and any(x.is_weighed for x in self.observers))
+        ):
+            return 0
+        collectors = {x.quantizer: functools.partial(x.weigh, gradients) for x in self.observers}
+        with temporary_eval(model), eager(), paddle.no_grad(), collecting(collectors):
+            self._pass_over_seen_weights()
+            for reader in readers:
+                override(reader.layer, "_compute", functools.partial(reader.weigh, gradients))
+            return gradients.run(sample.pieces)
+
+    def _follow_gains(self, layer: WeightedWrapper) -> None:
+        """A weight's stored range was chosen before the weight was divided by the gains."""
+        site, math = layer._sub_layers["weight_site"], KernelMath(layer)
+        if math.equalised_source() is not None and isinstance(site.quantizer, Quantizer):
+            observer = Observer(site.quantizer, self._method)
+            if observer.wants_more:
+                with paddle.no_grad(), collecting({site.quantizer: observer}):
+                    math.weights(site)
+                observer.set_range(100)

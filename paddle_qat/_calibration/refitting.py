@@ -7,7 +7,6 @@ single pass fit each layer before it computes the next one's input.
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,55 +22,44 @@ from .._paddle.ranks import gather_objects, replica_groups, total
 from .._paddle.snapshot import eager, evaluating, temporary_eval
 from .._paddle.structure import as_array, first_argument
 from .._runtime.modes import unrounded
-from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._embedding import QuantizedEmbedding
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import adapt, watch_input
 from .batches import Arguments, Spool, bytes_of, run_batch
 from .layer_rounding import adapt_layer, keeps_mean
 from .moments import Moments, as_matrices
-from .pieces import Piece, Sample, cost_per_byte, joined
+from .pieces import Piece, joined, within
 
-_FOR_LINEARS = 8
 _MOST_COST = 5e8
 """Of the joined batch."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
-_ASIDE = 10
-
-
-def cost_to_fit(model: nn.Layer) -> float:
-    """An example gives a convolution many samples of its inputs, but a Linear one for each
-    token."""
-    is_dense = 2 * sum(isinstance(x, ConvolutionWrapper) for x in model.sublayers()) < sum(
-        isinstance(x, nn.Linear) for x in model.sublayers(include_self=True)
-    )
-    return _MOST_COST * (_FOR_LINEARS if is_dense else 1)
-
-
-def pieces_of(model: nn.Layer, batches: Spool) -> list[Piece]:
-    """As many as ``calibrate`` would fit to, in random order."""
-    sample, rate = Sample(model, cost_to_fit(model), cuts=False), cost_per_byte(model, batches[0])
-    for index in range(len(batches)):
-        sample.offer(call := batches[index], rate * bytes_of(call))
-    return sample.pieces
+_ASIDE, _ROWS_PER_INPUT = 10, 16
 
 
 def refit(model: nn.Layer, layers: list[WeightedWrapper], pieces: list[Piece]) -> None:
     """Layers that one joined pass cannot serve are adapted on their own."""
     layers = [layer for layer in layers if layer._sub_layers["weight_site"].is_on]
+    if not layers:
+        return
+    calls = within(pieces, _cost_for_enough_rows(layers))
     whole = joined(model, pieces, _MOST_COST)
     # With too few examples, the fit would be to their own rounding errors.
-    if whole is not None and 4 * bytes_of(whole) < sum(bytes_of(piece.call) for piece in pieces):
+    if whole is not None and 4 * bytes_of(whole) < sum(map(bytes_of, calls)):
         whole = None
-    with tempfile.TemporaryFile() as file:
-        wanted = {} if whole is None else _float_outputs(model, layers, whole, Spool(file))
-        verdicts = gather_objects([layer in wanted for layer in layers], replica_groups())
-        in_turn = [layer for layer, *can in zip(layers, *verdicts) if all(can)]
-        rest = [layer for layer in layers if layer not in in_turn]
-        adapt(model, rest, lambda: [piece.call for piece in pieces])
-        if whole is not None and in_turn:
-            _fit_in_turn(model, {layer: wanted[layer] for layer in in_turn}, whole)
+    wanted = {} if whole is None else _float_outputs(model, layers, whole, Spool())
+    verdicts = gather_objects([layer in wanted for layer in layers], replica_groups())
+    in_turn = [layer for layer, *can in zip(layers, *verdicts) if all(can)]
+    adapt(model, [layer for layer in layers if layer not in in_turn], lambda: calls)
+    if whole is not None and in_turn:
+        _fit_in_turn(model, {layer: wanted[layer] for layer in in_turn}, whole)
+
+
+def _cost_for_enough_rows(layers: list[WeightedWrapper]) -> float:
+    """A layer needs rows in proportion to its inputs, and each row costs all layers' outputs."""
+    inputs = max(Moments.sizes(layer)[1] for layer in layers)
+    outputs = sum(int(layer.weight.size) // Moments.sizes(layer)[1] for layer in layers)
+    return min(max(_ROWS_PER_INPUT * inputs * outputs, _MOST_COST), 8 * _MOST_COST)
 
 
 class _Wanted(NamedTuple):

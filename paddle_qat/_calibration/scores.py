@@ -14,7 +14,13 @@ import paddle
 from paddle import Tensor, nn
 
 from .._config.ops import FLATTENING_GRAD_NODES
-from .._paddle.autograd import earlier_nodes, fresh_node, node_name, without_saved_tensors
+from .._paddle.autograd import (
+    earlier_nodes,
+    fresh_node,
+    node_name,
+    with_safe_grid_sample,
+    without_saved_tensors,
+)
 from .._paddle.hooks import temporary_hooks
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, is_float_tensor, tensors_in
@@ -25,7 +31,7 @@ from .batches import Arguments, run_batch
 
 
 class Scores:
-    def __init__(self, model: nn.Layer, call: Arguments) -> None:
+    def __init__(self, model: nn.Layer, call: Arguments | None, number: int = 0) -> None:
         layers, graph = named_layers(model), _Graph()
         with (
             temporary_eval(model),
@@ -37,7 +43,7 @@ class Scores:
             for name, layer in layers.items():
                 if is_in_dataflow(layer):
                     layer.register_forward_post_hook(functools.partial(graph.note, name))
-            outputs = tensors_in(run_batch(model, 0, call))
+            outputs = tensors_in(run_batch(model, number, call)) if call else {}
         self._choices = {path for path, y in outputs.items() if y.grad_fn is None}
         ends = [y.grad_fn for y in outputs.values() if y.grad_fn is not None]
         reached = set(graph.layers_behind(ends, set()))
@@ -64,7 +70,7 @@ class Scores:
                 found["layer", name, sum(path[1] == name for path in found)] = y.clone()
 
         layers = named_layers(model) if self.layers else {}
-        with temporary_hooks() as handles:
+        with temporary_hooks() as handles, with_safe_grid_sample():
             for name in filter(layers.__contains__, self.layers):
                 hook = functools.partial(note, name)
                 handles.append(layers[name].register_forward_post_hook(hook))

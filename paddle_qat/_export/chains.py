@@ -20,12 +20,14 @@ from .._kernels import backend_for
 from .._paddle.interception import OpCall
 from .._paddle.overrides import override
 from .._paddle.programs import depends_on_inputs, is_same_value
+from .._paddle.structure import as_array
 from .._runtime.affine import AffineOp, Affines, Chain
 from .._runtime.steps import OpQuantSpec, Override
 from ..wrappers._interceptor import OpInterceptor
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .emitters import AffineParams, PlainEmitter
+from .gains import Gains, along, gains_of
 
 
 class Chains:
@@ -84,17 +86,22 @@ class Chains:
         return chain in self._reached and is_same_value(self._reached[chain][0], x)
 
     def kernel_input(
-        self, layer: WeightedWrapper, emitter: PlainEmitter
+        self, layer: WeightedWrapper, emitter: PlainEmitter, gains: Gains
     ) -> Callable[[Tensor], Tensor]:
         """From the input of the layer's current call to that of its folded kernel."""
-        before = layer._affines.before
+        before, source = layer._affines.before, KernelMath(layer).equalised_source()
+        own, axis = source and gains_of(source), layer._channels(layer, "input", ())[0]
+
+        def scaled(x: Tensor) -> Tensor:
+            return x if own is None else gains.scaled(own, axis, x)
+
         if before is None:
-            return lambda x: x
+            return scaled
         move = _zero_point_mover(layer, emitter) if layer._affines.moves_zero_point else lambda x: x
 
         def find(x: Tensor) -> Tensor:
             if self._has_reached(before, x):
-                return move(self._reached[before][1])
+                return move(scaled(self._reached[before][1]))
             self._broken.add(before)
             return x
 
@@ -159,6 +166,10 @@ def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable
     if scale == 0 or steps is None:
         root = before.root().item()
         return lambda x: x - root
+    if KernelMath(layer).equalised_source() is not None:
+        same_grid = emitter.activation(AffineParams(scale, int(low), int(high)))
+        moves, axis = as_array(steps * scale), layer._channels(layer, "input", ())[0]
+        return lambda x: same_grid(x + along(moves, x, axis))
     move = int(steps.item())
     on_grid = emitter.activation(AffineParams(scale, int(low) + move, int(high) + move))
     return lambda x: on_grid(x + move * scale)

@@ -14,7 +14,6 @@ from paddle import Tensor
 
 from .._calibration.batches import Spool
 from .._kernels import plain
-from .._paddle.spilling import temporary_file
 from ..quantizers._layouts import Groups
 from .capture import Marker
 from .integers import Bias, IntegerWeight
@@ -141,7 +140,7 @@ class MarkedEmitter(PlainEmitter):
 
     @functools.cached_property
     def _spool(self) -> Spool:
-        return Spool(temporary_file(self))
+        return Spool()
 
     def _marker(self, mark: Mark) -> Marker:
         marker = Marker()

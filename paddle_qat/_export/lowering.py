@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -16,6 +15,7 @@ from paddle import Tensor, nn
 from paddle.nn.utils.spectral_norm_hook import SpectralNorm
 from paddle.nn.utils.weight_norm_hook import WeightNorm
 
+from .._config.ops import SIGMOID_GRID
 from .._kernels import backend_for, plain
 from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
@@ -39,7 +39,7 @@ from ..wrappers._weighted import WeightedWrapper
 from .capture import MARKER_ATTRIBUTE, Captured, Marker
 from .chains import Chains
 from .emitters import AffineParams, PlainEmitter
-from .gains import Gains
+from .gains import Gains, along
 from .integers import ExportedWeight, IntegerWeight, ship, ship_weight
 
 Probe = tuple[Union[Site, str], int]
@@ -56,6 +56,8 @@ class Lowered:
     """The marker and the traced value of each result of an activation site."""
     unfolded: dict[str, Site] = field(default_factory=dict)
     """The marker of each weight as it is without its folds."""
+    offsets: dict[nn.Layer, tuple[int, np.ndarray]] = field(default_factory=dict)
+    """The channel axis and the offsets of each quantizer whose site has any."""
 
     def note_float_copies(self, captured: Captured) -> None:
         for op in live_ops(captured.program, captured.outputs):
@@ -84,7 +86,7 @@ def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
 def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
     """Use inside ``temporary_eval``, after an eager pass, which computes reparametrized weights."""
     layers = named_layers(model)
-    lowered = Lowered(Chains(layers), Gains(layers))
+    lowered = Lowered(Chains(layers), Gains(sites_of(model)))
     for name, layer in layers.items():
         if isinstance(layer, WeightedWrapper):
             _lower_wrapper(name, layer, emitter, lowered)
@@ -157,7 +159,26 @@ def _lower_quantizer(quantizer: Quantizer, emitter: PlainEmitter, lowered: Lower
     else:
         half_up = quantizer.grid.rounding == "half_up"
         grid = AffineParams(scale, int(low), int(high), half_up)
-        override(quantizer, "transform", emitter.activation(grid))
+        offsets = lowered.offsets.get(quantizer)
+        rounded = _with_offsets(grid, *offsets, emitter) if offsets else emitter.activation(grid)
+        override(quantizer, "transform", rounded)
+
+
+def _with_offsets(
+    grid: AffineParams, axis: int, offsets: np.ndarray, emitter: PlainEmitter
+) -> Callable[[Tensor], Tensor]:
+    """Each channel's few levels are a part of one wider grid, which still fits a byte."""
+    lows, highs = offsets + grid.low, offsets + grid.high
+    rounded = emitter.activation(
+        replace(grid, low=int(lows.min(initial=0)), high=int(highs.max(initial=0)))
+    )
+
+    def clipped(x: Tensor) -> Tensor:
+        low, high = (along(end * np.float32(grid.scale), x, axis) for end in (lows, highs))
+        # The first rounding changes nothing, but lets the layer in front run on integers.
+        return rounded(paddle.minimum(paddle.maximum(rounded(x), low), high))
+
+    return clipped
 
 
 def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
@@ -171,6 +192,11 @@ def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
             _replace_forward(quantizer, emitter.activation(grid))
 
     lowered.gains.lower(site)
+    if site.info.role == "gate":
+        override(site, "on_table_grid", emitter.activation(AffineParams(*SIGMOID_GRID)))
+    if site.repairs.offsets is not None:
+        override(site, "channel_shift", lambda x: None)
+        lowered.offsets[quantizer] = site.gain_axis, as_array(site.repairs.offsets)
     probe = _prober(site, lowered)
     site.register_forward_post_hook(lambda site, args, y: probe(y))
 
@@ -284,20 +310,17 @@ def _lower_product(
 ) -> None:
     ports, chains, gains, kernels = layer._ports, lowered.chains, lowered.gains, {}
     every_call = [*ports.calls, ports.stray] if len(ports.calls) > 1 else ports.calls
-    is_alike, behind = not any(call.affines for call in ports.calls), gains.site_behind.get(layer)
+    is_alike, behind = not any(call.affines for call in ports.calls), gains.taken_in_by(layer)
+    taken_in = None if behind is None else paddle.to_tensor(behind, place=layer.weight.place)
     for calls in [every_call] if is_alike else [[call] for call in every_call]:
         ports.current = calls[0]
-        operands, kernel_input = (
-            KernelMath(layer).operands(site),
-            chains.kernel_input(layer, emitter),
-        )
-        if (source := KernelMath(layer).equalised_source()) is not None:
-            kernel_input = functools.partial(gains.scaled, source)
+        operands = KernelMath(layer).operands(site)
+        kernel_input = chains.kernel_input(layer, emitter, gains)
         unfolded = {}
         if layer._fold is not None or layer._affines.after is not None:
             unfolded = {key: emitter.floats(as_array(x)) for key, x in operands.shadows.items()}
             unfolded["weight"] = lowered.unfolded_weight(site, unfolded["weight"])
-        shipped = ship(layer, site, operands.weights, calls, behind and behind.repairs.gains)
+        shipped = ship(layer, site, operands.weights, calls, taken_in)
         weight = _weight_maker(name, site, shipped, layer.weight, emitter, lowered)
         integers: Any = shipped.weight
         for call, bias in zip(calls, shipped.biases):
@@ -321,7 +344,11 @@ def _lower_product(
         if affines.before is not None or KernelMath(layer).equalised_source() is not None:
             inputs = (kernel.input(first_argument(args, kwargs)),), {}
         y = run(*inputs, kernel.folded)
-        y = y if behind is None else gains.unscaled(behind, y)
+        y = (
+            y
+            if behind is None
+            else gains.unscaled(behind, layer._channels(layer, "output", ())[0], y)
+        )
         if not kernel.unfolded:
             return y
         # The last folded op answers with the folded result. Unless something else reads the

@@ -86,8 +86,7 @@ def _write_around_faults(job: Job, target: Format, path: Path) -> ExportResult:
                 trained = job.trained or samples.call(job.model, job.arguments, job.checks[0].feeds)
             job = job._replace(trained=trained)
             for site in faults[-1].sites:
-                site.add_repair("left_float", [1])  # A buffer of its own, which goes afterwards.
-                site.repair("left_float", 1)
+                site.leave_float_for_now()
     for cured in faults:
         reason = f"export left it float, since {cured.problem.rstrip('.')}"
         result.float_sites |= {str(site.info): reason for site in cured.sites}

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import math
-import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
 
-from .._calibration.batches import MOST_BYTES, Spool, bytes_of, calls_from
-from .._calibration.pieces import Cutter, cost_per_byte, cut
+from .._calibration.held_statistics import hold_statistics
+from .._calibration.sample import Sample
 from .._checks import add_context, check_integer, check_number
 from .._config.rules import Rule
 from .._paddle.attributes import get_own
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, evaluating, temporary_eval
-from .._paddle.structure import map_leaves, tensors_in
 from .._planning.scope import named_layers
 from .._report.sensitivity import Metric, value_of
 from .._runtime.modes import disabled, is_large, require_quantized
 from .._runtime.originals import keep_originals, with_originals
 from .budget import Promotion, origin_of, requantize
-from .recovery import Recovery, spread, state_of
+from .recovery import Recovery, state_of
 
 _STEPS_PER_BATCH, _FEWEST_STEPS, _MOST_STEPS = 3, 60, 500
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 10, 8
 _LARGEST_STEP, _LARGEST_STEP_OF_LARGE_MODEL = 3e7, 2e7
 """A batch that costs more is cut, so that backward takes a bounded amount of memory."""
 _MOST_ROUNDS = 4
@@ -111,8 +108,9 @@ def finetune(
     run, as_it_was = _Run(model, metric, max_drop), state_of(model)
     known = set(model.sublayers(include_self=True))
     try:
-        with tempfile.TemporaryFile() as file, evaluating(model), eager():
-            result = run.finetune(*_read(model, batches, file, steps), steps)
+        with eager(), evaluating(model):
+            largest = _LARGEST_STEP_OF_LARGE_MODEL if is_large(model) else _LARGEST_STEP
+            result = run.finetune(Sample(model, batches, piece_cost=largest), steps)
     except BaseException as error:
         keeps_best = isinstance(error, KeyboardInterrupt) and run.has_improved
         if not keeps_best:
@@ -136,35 +134,6 @@ def finetune(
     return result
 
 
-def _read(model: nn.Layer, batches: Any, file: IO[bytes], steps: int | None) -> tuple[Spool, Spool]:
-    """The batches to train on, and those to hold out. An endless stream is read in part."""
-    spool, cutter = Spool(file, next((p.place for p in model.parameters()), None)), Cutter(model)
-    most, rate = max(steps or _MOST_STEPS, _FEWEST_STEPS) + _MOST_HELD_OUT, None
-    largest = _LARGEST_STEP_OF_LARGE_MODEL if is_large(model) else _LARGEST_STEP
-    for call in calls_from(model, batches, warns=False):
-        if rate is None:
-            rate = cost_per_byte(model, call)
-        for window in cutter.windows(call, rate * bytes_of(call), largest)[0]:
-            spool.append(cut(call, window))
-        if len(spool) >= most or (file.tell() > MOST_BYTES and len(spool) > 1):
-            break
-    if len(spool) == 1:
-        return _split(spool)
-    held_out = spread(len(spool), min(-(-len(spool) // _HELD_OUT_SHARE), _MOST_HELD_OUT))
-    return spool.part(i for i in range(len(spool)) if i not in held_out), spool.part(held_out)
-
-
-def _split(spool: Spool) -> tuple[Spool, Spool]:
-    call = spool[0]
-    sizes = {x.shape[0] if x.ndim else 0 for x in tensors_in(call).values()}
-    if len(sizes) != 1 or (size := sizes.pop()) < 2:
-        raise ValueError("finetune needs two batches, or two examples: one is held out.")
-    held = -(-size // _HELD_OUT_SHARE)
-    for part in (slice(held, None), slice(held)):
-        spool.append(map_leaves(call, lambda _, x, at=part: x[at] if paddle.is_tensor(x) else x))  # type: ignore[misc]
-    return spool.part([1]), spool.part([2])
-
-
 def _values(layer: nn.Layer) -> dict[str, paddle.Tensor]:
     return {key: p.detach() for key, p in layer._parameters.items() if p is not None}
 
@@ -179,26 +148,28 @@ class _Run:
         self._model, self._metric, self._max_drop = model, metric, max_drop
         self.has_improved = False
 
-    def finetune(self, training: Spool, held_out: Spool, steps: int | None) -> FinetuneResult:
+    def finetune(self, sample: Sample, steps: int | None) -> FinetuneResult:
+        if any(gather_objects(sample.fitting == sample.held_out, replica_groups())):
+            raise ValueError("finetune needs two batches, or two examples: one is held out.")
         if steps is None:
-            count = max(gather_objects(len(training), replica_groups()))
+            count = max(gather_objects(len(sample.fitting), replica_groups()))
             passes = 1 if is_large(self._model) else _STEPS_PER_BATCH
             steps = min(max(passes * count, _FEWEST_STEPS), _MOST_STEPS)
         given_rules = len(_rules_of(self._model))
         with disabled(self._model), with_originals(self._model):
             self._in_float = self._score("in float")
-        recovery = Recovery(self._model, training, held_out)
+        recovery = Recovery(self._model, sample)
         before = self._score("before finetune")
         try:
             after = self._recover(recovery, steps)
-            recovery.hold_statistics()
+            hold_statistics(self._model)
         except KeyboardInterrupt:
             recovery.restore_best()
-            recovery.hold_statistics()
+            hold_statistics(self._model)
             self.has_improved = recovery.error < 1
             raise
         finally:
-            own, floats = named_layers(self._model), named_layers(recovery.teacher.model)
+            own, floats = named_layers(self._model), named_layers(recovery.original)
             keep_originals({own[name]: _values(floats[name]) for name in own if name in floats})
         rules = _rules_of(self._model)
         found = recovery.error, rules, rules[given_rules:]
@@ -245,7 +216,7 @@ class _Run:
             rules = Promotion(recovery).rules(lambda: self._is_within(self._score()))
             if not rules:
                 break
-            requantize(self._model, rules, recovery.training[0])
+            requantize(self._model, rules, recovery.sample.example)
             self._model.eval()
             recovery.forget_best()
         recovery.descend(steps)

@@ -7,27 +7,24 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
+from .._calibration.harm import harm_by_site
 from .._calibration.layer_rounding import offset_of
 from .._config.rules import Rule
 from .._paddle.attributes import get_own, set_own
-from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import temporary_eval
 from .._planning.origin import Origin
 from .._planning.quantize import run
 from .._planning.scope import named_layers
 from .._report.inventory import bits_of, rule_for
-from .._report.probing import OutputError, Prober, probe_mode, progress_bar
 from .._report.sensitivity import sites_by_layer
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
 from .recovery import Recovery
 from .teacher import own_parameters
 
-_BATCHES_TO_RANK = 2
 _MORE_BITS = 8
 
 
@@ -50,7 +47,7 @@ class Promotion:
 
     def __init__(self, recovery: Recovery) -> None:
         recovery.fit_apart()
-        self._model, self._batches = recovery.model, recovery.held_out
+        self._model, self._recovery = recovery.model, recovery
         layers = named_layers(self._model)
         groups = {
             name: [site for site in sites if isinstance(site, Site)]
@@ -64,7 +61,7 @@ class Promotion:
             # An op is float as soon as the layers around it are.
             if sites and (self._has_narrow or isinstance(layers.get(name), WeightedWrapper))
         }
-        floats = {id(p): value for p, value in own_parameters(self._model, recovery.teacher.model)}
+        floats = {id(p): value for p, value in own_parameters(self._model, recovery.original)}
         self._values = {
             name: [
                 (p, p.detach().clone(), floats[id(p)]) for p in _fitted(layer) if id(p) in floats
@@ -111,21 +108,10 @@ class Promotion:
 
     def _by_harm(self) -> list[str]:
         """The worst first, by what each does to the outputs when it alone is quantized."""
-        batches = self._batches.part(range(min(len(self._batches), _BATCHES_TO_RANK)))
-        errors = {name: OutputError() for name in self._groups}
-        with progress_bar("rank layers", batches, len(errors)) as bar, probe_mode(self._model):
-            prober = Prober(self._model)
-            self._load(self._values, fitted=False)
-            for index in range(len(batches)):
-                reference = prober.outputs(index, batches[index], ())
-                for name, sites in self._groups.items():
-                    self._load([name], fitted=True)
-                    errors[name].add(prober.outputs(index, batches[index], sites), reference)
-                    self._load([name], fitted=False)
-                    bar.update()
+        self._load(self._values, fitted=False)
+        harms = harm_by_site(self._model, self._recovery.sample.pieces, self._recovery.distance)
         self._load(self._values, fitted=True)
-        harms = np.sum(gather_objects([e.value for e in errors.values()], replica_groups()), axis=0)
-        return [name for _, name in sorted(zip(-harms, errors))]
+        return sorted(self._groups, key=lambda name: -sum(harms[x] for x in self._groups[name]))
 
 
 def _fitted(layer: nn.Layer) -> list[Tensor]:

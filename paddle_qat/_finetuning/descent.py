@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._kernels import plain
+from .._paddle.autograd import interruptible
 from .._paddle.ranks import replica_groups, total
 from .._paddle.spilling import spilled_gradients
 from .._runtime.modes import is_large, sites_of
@@ -68,7 +69,8 @@ class Descent:
         progress = self._done / (self._steps + 1)
         pace = min(progress / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
         first_share, second_share = (1 - momentum**self._done for momentum in _MOMENTA)
-        gradients = self._gradients(loss)
+        with interruptible():
+            gradients = self._gradients(loss)
         with paddle.no_grad():
             for slot, gradient in zip(self._slots, gradients):
                 slot.first = slot.first * _MOMENTA[0] + gradient * (1 - _MOMENTA[0])

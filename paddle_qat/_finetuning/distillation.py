@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from .._checks import check_choice, check_model, check_number
+from .._loading.model import InferenceModel
 from .._paddle.structure import is_float_tensor
 from .._runtime.modes import disabled
 from .._runtime.originals import float_copy
@@ -46,11 +47,14 @@ class Distillation:
         self._temperature = check_number("temperature", temperature, "above 0", 1e-6)
         self._axis = axis
         self._teacher = float_copy(model)
+        self._loaded = model if isinstance(model, InferenceModel) else None
         for layer in self._teacher.sublayers(include_self=True):
             layer.training = False  # ``eval()`` would also flip a process-wide flag.
 
     def __call__(self, output: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """The loss of ``output``, which the model gave for the arguments that follow it."""
+        if self._loaded is not None:  # Its mode decides what it returns. The layers stay in eval.
+            self._teacher.training = self._loaded.training
         with paddle.no_grad(), disabled(self._teacher):
             target = self._teacher(*args, **kwargs)
         outputs, targets = (

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from paddle import Tensor, nn
 
-from .._calibration.steps import overwritten
+from .._calibration.pipeline import overwritten
 from .._paddle.autograd import frozen
 from .._paddle.spilling import saved_tensors_spilled
 from .._planning.scope import named_layers
@@ -20,7 +20,7 @@ from .._runtime.originals import is_overwritten
 from ..wrappers._weighted import WeightedWrapper
 
 _LEAST_VALUES = 1 << 16
-"""Smaller matrices, such as adapters of low rank, go on learning."""
+"""Smaller matrices go on learning."""
 
 
 class FixedWeights:
@@ -29,10 +29,13 @@ class FixedWeights:
         layers = named_layers(model).values() if is_large(model) else ()
         slots = [(x, key, p) for x in layers for key, p in x._parameters.items() if p is not None]
         changed = {id(p) for layer, key, p in slots if is_overwritten(layer, key)}
+        large = {id(p): p for _, _, p in slots if p.ndim > 1 and int(p.size) >= _LEAST_VALUES}
+        # Where most of the model is frozen, the user has chosen what learns, as adapters do.
+        is_chosen = sum(int(p.size) * (1 if p.stop_gradient else -1) for p in large.values()) > 0
         self._by_id = {
-            id(p): p
-            for _, _, p in slots
-            if p.ndim > 1 and int(p.size) >= _LEAST_VALUES and id(p) not in changed
+            key: p
+            for key, p in large.items()
+            if key not in changed and (p.stop_gradient or not is_chosen)
         }
 
     @property

@@ -56,6 +56,6 @@ class OutputScales:
         """Move the scales into the weights' offsets."""
         for layer, growth in self._growths.items():
             site = layer._sub_layers["weight_site"]
-            weight, offset = as_array(layer.weight), as_array(site.compensation_of(layer.weight))
-            site.repair("compensation", offset + (weight + offset) * growth.numpy())
+            weight, fitted = as_array(layer.weight), site.compensated(layer.weight, layer.weight)
+            site.repair("compensation", as_array(fitted) * (1 + growth.numpy()) - weight)
             growth.set_value(paddle.zeros_like(growth))

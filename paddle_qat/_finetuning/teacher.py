@@ -1,9 +1,9 @@
-"""How far a quantized model is from its float self, whatever its outputs mean."""
+"""The loss that draws a quantized model towards its float self, whatever its outputs mean."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,60 +11,51 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from .._calibration.batches import Arguments, Spool
+from .._calibration.batches import Arguments
 from .._calibration.scores import Scores
 from .._paddle.hooks import temporary_hooks
-from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.structure import is_float_tensor
 from .._planning.scope import named_layers
 from .._runtime.modes import disabled
-from .._runtime.originals import float_copy
 from ..wrappers._catalog import is_in_dataflow
 from .distillation import are_probabilities
 
-FEATURES = "features"
 _TINY = 1e-12
-
-Distances = dict[str, Any]
-"""By name, one or two for each output, and one for the inner features."""
 
 
 class Teacher:
-    def __init__(self, model: nn.Layer, scores: Scores, shared: list[Tensor]) -> None:
-        self.model, self._scores = float_copy(model, shared), scores
+    def __init__(self, model: nn.Layer, original: nn.Layer, scores: Scores) -> None:
+        self._model, self._original, self._scores = model, original, scores
         layers = named_layers(model)
         weighted = {name: layer for name, layer in layers.items() if is_in_dataflow(layer)}
         folds = {name: getattr(layer, "_fold", None) for name, layer in weighted.items()}
         self._watched = [name if fold is None else fold.norm_name for name, fold in folds.items()]
+        self._sizes: dict[str, float] = {}
 
-    def distances(self, student: nn.Layer, index: int, call: Arguments) -> Distances:
-        with paddle.no_grad(), disabled(self.model):
-            wanted, wanted_features = self._run(self.model, index, call)
-        outputs, features = self._run(student, index, call)
-        found: Distances = {}
+    def loss(self, index: int, call: Arguments) -> Tensor | None:
+        """Each term counts alike, whatever its units: it is over its own running mean."""
+        terms = []
+        for name, term in self._terms(index, call).items():
+            if 0 < (value := term.item()) < math.inf:
+                size = self._sizes[name] = 0.9 * self._sizes.get(name, value) + 0.1 * value
+                terms.append(term / size)
+        return sum(terms) if terms else None
+
+    def _terms(self, index: int, call: Arguments) -> dict[str, Tensor]:
+        """One or two for each score, and one for the inner features."""
+        with paddle.no_grad(), disabled(self._original):
+            wanted, wanted_features = self._run(self._original, index, call)
+        outputs, features = self._run(self._model, index, call)
+        found: dict[str, Tensor] = {}
         for path, y in wanted.items():
             # A detector's boxes come in another number or order, so its features must do.
             if path in outputs and outputs[path].shape == y.shape and y.size:
-                found |= _output_distances(f"output {path}", outputs[path], y)
+                found |= _output_terms(f"output {path}", outputs[path], y)
         pairs = [(features[key], y) for key, y in wanted_features.items() if key in features]
         errors = [_squared_error(x, y) for x, y in pairs if x.shape == y.shape and y.size]
         if errors:
-            found[FEATURES] = paddle.stack(errors).mean()
+            found["features"] = paddle.stack(errors).mean()
         return found
-
-    def held_out(self, student: nn.Layer, batches: Spool) -> dict[str, float]:
-        """The mean distances on the batches of all ranks."""
-        own = []
-        with paddle.no_grad():
-            for index in range(len(batches)):
-                found = self.distances(student, index, batches[index])
-                own += [(name, value.item()) for name, value in found.items()]
-        values = defaultdict(list)
-        for name, value in (
-            pair for rank in gather_objects(own, replica_groups()) for pair in rank
-        ):
-            values[name].append(value)
-        return {name: sum(each) / len(each) for name, each in values.items()}
 
     def _run(self, model: nn.Layer, index: int, call: Arguments) -> tuple[Any, dict[str, Tensor]]:
         features: dict[str, Tensor] = {}
@@ -99,7 +90,7 @@ def _squared_error(x: Tensor, wanted: Tensor) -> Tensor:
     return functional.mse_loss(x, wanted) / (spread + _TINY)
 
 
-def _output_distances(name: str, y: Tensor, wanted: Tensor) -> Distances:
+def _output_terms(name: str, y: Tensor, wanted: Tensor) -> dict[str, Tensor]:
     """Rows may be scores of classes, where only the few best count. So they get a KL as well."""
     is_usable = wanted.isfinite()  # Masked logits are minus infinity.
     is_whole = bool(is_usable.all())

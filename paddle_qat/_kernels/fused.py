@@ -17,7 +17,16 @@ from .._paddle import autograd
 from . import loops, memory, ranges, threads
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
-from .spec import LARGEST, STRAIGHT_THROUGH, Clip, Learning, QParams, Rounding, learned_clip
+from .spec import (
+    LARGEST,
+    STRAIGHT_THROUGH,
+    ChannelGains,
+    Clip,
+    Learning,
+    QParams,
+    Rounding,
+    learned_clip,
+)
 
 NAME = "fused (numba)"
 
@@ -82,6 +91,7 @@ class Job:
     """The way of one float32 tensor through the kernel, behind ``clip`` if there is one."""
 
     _reaches_clip = True
+    _gains = np.ones(1, float32)
 
     def __init__(self, x: Tensor, axis: int | None, clip: Clip | None = None) -> None:
         self.x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
@@ -96,6 +106,9 @@ class Job:
                 ends, clip.bottom, clip.top or math.inf, clip.edge
             )
         return ends
+
+    def extremes_within(self, low: float, high: float) -> ndarray:
+        return self.extremes().clip(low, high)
 
     def pair_extremes(self, distance: int) -> ndarray:
         """Those of the sums of elements that lie so far apart, within each channel."""
@@ -118,7 +131,7 @@ class Job:
     def typical_magnitude(self, low: float = -math.inf, high: float = math.inf) -> ndarray:
         if self.clip is not None:
             low, high = max(low, self.clip.bottom), min(high, self.clip.top or math.inf)
-        arguments = self._data.data_ptr(), low, high
+        arguments = self._data.data_ptr(), low, high, self._gains
         first, second = threads.run(loops.magnitude_moments, self._layout, *arguments, merge=np.add)
         return np.array([second / first if 0 < second < first * LARGEST else 0], float32)
 
@@ -195,19 +208,47 @@ class Job:
 
     def _split_gradient(self, gradient: Tensor) -> list[Tensor]:
         gradient, learning = _as_float32(gradient), self._learning
-        qparams, _, margin, _ = self._how
+        margin = self._how[2]
         gradients = [memory.blank(self._shape)] if self._input_learns else []
         passed = gradients[0].data_ptr() if gradients else None
         needs_steps = learning is not None or margin is not None or None
         arguments = self._address(), gradient.data_ptr(), passed, needs_steps, *self._how
         sums = threads.run(loops.split_gradient, self._layout, *arguments, merge=np.add)
         if learning is not None:
-            gradients.append(_range_gradient(learning, sums, qparams))
+            gradients.append(self._range_gradient(learning, sums))
         if self._bound is not None:
             total = memory.blank([1])
             ranges.write_bound_gradient(total.data_ptr(), sums)
             gradients.append(_in_dtype_of(self._bound, total))
         return gradients
+
+    def _range_gradient(self, learning: Learning, sums: ndarray) -> Tensor:
+        return _range_gradient(learning, sums, self._how[0])
+
+
+class GainedJob(Job):
+    """To its range it is one tensor, which is scaled. To the loops, each channel has a grid."""
+
+    def __init__(self, x: Tensor, channels: ChannelGains, clip: Clip | None = None) -> None:
+        super().__init__(x, channels.axis, clip)
+        _, self._gains, self._offsets = channels
+
+    def extremes(self) -> ndarray:
+        return self.extremes_within(-math.inf, math.inf)
+
+    def extremes_within(self, low: float, high: float) -> ndarray:
+        return ranges.scaled_extremes(super().extremes(), low, high, self._gains)
+
+    def input_array(self) -> ndarray:
+        return super().input_array().reshape(self._layout) * self._gains[:, None]
+
+    def quantize(self, qparams: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
+        self._qparams = qparams
+        own = ranges.for_each_channel(qparams, self._gains, self._offsets)
+        return super().quantize(own, rounding, learning)
+
+    def _range_gradient(self, learning: Learning, sums: ndarray) -> Tensor:
+        return _range_gradient(learning, (sums / self._gains).sum(1, keepdims=True), self._qparams)
 
 
 def _whole_gradient(input_learns: bool, bound: Tensor, gradient: Tensor) -> list[Tensor]:

@@ -115,18 +115,31 @@ def magnitude_sums(x: int, layout: Layout, share: Share) -> ndarray:
     return sums
 
 
+@inlined
+def _within(x: float32, bottom: float32, top: float32) -> float32:
+    return min(max(x if abs(x) < float32(LARGEST) else ZERO, bottom), top)
+
+
 @compiled(reorder_sums=True)
-def magnitude_moments(x: int, low: float, high: float, layout: Layout, share: Share) -> ndarray:
-    """Of all values clipped to those ends: the sums of the magnitudes and of the squares."""
+def magnitude_moments(
+    x: int, low: float, high: float, gains: ndarray, layout: Layout, share: Share
+) -> ndarray:
+    """The sums of the magnitudes and of the squares, of values that are clipped and then scaled."""
     sums, bottom, top = np.zeros(2, np.float64), float32(low), float32(high)
     for index in _runs(layout, share):
-        start, length, _ = _run(layout, index)
+        start, length, c = _run(layout, index)
         values, first, second = words(x, start, length, float32), ZERO, ZERO
-        for k in range(length):
-            value = values[k] if abs(values[k]) < float32(LARGEST) else ZERO
-            value = min(max(value, bottom), top)
-            first += abs(value)
-            second += value * value
+        if _is_across(layout):
+            for k in range(length):
+                value = _within(values[k], bottom, top) * gains[k]
+                first += abs(value)
+                second += value * value
+        else:
+            gain = gains[c]
+            for k in range(length):
+                value = _within(values[k], bottom, top) * gain
+                first += abs(value)
+                second += value * value
         sums[0] += first
         sums[1] += second
     return sums

@@ -50,6 +50,26 @@ def clip_ends(ends: ndarray, bottom: float, top: float, edge: float) -> bool:
 
 
 @compiled
+def scaled_extremes(ends: ndarray, low: float, high: float, gains: ndarray) -> ndarray:
+    """Those of the whole tensor, from each channel's, which are clipped and then scaled."""
+    whole = np.zeros((2, 1), float32)
+    for c in range(len(gains)):
+        whole[0, 0] = min(whole[0, 0], max(ends[0, c], float32(low)) * gains[c])
+        whole[1, 0] = max(whole[1, 0], min(ends[1, c], float32(high)) * gains[c])
+    return whole
+
+
+@compiled
+def for_each_channel(qparams: ndarray, gains: ndarray, offsets: ndarray | None) -> ndarray:
+    own = np.empty((3, len(gains)), float32)
+    for c in range(len(gains)):
+        move = ZERO if offsets is None else offsets[c]
+        own[0, c] = qparams[0, 0] / gains[c]
+        own[1, c], own[2, c] = qparams[1, 0] + move, qparams[2, 0] + move
+    return own
+
+
+@compiled
 def write_columns(addresses: ndarray, values: ndarray) -> None:
     for column in range(len(addresses)):
         words(addresses[column], 0, len(values), float32)[:] = values[:, column]

@@ -62,6 +62,14 @@ STRAIGHT_THROUGH = Rounding(half_up=False, half_steps=False, margin=None)
 """Whole steps, ties to even, and a gradient for every element."""
 
 
+class ChannelGains(NamedTuple):
+    """Each channel is rounded times its gain, and its limits are moved by so many steps."""
+
+    axis: int
+    gains: Array
+    offsets: Array | None
+
+
 class Learning(NamedTuple):
     """A parameter that moves the qparams: one row for both ends, or a row for each."""
 

@@ -17,6 +17,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
+from .replacing import replaced
+
 Backward = Callable[[Tensor], list[Tensor]]
 
 
@@ -37,6 +39,29 @@ def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for parameter in learning:
             parameter.stop_gradient = False
+
+
+def with_safe_grid_sample() -> AbstractContextManager[None]:
+    """Its backward crashes the process if it wants the grid's gradient and not the picture's."""
+    grid_sample = _C_ops.grid_sample
+
+    def safe(x: Tensor, grid: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if requiring_grad(grid):
+            x = x + grid.flatten()[:0].sum().astype(x.dtype)
+        return grid_sample(x, grid, *args, **kwargs)
+
+    return replaced([(_C_ops, "grid_sample", safe)])
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around a backward pass, in which Paddle turns Ctrl-C into an error of another type."""
+    try:
+        yield
+    except Exception as error:
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def node_name(node: Any) -> str:

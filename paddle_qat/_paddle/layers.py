@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from .attributes import set_own
 from .hooks import add_hook
 
 STOCK_BATCH_NORMS = (nn.SyncBatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.BatchNorm)
@@ -60,3 +64,18 @@ def has_own_forward(layer: nn.Layer, stock: type) -> bool:
     """Whether the layer may compute something else than ``stock`` does."""
     cls: Any = getattr(type(layer), "_float_class", type(layer))
     return cls.forward is not stock.forward  # type: ignore[attr-defined]
+
+
+@contextmanager
+def with_backward(model: nn.Layer) -> Iterator[None]:
+    """Fused recurrent layers have a backward pass only in training mode."""
+    layers = [layer for layer in model.sublayers(True) if isinstance(layer, nn.layer.rnn.RNNBase)]
+    dropouts = [layer.dropout for layer in layers]
+    try:
+        for layer in layers:
+            set_own(layer, training=True, dropout=0.0)
+        with paddle.enable_grad():
+            yield
+    finally:
+        for layer, dropout in zip(layers, dropouts):
+            set_own(layer, training=False, dropout=dropout)

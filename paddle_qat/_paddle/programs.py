@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict, ValueSet
@@ -124,3 +125,14 @@ def needed_ops(ops: Sequence[Operation], outputs: Iterable[Value]) -> list[Opera
             for value in operands(op):
                 needed.add(memory_of(value))
     return live[::-1]
+
+
+def repeated(op: Any, operands: dict[int, Any]) -> Any:
+    """The first result of a copy of a traced op, which has other operands at those indices."""
+    mapping = paddle.pir.IrMapping()
+    for operand in op.operands_source():
+        mapping.add(operand, operand)
+    copy = op.clone(mapping, paddle.pir.CloneOptions(False, True, True))
+    for index, operand in operands.items():
+        copy.operand(index).set_source(operand)
+    return copy.result(0)

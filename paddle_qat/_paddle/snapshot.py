@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,9 @@ from .state import ExactState
 
 _MOST_BYTES_IN_MEMORY = 32 << 20
 _LARGEST_STATISTIC = 1 << 16
+
+one_thread_at_a_time = threading.RLock()
+"""Held by what changes the state that Paddle keeps for the whole process."""
 
 
 def set_class(layer: nn.Layer, cls: type) -> None:
@@ -119,9 +123,10 @@ def evaluating(model: nn.Layer) -> Iterator[None]:
 @contextmanager
 def eager() -> Iterator[None]:
     """Run functions that are decorated with ``to_static`` as they are written."""
-    was_enabled = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
-    paddle.jit.enable_to_static(False)
-    try:
-        yield
-    finally:
-        paddle.jit.enable_to_static(was_enabled)
+    with one_thread_at_a_time:
+        was_enabled = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+        paddle.jit.enable_to_static(False)
+        try:
+            yield
+        finally:
+            paddle.jit.enable_to_static(was_enabled)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Container
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,15 @@ from .compiling import is_tracing
 def is_loading(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Of a call of ``_state_dict_impl``. Paddle asks without hooks for the tensors to load into."""
     return not kwargs.get("use_hook", args[4] if len(args) > 4 else True)
+
+
+def keys_being_loaded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Container[str]]:
+    """Of a call of ``_state_dict_impl``: the layer's prefix, and what Paddle's loader was given."""
+    prefix = kwargs.get("structured_name_prefix", args[2] if len(args) > 2 else "")
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "set_state_dict":
+        frame = frame.f_back
+    return prefix, frame.f_locals.get("state_dict", ()) if frame else ()
 
 
 class _CountSetter:

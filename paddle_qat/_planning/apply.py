@@ -79,14 +79,14 @@ class Applier:
             sources = {path: sites[index] for path, index in operands.items()}
             self._layers[name]._ports.calls[call].operands = sources
         self._op_sites.link(sites)
-        for name, maker in plan.sole_makers.items():
-            self._layers[name]._ports.calls[0].sole_maker = self._layers[maker]
         layers = self._layers
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
         if self._request.recipe.repairs:
             make_room_for_repairs(plan, sites, layers, self._request.recipe.follows_dataflow)
-        fitted = next((site for site in sites if site.can_repair("compensation")), None)
-        if fitted is not None and self._request.freeze_bn_delay is None and self._norms():
+        fitted = next((site for site in sites if site.can_repair("compensation")), sites[0])
+        is_coarse = any(site.info.bits < 8 for site in sites)
+        holds = self._request.recipe.repairs and self._request.freeze_bn_delay is None
+        if holds and (plan.calls or is_coarse) and self._norms():
             self._freeze_norms_at(StatisticsHold(fitted), 0)
         for key, dataflow in plan.dataflows.items():
             record_dataflow(layers[key] if isinstance(key, str) else sites[key], dataflow)

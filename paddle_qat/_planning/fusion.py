@@ -100,24 +100,6 @@ class FusionGroups:
             kind = "matmul" if isinstance(self._layer(kernel.head), nn.Linear) else "convolution"
         return kind in self._target.float_results
 
-    def sole_reader(self, kernel: FusionGroup) -> FusionGroup | None:
-        """The next layer, if a scale for each channel can move between the two."""
-        uses = [self.uses(node) for node in kernel.nodes]
-        if not all(len(each) == 1 and each[0].is_direct for each in uses):
-            return None
-        reader, rest = self.of[uses[-1][0].node], kernel.nodes[1:]
-        if not all(each.is_layer and each.is_integer for each in (kernel, reader)):
-            return None
-        if any(node.kind != "batch_norm" and node.op != "relu" for node in rest):
-            return None
-        layers = [self._layer(node) for node in (kernel.head, reader.head)]
-        is_once = all(self._plan.calls[node.layer] == 1 for node in (kernel.head, reader.head))
-        has_act = any(
-            getattr(self._layer(node), "_act", None) not in (None, "relu") for node in rest
-        )
-        layouts = {getattr(layer, "_channel_dim", None) for layer in layers}
-        return reader if is_once and not has_act and len(layouts) == 1 else None
-
     def _layer(self, node: Node) -> nn.Layer:
         return self._scope.layers[node.layer]
 

@@ -220,6 +220,7 @@ class Placer:
             reason = self._reason(port, producer, start)
             role: Role = "input" if port.kind == "inlet" else "output"
             index = plan.add(PlannedSite(role, [], settings, rule, reason, port.shape))
+            plan.sites[index].tensor = port
             siblings.append(index)
         plan.sites[index].ports.append(port.port)
         self._on_port[port] = index

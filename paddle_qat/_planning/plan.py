@@ -49,6 +49,8 @@ class PlannedSite:
     """With a window, those operands. Only they are rounded, so no other reader sees a clip."""
     aliases: list[Port] = field(default_factory=list)
     """Where each of the students that share it would have it, if it were quantized alone."""
+    tensor: Any = None
+    """The node of the trace that it rounds."""
 
     @property
     def bits(self) -> int:
@@ -102,8 +104,8 @@ class Plan:
     """The BatchNorm that is folded into each weighted layer."""
     integer_layers: set[str] = field(default_factory=set)
     """Those that a target has an integer kernel for."""
-    sole_makers: dict[str, str] = field(default_factory=dict)
-    """As in a call's ports."""
+    nodes: list[Any] = field(default_factory=list)
+    """Those of the trace."""
     steps: dict[Port, PlannedOp] = field(default_factory=dict)
     heads: dict[Port, str] = field(default_factory=dict)
     """As in the trace."""

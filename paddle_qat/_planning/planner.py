@@ -274,7 +274,7 @@ def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) 
     plan.folds, unfolded = find_folds(flow, scope.layers, *fold_candidates(plan, scope))
     plan.skipped += unfolded
     if request.recipe.follows_dataflow:
-        plan.places = flow.places
+        plan.places, plan.nodes = flow.places, flow.nodes
         # The others place their own sites, which all of their calls share.
         plan.calls = {
             name: count

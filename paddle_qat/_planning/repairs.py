@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import numpy as np
 from paddle import nn
 
 from .._runtime.input_mean import InputMean
+from .._runtime.repairs import GainGroup, TiedChannels
 from .._runtime.site import Site
 from ..quantizers import IntGrid, Quantizer
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import TransposeWrapper
 from ..wrappers._embedding import QuantizedEmbedding
+from .gain_groups import GainTies, takes_gains
 from .plan import Plan
 
 
@@ -25,6 +28,7 @@ def make_room_for_repairs(
             readers[call.source].append(layer)
     of_ops = {index for step in plan.steps.values() for index in step.sources}
     of_ops |= {index for operands in plan.operands.values() for index in operands.values()}
+    suitable: set[Site] = set()
     for index, (planned, site) in enumerate(zip(plan.sites, sites)):
         quantizer, settings = site.quantizer, planned.settings
         if not isinstance(quantizer, Quantizer):
@@ -42,10 +46,23 @@ def make_room_for_repairs(
             is_chosen = settings.act_quantize_layer is not None
             is_stored = isinstance(quantizer.range, StoredRange) and not quantizer.per_channel
             if is_stored and index not in of_ops:
-                _add_gains(site, readers[site])
+                _add_gains(site, readers[site], planned.tensor is None)
+            if is_stored:
+                suitable.add(site)
         if quantizer.bits >= 8 and planned.role != "gate":
             site.add_repair("left_float", [1])
             site.is_chosen = is_chosen or planned.rule is not None or site.preprocess is not None
+    GainTies(plan, sites, suitable, layers).tie()
+    for site in (site for site in sites if site.tied):
+        grid, window = site.quantizer.grid, site.quantizer.window
+        if window is not None:
+            window.site = site
+        if site.target is None and 1 < grid.bits < 8 and not grid.symmetric:
+            site.add_repair("offsets", site.log_gains.shape)
+    # A preprocess needs the true values. Its group has the keys all the same.
+    barred = {site.tied.group for site in sites if site.tied and site.preprocess is not None}
+    for site in (site for site in sites if site.tied and site.tied.group in barred):
+        site.tied = None
 
 
 def _add_compensation(layer: nn.Layer, site: Site, with_mean: bool) -> None:
@@ -55,19 +72,12 @@ def _add_compensation(layer: nn.Layer, site: Site, with_mean: bool) -> None:
         layer.input_mean_site = InputMean(layer)
 
 
-def _add_gains(site: Site, readers: list[nn.Layer]) -> None:
+def _add_gains(site: Site, readers: list[nn.Layer], is_untraced: bool) -> None:
     channels = {layer._channels(layer, "input", ()) for layer in readers}
-    if len(channels) == 1 and all(map(_takes_gains, readers)):
+    if len(channels) == 1 and all(takes_gains(x) and x._affines.before is None for x in readers):
         axis, size = channels.pop()
         if size > 1:
             site.gain_axis = axis
             site.add_repair("log_gains", [size])
-
-
-def _takes_gains(layer: nn.Layer) -> bool:
-    if not is_in_dataflow(layer) or isinstance(layer, TransposeWrapper) or not layer._is_stock():
-        return False
-    site, (call, *others) = layer.weight_site, layer._ports.calls
-    if site is None or site.info.shards is not None or layer._is_aqt_mode() or others:
-        return False
-    return call.affines is None or call.affines.before is None
+        if size > 1 and is_untraced:
+            site.tied = TiedChannels(GainGroup(size, float_ops=1), np.arange(size))

@@ -38,8 +38,6 @@ class TargetPlacer:
             self._note_float(kernel)
             if kernel.is_layer and kernel.is_integer:
                 self._plan.integer_layers.add(kernel.head.layer)
-            if reader := self._kernels.sole_reader(kernel):
-                self._plan.sole_makers[reader.head.layer] = kernel.head.layer
 
     def _step(self, node: Node) -> PlannedOp:
         port = node.port._replace(path=())
@@ -89,6 +87,7 @@ class TargetPlacer:
             port = reader.port._replace(path=(index,))
             site = self._add("input", reader, port, [reader.name, kernel.head.name], reason)
             self._plan.sites[site].shape = operand.shape if operand and operand.shape else None
+            self._plan.sites[site].tensor = operand
             self._widen_unless_multiplied(site, [kernel])
             self._operand_sites[reader, index] = site
         return self._operand_sites[reader, index]
@@ -147,7 +146,7 @@ class TargetPlacer:
         self._grids[tail] = self._add("output", tail, port, subjects, reason)
         self._widen_unless_multiplied(self._grids[tail], takers)
         site = self._plan.sites[-1]
-        site.shape = site.shape or self._outlets(tail)[0].shape
+        site.shape, site.tensor = site.shape or self._outlets(tail)[0].shape, tail
         if tail.op in OPS and OPS[tail.op].is_probability:
             site.bounds = (0.0, 1.0)
         windows = [reader.head.window for reader in readers if reader.is_integer]

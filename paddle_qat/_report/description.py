@@ -46,14 +46,17 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
 
 
 def _repair(site: Site) -> str | None:
-    is_float, gains, is_compensated, holds_statistics = site.repairs
-    if is_float:
+    repairs, gains = site.repairs, site.repairs.gains
+    if repairs.is_float:
         return "left float"
-    if gains is not None:
-        return f"channels equalised by up to {(gains.max() / gains.min()).item():.0f} times"
-    if holds_statistics:
-        return "rounded with error compensation; training keeps the BatchNorm statistics"
-    return "rounded with error compensation" if is_compensated else None
+    ratio = 1 if gains is None else (gains.max() / gains.min()).item()
+    said = {
+        f"channel gains of up to {ratio:.0f} times": gains is not None,
+        "an offset for each channel": repairs.offsets is not None,
+        "rounded with error compensation": repairs.is_compensated,
+        "training keeps the BatchNorm statistics": repairs.holds_statistics,
+    }
+    return "; ".join(words for words, holds in said.items() if holds) or None
 
 
 def _is_unseen(site: Site) -> bool:

@@ -16,13 +16,15 @@ from paddle import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._calibration.batches import Arguments, count_of
+from .._calibration.distance import FloatDistance
+from .._calibration.harm import harm_by_site
+from .._calibration.sample import Sample
 from .._calibration.scores import Scores
 from .._paddle.attributes import get_own, set_own
 from .._paddle.snapshot import Snapshot, eager, temporary_eval
 from .._paddle.structure import Path, as_array
-from .._runtime.modes import disabled, sites_of
-from ..quantizers import DSQ, Quantizer
-from ..quantizers._quantizer import WarnOnce
+from .._runtime.modes import disabled, sites_of, without_range_warnings
+from .._runtime.site import Site
 from .inventory import Switch, precisions
 
 PROGRESS_DELAY = 3.0
@@ -37,15 +39,11 @@ def probe_mode(model: nn.Layer) -> Iterator[None]:
     # ``temporary_eval`` leaves these out: what the passes have warned of, and the parameter that a
     # learned weight range sets when it is first evaluated.
     rest = Snapshot(passes, [p for plugin in plugins for p in plugin.parameters(False)])
-    silenced = WarnOnce()
-    silenced.given = True  # The advice names unseen ranges, and the user's one warning is kept.
     try:
         with temporary_eval(model), eager(), paddle.no_grad(), disabled(model):
             for forward_pass in passes:
                 forward_pass.enabled = True
-            for plugin in plugins:
-                if isinstance(plugin, (Quantizer, DSQ)):
-                    plugin.notice = silenced
+            without_range_warnings(model)  # The advice names them.
             yield
     finally:
         rest.restore()
@@ -82,6 +80,13 @@ class Prober:
         with self.trial(switches):
             self._scores = self._scores or Scores(self.model, call)
             return self._scores.run(self.model, index, call)
+
+    def harms(self, sample: Sample, switches: Collection[Switch]) -> dict[Site, float]:
+        """An estimate of each site's output error, for all of them from one backward pass."""
+        with self.trial(switches):
+            distance = FloatDistance(self.model, sample.held_out)
+            harms = harm_by_site(self.model, sample.pieces, distance)
+        return {site: harm * distance.spread_over_size**2 for site, harm in harms.items()}
 
     def outputs(
         self, index: int, call: Arguments, switches: Collection[Switch]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .._calibration.batches import calls_from, repeatable
+from .._calibration.sample import Sample
 from .._checks import MAX_BITS, check_model, check_number, first_few, shown
 from .._config.rules import Rule
 from .._config.settings import Settings
@@ -30,8 +29,6 @@ _FEWEST_BITS = 1
 _MOST_ROUNDS = 4
 # Less than 4, because a finer grid spends part of its new bit on clipping less.
 _NOISE_RATIO_PER_BIT = 3.6
-# Stands in for infinity, so that sums still tell plans apart.
-_WORST_HARM = 1e6
 
 
 def search_bits(
@@ -39,12 +36,12 @@ def search_bits(
 ) -> list[Rule]:
     """Rules that give each layer of a float model the weight bits that harm its output least.
 
-    Each layer is quantized alone, as the default recipe would, and the output compared with float.
+    A backward pass estimates the harm of each layer, rounded as the default recipe would.
     The bits with the least summed harm within the budget are then tried together against uniform
     bits, and the better of the two is returned. The model stays as it is.
 
     Args:
-        batches: As for ``calibrate``. They are read several times, so a generator is stored.
+        batches: As for ``calibrate``.
         average_weight_bits: The budget: the mean over all weights that ``quantize`` takes, from
             1 up. No layer gets more than 8 bits unless the budget is above 8.
 
@@ -69,9 +66,7 @@ def search_bits(
     with (
         probe_mode(model),
         paddle.utils.unique_name.guard("search_bits_"),
-        tempfile.TemporaryFile() as file,
     ):
-        stored = repeatable(model, batches, file)
         quantize(model, activation_bits=None)
         layers = named_layers(model)
         groups = _tied_groups(layers)
@@ -80,7 +75,7 @@ def search_bits(
                 f"This {type(model).__name__} has no weight to quantize. Pass a model with "
                 "convolutions or Linear layers that are not marked skip_quant."
             )
-        plan = _Search(model, stored, groups, average).run()
+        plan = _Search(model, batches, groups, average).run()
     bits = {name: width for group, width in zip(groups, plan) for name in group.names}
     # Parents come first, because a rule also covers the layers inside the one that it names.
     return [rule_for(name, weight_bits=bits[name]) for name in layers if name in bits]
@@ -135,10 +130,14 @@ def _tied_groups(layers: dict[str, nn.Layer]) -> list[_Group]:
 
 
 class _Search:
-    """Measures only the widths that a best plan uses, and predicts the rest from them."""
+    """Finds the harm of only the widths that a best plan uses, and predicts the rest from them."""
 
     def __init__(self, model: nn.Layer, batches: Any, groups: list[_Group], average: float) -> None:
-        self._prober, self._batches, self._groups = Prober(model), batches, groups
+        self._prober, self._groups = Prober(model), groups
+        self._sample = Sample(model, batches, keeps_odd=True)
+        self._batches = self._sample.batches
+        for index, call in enumerate(self._batches):
+            check_comparable(self._prober.outputs(index, call, ()), index)
         self._uniform = min(math.floor(average), MAX_BITS)
         self._widths = range(_FEWEST_BITS, (8 if average <= 8 else MAX_BITS) + 1)
         self._budget = math.floor(min(average, MAX_BITS) * sum(group.size for group in groups))
@@ -149,9 +148,10 @@ class _Search:
             unmeasured = [(g, bits) for g, bits in self._trial(plan) if bits not in g.harms]
             if not unmeasured:
                 break
-            harms = self._measure([[pair] for pair in unmeasured])
-            for (group, bits), harm in zip(unmeasured, harms):
-                group.harms[bits] = min(harm, _WORST_HARM)
+            sites = {group: group.sites_at(bits) for group, bits in unmeasured}
+            harms = self._prober.harms(self._sample, [x for own in sites.values() for x in own])
+            for group, bits in unmeasured:
+                group.harms[bits] = sum(harms[site] for site in sites[group])
             plan = self._best_plan()
         self._warn_of_silent_layers()
         if plan == uniform:
@@ -178,9 +178,8 @@ class _Search:
     def _measure(self, trials: list[_Trial]) -> list[float]:
         prober, errors = self._prober, [OutputError() for _ in trials]
         with progress_bar("search_bits", self._batches, len(trials)) as progress:
-            for index, call in enumerate(calls_from(prober.model, self._batches)):
+            for index, call in enumerate(self._batches):
                 reference = prober.outputs(index, call, ())
-                check_comparable(reference, index)
                 for trial, error in zip(trials, errors):
                     sites = [site for group, bits in trial for site in group.sites_at(bits)]
                     error.add(prober.outputs(index, call, sites), reference)

@@ -15,6 +15,7 @@ from .._paddle.structure import as_array
 from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
+from ..quantizers._histogram import Histogram
 from .inventory import bits_of, granularity_of, has_lattice
 
 OUTLIER_RATIO = 10
@@ -23,40 +24,16 @@ OUTLIER_RATIO = 10
 # This near an end a value is rounded, not clipped. The excess allows for float32's error.
 _HALF_A_STEP = 0.501
 _MOST_DRAWN_LEVELS = 64
-_FINE_BINS, _MOST_BARS = 1024, 128
+_BARS = 128
 
 
-class _Histogram:
-    """Bins over ``[-2**exponent, 2**exponent)``, which merge exactly when the data outgrows it."""
-
-    def __init__(self) -> None:
-        self._counts = np.zeros(_FINE_BINS)
-        self._exponent = -120
-
-    def add(self, values: ndarray) -> None:
-        half = _FINE_BINS // 2
-        bound = float(np.abs(values).max(initial=0))
-        doublings = math.frexp(bound)[1] - self._exponent if bound else 0
-        if doublings > 0:
-            merged = (np.arange(-half, half) >> min(doublings, 30)) + half
-            self._counts = np.bincount(merged, self._counts, _FINE_BINS).astype(float)
-            self._exponent += doublings
-        index = np.floor(np.ldexp(values, -self._exponent) * half).astype(np.intp) + half
-        self._counts += np.bincount(index.ravel(), minlength=_FINE_BINS)
-
-    def bars(self) -> dict[str, Any] | None:
-        used = np.flatnonzero(self._counts)
-        if not used.size:
-            return None
-        first, span = int(used[0]), int(used[-1] - used[0]) + 1
-        merged = math.ceil(span / _MOST_BARS)
-        counts = np.add.reduceat(self._counts[first : first + span], np.arange(0, span, merged))
-        width, low = 2.0 ** (self._exponent + 1) / _FINE_BINS, first - _FINE_BINS // 2
-        return {
-            "low": low * width,
-            "high": (low + merged * len(counts)) * width,
-            "counts": counts.astype(int).tolist(),
-        }
+def _bars(histogram: Histogram) -> dict[str, Any] | None:
+    is_used = histogram.counts > 0
+    values = histogram.values()[is_used].astype(np.float64)
+    if not values.size:
+        return None
+    counts, edges = np.histogram(values, _BARS, weights=histogram.counts[is_used])
+    return {"low": float(edges[0]), "high": float(edges[-1]), "counts": counts.astype(int).tolist()}
 
 
 def _spread(quantizer: Quantizer, per_range: Tensor, x: Tensor) -> ndarray:
@@ -78,7 +55,7 @@ class SiteStatistics:
         self._count = self._clipped = self._clipped_by_pact = self._not_finite = 0
         self._signal = self._noise = self._clipping_noise = self._peak = 0.0
         self._channel_peaks: ndarray | None = None
-        self._histogram, self._unit = _Histogram(), "value"
+        self._histogram, self._unit = Histogram(1), "value"
         self._ends: list[float] = []
         self._levels = np.zeros(0)
         """Those to draw, in the histogram's unit."""
@@ -102,7 +79,7 @@ class SiteStatistics:
         rounded = x if prepared is raw else as_array(prepared)
         if (window := getattr(site.quantizer, "window", None)) is not None:
             # What the readers cannot tell apart is no error.
-            x, rounded, y = (values.clip(window.low, window.high) for values in (x, rounded, y))
+            x, rounded, y = (as_array(window.clip(each)) for each in (raw, prepared, result))
         finite = np.isfinite(x)
         self._not_finite += int(np.count_nonzero(finite & ~np.isfinite(y)))
         usable = finite & np.isfinite(y)
@@ -125,7 +102,7 @@ class SiteStatistics:
         self._signal += float(np.square(x, dtype="float64").sum())
         self._noise += float(error.sum())
         self._clipping_noise += float(error[clipped].sum())
-        self._histogram.add(drawn[usable & np.isfinite(drawn)])
+        self._histogram.count(drawn[usable & np.isfinite(drawn)][None])
         self._add_peaks(np.abs(x))
 
     def _on_lattice(self, x: ndarray, y: ndarray, prepared: Tensor) -> tuple[ndarray, ndarray]:
@@ -133,6 +110,11 @@ class SiteStatistics:
         quantizer = self._site.quantizer
         qparams = quantizer.qparams(plain, prepared)
         scale, low, high = (_spread(quantizer, part, prepared) for part in qparams)
+        if self._site.repairs.offsets is not None:
+            moves = as_array(
+                plain.along(self._site.repairs.offsets, prepared, self._site.gain_axis)
+            )
+            low, high = low + moves, high + moves
         has_range = scale > 0  # Otherwise the channel passes unchanged.
         if not has_range.any():
             return np.zeros(x.shape, bool), x
@@ -144,7 +126,7 @@ class SiteStatistics:
         steps = x / step - low
         clipped = has_range & (np.abs(steps - top / 2) > top / 2 + _HALF_A_STEP)
         levels = np.arange(top + 1.0)
-        if scale.size > 1 or (quantizer.range.dynamic and self._site.info.role != "weight"):
+        if low.size > 1 or (quantizer.range.dynamic and self._site.info.role != "weight"):
             self._unit, x = "level", steps  # The only unit in which all the grids coincide.
         else:
             levels = (levels + low.item()) * scale.item()
@@ -219,7 +201,7 @@ class SiteStatistics:
         else:
             is_known = 0 < self._most_distinct < math.inf
             used, available = int(self._most_distinct) if is_known else 0, 2 ** bits_of(self._site)
-        bars = self._histogram.bars()
+        bars = _bars(self._histogram)
         is_drawn = len(self._levels) <= _MOST_DRAWN_LEVELS
         grid = {
             "unit": self._unit,

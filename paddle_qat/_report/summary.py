@@ -74,8 +74,8 @@ def summary(
 
     Args:
         batches: As for ``calibrate``. With them the report adds the costs, each site's noise,
-            clipping and levels, and the layers ranked by the harm that each does alone. They are
-            read once, and each runs through the model about once for each quantized layer.
+            clipping and levels, and the layers ranked by the harm that each does alone. Each
+            runs through the model about ten times.
         metric: ``metric(model)`` returns a number, higher if better, such as an accuracy or a
             negated loss. Layers are then ranked by how much of it they lose, not by output error.
 

@@ -14,6 +14,8 @@ from .._paddle.attributes import get_own, has_own, set_own
 from .._paddle.compiling import forget_programs, with_other_programs
 from .._paddle.layers import freeze_statistics, is_batch_norm
 from .._plugin import Plugin
+from ..quantizers import DSQ, Quantizer
+from ..quantizers._quantizer import WarnOnce
 from .site import Site
 
 _LARGE_MODEL = 1 << 26
@@ -47,6 +49,15 @@ def require_quantized(model: nn.Layer, action: str) -> None:
             f"There is nothing to {action}: this {type(model).__name__} has no quantizers. "
             "Call paddle_qat.quantize(model) first."
         )
+
+
+def without_range_warnings(model: nn.Layer) -> None:
+    """Inside ``temporary_eval``, for a caller that names the missing ranges itself."""
+    silenced = WarnOnce()
+    silenced.given = True
+    for plugin in (part for site in sites_of(model) for part in site.sublayers()):
+        if isinstance(plugin, (Quantizer, DSQ)):
+            plugin.notice = silenced
 
 
 def freeze(model: nn.Layer) -> nn.Layer:

@@ -103,3 +103,13 @@ def _fitted(site: SiteInfo | None, masks: Sequence[Tensor], x: Tensor) -> Tensor
         f"not fit {site or 'the tensor'}, which has shape {shape}. Give each part of the model "
         "its own padding_mask, and the keys of another sequence a key_mask."
     )
+
+
+def real_positions(model: nn.Layer, output: Tensor) -> np.ndarray | bool:
+    """Which elements of an output are no padding, by the mask of the model's last layers."""
+    layers = (x for x in reversed(model.sublayers()) if isinstance(x, Plugin) and x.padding)
+    try:
+        keep = next((x.padding(output) for x in layers if x.padding), None)
+    except ValueError:  # The output has another length than the masked tensors.
+        return True
+    return True if keep is None else keep.numpy()

@@ -21,6 +21,7 @@ from .._paddle.threads import PerThread
 from .affine import Affines
 from .call_order import CallOrder
 from .passes import ForwardPass
+from .repairs import TiedChannels
 from .site import Site
 from .steps import OpQuantSpec, Program
 
@@ -37,8 +38,8 @@ class Call:
     source_is_model_input: bool = False
     operands: dict[Path, Site] | None = None
     """The same for each operand of a matmul layer."""
-    sole_maker: Any = None
-    """The layer whose channels only this one reads, with at most a ReLU between."""
+    result_channels: TiedChannels | None = None
+    """Where a weighted layer can take in the gains of the sites that follow it."""
     lent: tuple[Site, ...] = ()
     """Sites of its results that the ops which read those apply."""
     affines: Affines | None = None
@@ -49,6 +50,11 @@ class Call:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cached": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if maker := state.pop("sole_maker", None):  # How 0.2.0 and earlier stored a tie.
+            vars(state["source"])["_sole_maker"] = maker
+        vars(self).update(state)
 
 
 class Ports:

@@ -6,6 +6,8 @@ without it is whole. A pass reads a summary that is kept on the host.
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +16,30 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._kernels import plain
+from .._kernels.spec import ChannelGains
 from .._paddle.attributes import set_own
 from .._paddle.compiling import forget_programs, is_tracing, live
 from .._paddle.overrides import overridable
 from .._paddle.structure import as_array
 
-GAIN_STEP = 1 / 8
-"""Of the base-2 logarithm of a gain. Half precision holds such numbers exactly."""
+
+@dataclass(eq=False)
+class GainGroup:
+    """Tensors that must have the same gains, because only ops that keep gains lie between them."""
+
+    size: int
+    """How many gains it has."""
+    integer_ops: int = 0
+    float_ops: int = 0
+    """How many ops the gains add to the file."""
+    float_layers: int = 0
+    """How many layers they put in float, by standing between a kernel and its result's site."""
+
+
+class TiedChannels(NamedTuple):
+    group: GainGroup
+    places: ndarray
+    """For each channel of a tensor, which of the group's gains it has."""
 
 
 class Repairs(NamedTuple):
@@ -32,29 +51,55 @@ class Repairs(NamedTuple):
     is_compensated: bool = False
     """The weight is rounded with an offset that makes its rounding errors cancel."""
     holds_statistics: bool = False
-    """The model's weights were rounded for its BatchNorm statistics, so training keeps those."""
+    """Training keeps the BatchNorm statistics that the model was calibrated with."""
+    offsets: Tensor | None = None
+    """By how many steps each channel's limits are moved."""
+    on_host: ChannelGains | None = None
+    share: float = 1.0
 
 
 class Repairable(nn.Layer):
-    STEADY_BUFFERS = ("compensation", "holds_statistics", "left_float", "log_gains")
+    STEADY_BUFFERS = (
+        *("calibrated", "compensation", "holds_statistics"),
+        *("left_float", "log_gains", "offsets"),
+    )
     gain_axis = -1
+    tied: TiedChannels | None = None
+    """Without it, ``calibrate`` gives the site no gains."""
     is_chosen = False
     """Whether the user asked for this very rounding, so that it is not to be left float."""
     _repairs: Repairs | None = None
 
     def add_repair(self, name: str, shape: list[int]) -> None:
         place = self._buffers["format"].place
-        self.register_buffer(name, paddle.zeros(shape, "float32").to(place))
+        # Only the ratios to "calibrated" count, so an average with earlier states keeps them.
+        for key, own in ((name, shape), ("calibrated", [1])):
+            if key not in self._buffers:
+                self.register_buffer(key, paddle.zeros(own, "float32").to(place))
 
     def can_repair(self, name: str) -> bool:
         return name in self._buffers
 
     def repair(self, name: str, values: ndarray | float) -> None:
+        self._write(name, values * self.repairs.share)
+        if self.can_repair("calibrated"):
+            self._write("calibrated", self.repairs.share)
+        self.forget_repairs()
+        forget_programs()
+
+    def leave_float_for_now(self) -> None:
+        """Inside ``temporary_eval``, which puts the site's own buffer back."""
+        self._buffers["left_float"] = paddle.full([1], self.repairs.share, "float32")
+        self.forget_repairs()
+
+    def drop_repairs(self, *names: str) -> None:
+        for name in filter(self.can_repair, names):
+            self.repair(name, 0)
+
+    def _write(self, name: str, values: ndarray | float) -> None:
         buffer = self._buffers[name]
         values = np.array(np.broadcast_to(values, buffer.shape), np.float32)
         buffer.set_value(paddle.to_tensor(values).astype(buffer.dtype))
-        self.forget_repairs()
-        forget_programs()
 
     def forget_repairs(self) -> None:
         set_own(self, _repairs=None)
@@ -66,24 +111,42 @@ class Repairable(nn.Layer):
         return self.__dict__["_repairs"]
 
     def _read_repairs(self) -> Repairs:
-        buffers, gains = self._buffers, None
-        with (
-            paddle.base.dygraph.guard(buffers["format"].place) if is_tracing() else paddle.no_grad()
-        ):
+        buffers, place = self._buffers, self._buffers["format"].place
+        with paddle.base.dygraph.guard(place) if is_tracing() else paddle.no_grad():
             found = {key: as_array(buffers[key]) for key in self.STEADY_BUFFERS if key in buffers}
-            if found.get("log_gains", np.zeros(1)).any():
-                gains = paddle.to_tensor(np.exp2(found["log_gains"]), place=buffers["format"].place)
-        is_compensated = bool(found.get("compensation", np.zeros(1)).any())
-        is_float, holds = (bool(found.get(k, 0) >= 0.5) for k in ("left_float", "holds_statistics"))
-        return Repairs(is_float, gains, is_compensated, holds)
+            share = float(found.get("calibrated", [0])[0]) or 1.0
+            used = {key: values for key, values in found.items() if values.any()}
+            on_host = None
+            if used.keys() & {"log_gains", "offsets"}:
+                moves = np.rint(used["offsets"] / share) if "offsets" in used else None
+                on_host = ChannelGains(self.gain_axis, np.exp2(found["log_gains"] / share), moves)
+            gains, offsets = (
+                None if each is None else paddle.to_tensor(each, place=place)
+                for each in (on_host[1:] if on_host else (None, None))
+            )
+        is_float, holds = (
+            bool(found.get(key, 0) >= share / 2) for key in ("left_float", "holds_statistics")
+        )
+        return Repairs(is_float, gains, "compensation" in used, holds, offsets, on_host, share)
 
-    def compensation_of(self, weight: Tensor) -> Tensor:
+    def compensated(self, prepared: Tensor, weight: Tensor) -> Tensor:
         """A weight that has since been pruned stays zero."""
-        offset = live(self._buffers["compensation"]).astype(weight.dtype)
-        return paddle.where(weight != 0, offset, paddle.zeros_like(offset))
+        offset = live(self._buffers["compensation"]).astype("float32")
+        offset = offset if self.repairs.share == 1 else offset / self.repairs.share
+        offset = offset * (weight.astype("float32") != 0).astype("float32")
+        return (prepared.astype("float32") + offset).astype(prepared.dtype)
 
     def gains(self) -> Tensor:
-        return live(self.repairs.gains)
+        if not is_tracing():
+            return self.repairs.gains
+        # A saved program can hold only tensors of the model's state.
+        return (self._traced("log_gains") * math.log(2)).exp()
+
+    def channel_offsets(self) -> Tensor:
+        return self._traced("offsets").round() if is_tracing() else self.repairs.offsets
+
+    def _traced(self, name: str) -> Tensor:
+        return live(self._buffers[name]).astype("float32") / self.repairs.share
 
     def has_gains_for(self, x: Tensor) -> bool:
         gains = self.repairs.gains
@@ -108,4 +171,4 @@ class StatisticsHold:
         self._site = site
 
     def has_reached(self, step: int) -> bool:
-        return self._site.repairs.holds_statistics
+        return self._site.enabled and self._site.repairs.holds_statistics

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,9 +13,11 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import add_context
+from .._config.ops import SIGMOID_GRID
 from .._config.settings import LayerSpec, Settings
 from .._config.targets import Target
-from .._kernels import Clip, backend_for, fused_kernel_for, plain
+from .._kernels import Clip, QParams, backend_for, fused_kernel_for, plain
+from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import places
 from .._paddle.attributes import has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, traceable
@@ -23,7 +25,7 @@ from .._paddle.hooks import add_hook, has_hooks
 from .._paddle.overrides import is_overridden, overridable
 from .._paddle.precision import without_auto_cast
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
-from .._paddle.state import is_loading
+from .._paddle.state import is_loading, keys_being_loaded
 from .._paddle.structure import Path
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
@@ -140,6 +142,7 @@ class Site(Repairable, Switch):
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         if is_loading(args, kwargs):
             set_own(self, _written=None)
+            self._drop_stale_repairs(*keys_being_loaded(args, kwargs))
             if self.forward_pass is not None:
                 self.forward_pass.was_loaded = True
         if not is_tracing() and (
@@ -147,6 +150,16 @@ class Site(Repairable, Switch):
         ):
             self.forget_repairs()
         return super()._state_dict_impl(*args, **kwargs)
+
+    def _drop_stale_repairs(self, prefix: str, loaded: Container[str]) -> None:
+        """Each belongs to the range, or the weight, that it was found with."""
+        has_weight = self.info.role == "weight" and prefix.removesuffix("_site.") in loaded
+        stale = (
+            self.STEADY_BUFFERS if f"{prefix}format" in loaded else ["compensation"] * has_weight
+        )
+        for name in filter(self.can_repair, stale):
+            if prefix + name not in loaded:
+                self._write(name, 0)
 
     def freeze(self) -> None:
         set_own(self, _held=None if self._held is None else ())
@@ -179,35 +192,59 @@ class Site(Repairable, Switch):
         """``self(x)`` from within an entry point, without what Paddle spends on a call."""
         run = self if has_hooks(self) else self.quantize
         x = places.beside(x, self._buffers["format"])
-        if self.has_gains_for(x) and self.is_on:
-            return self.unscaled(run(self.scaled(x))).astype(x.dtype)
-        return run(x)
+        if not (self.has_gains_for(x) and self.is_on):
+            return run(x)
+        y = self._fused_with_gains(x, None)
+        return self.unscaled(run(self.scaled(x))).astype(x.dtype) if y is None else y
+
+    def _fused_with_gains(self, x: Tensor, rectifier: Clip | None) -> Tensor | None:
+        gains, plugins = self.repairs.on_host, self._sub_layers
+        if gains is None or has_hooks(self) or "preprocess" in plugins:
+            return None
+        if not self._suits_fused_kernel(x) or self._may_be_delayed():
+            return None
+        return plugins["quantizer"].fused(x, rectifier, gains)
 
     def quantize(self, x: Tensor) -> Tensor:
         """Preprocess and round, in one pass of the fused kernel if it can do both."""
-        y = self._fused(x, None) if self._suits_fused_kernel(x) else None
+        is_fused = self._suits_fused_kernel(x) and self.repairs.offsets is None
+        y = self._fused(x, None) if is_fused else None
         if y is not None:
             return y
         return self.prepare_and_quantize(x)[1] if self.is_on else x
 
     def call_after_relu(self, x: Tensor, rectifier: Clip, relu: Callable[[], Tensor]) -> Tensor:
         """``call(relu())``, where ``relu`` applies ``rectifier`` to ``x``."""
-        fused = None if has_hooks(self) or self.repairs.gains is not None else fused_kernel_for(x)
+        fused = None if has_hooks(self) else fused_kernel_for(x)
         if fused is None or not self._suits_fused_kernel(x):
             return self.call(relu())
+        if self.has_gains_for(x):
+            y = self._fused_with_gains(x, rectifier)
+            return self.call(fused.apply_clip(x, rectifier)) if y is None else y
         y = self._fused(x, rectifier)
         if y is not None:
             return y
         # Paddle's own ReLU saves a tensor, and both runs of a recomputed block must save the same.
         return self.prepare_and_quantize(fused.apply_clip(x, rectifier))[1]
 
-    def call_as_gate(self, x: Tensor, op: str) -> Tensor:
-        """``x * call(op(x))``: a hardswish or a swish."""
+    def call_as_gate(self, x: Tensor, op: str, source: Site | None) -> Tensor:
+        """``x * call(op(x))``: a hardswish or a swish. ``x`` lies on the grid of ``source``."""
+        if op == "sigmoid" and source is not None and source.is_on and source.has_gains_for(x):
+            return x * self.call(nn.functional.sigmoid(self.on_table_grid(x)))
         plugins, y = self._sub_layers, None
         is_plain = op == "hardsigmoid" and "preprocess" not in plugins and not has_hooks(self)
         if is_plain and self._suits_fused_kernel(x) and not self._may_be_delayed():
             y = plugins["quantizer"].fused_hardswish(x)
         return x * self.call(getattr(nn.functional, op)(x)) if y is None else y
+
+    @overridable
+    def on_table_grid(self, x: Tensor) -> Tensor:
+        """An integer sigmoid is a table, so all channels must reach it on one grid."""
+        if self.quantizer.collector is not None:
+            return x
+        ops = backend_for(x)
+        grid = QParams(*map(ops.constant, SIGMOID_GRID))
+        return ops.quantize(x.astype("float32"), grid, None, STRAIGHT_THROUGH).astype(x.dtype)
 
     def has_only_builtin_plugins(self) -> bool:
         """Whether only the package's own code takes part, so that it may take short cuts."""
@@ -235,7 +272,7 @@ class Site(Repairable, Switch):
         if self._may_be_delayed():
             return None
         if "preprocess" not in plugins:
-            x = x + self.compensation_of(x) if self.repairs.is_compensated else x
+            x = self.compensated(x, x) if self.repairs.is_compensated else x
             return plugins["quantizer"].fused(x, rectifier)
         clip = None if self.repairs.is_compensated else plugins["preprocess"].as_clip(x, rectifier)
         return None if clip is None else plugins["quantizer"].fused(x, clip)
@@ -247,14 +284,25 @@ class Site(Repairable, Switch):
         active = self._is_active()
         prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
         if self.repairs.is_compensated:
-            prepared = prepared + self.compensation_of(x)
+            prepared = self.compensated(prepared, x)
         if active is False:
             self._observe(folded(prepared, factor))
             return x, folded(x, factor)
-        y = self._run("quantizer", self.quantizer, folded(prepared, factor))
+        if (shift := self.channel_shift(x)) is not None:
+            y = self._run("quantizer", self.quantizer, prepared - shift) + shift
+        else:
+            y = self._run("quantizer", self.quantizer, folded(prepared, factor))
         if active is True:
             return prepared, y
         return paddle.where(active, prepared, x), paddle.where(active, y, folded(x, factor))
+
+    @overridable
+    def channel_shift(self, x: Tensor) -> Tensor | None:
+        """The offsets, in the units of the scaled tensor."""
+        if self.repairs.offsets is None or not self.has_gains_for(x):
+            return None
+        shift = self.channel_offsets() * plain.detached(self.quantizer.step())
+        return plain.along(shift, x, self.gain_axis)
 
     def _is_active(self) -> bool | Tensor:
         if self.training and self.forward_pass is not None:

@@ -87,7 +87,7 @@ class OpQuantSpec:
                 self._warn(ports, "has other operands or attributes", "It computes in float")
             return call.run(operands) if y is None else y
         if self.gate is not None and self.gate.is_on:
-            return self.gate.call_as_gate(x, str(self.gate_op))
+            return self.gate.call_as_gate(x, str(self.gate_op), self.sources[0])
         if self.term is not None and not self.term.note(call):
             self._warn(ports, "has an operand of another shape", "No layer takes it in")
         y = call.run(operands)

@@ -55,7 +55,9 @@ def kind_of(quantizer: Any) -> tuple[Any, ...] | None:
     is_idle = quantizer.collector is None and quantizer.padding is None
     if not (is_usual and is_idle and quantizer._prepared) or quantizer.layout or source.shard_group:
         return None
-    if (window and window.anchors) or (quantizer.per_channel and not source.of_weight):
+    if (window and (window.anchors or window.gains)) or (
+        quantizer.per_channel and not source.of_weight
+    ):
         return None
     updates = quantizer.training and not quantizer.frozen
     common = grid, quantizer._rounding.margin, window and (window.low, window.high), updates

@@ -53,10 +53,10 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     seen = source.seen
     if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
-    ends = job.extremes() if quantizer.is_updating() else None
-    follows = ends is not None and source.has_profile()
-    if window is not None and ends is not None and (follows or not source.is_known()):
-        ends = ends.clip(window.low, window.high)
+    ends, follows = None, quantizer.is_updating() and source.has_profile()
+    if quantizer.is_updating():
+        is_clipped = window is not None and quantizer._sees_only_its_window()
+        ends = job.extremes_within(window.low, window.high) if is_clipped else job.extremes()
     if follows and ends is not None:
         typical = job.typical_magnitude(*(() if window is None else (window.low, window.high)))
         ends = np.array(source.followed(ops, *source.grid.cover(ops, *ends), typical))

@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._kernels import Backend, Clip, QParams, Rounding, fused_kernel_for, plain
-from .._kernels.spec import STRAIGHT_THROUGH
+from .._kernels.spec import STRAIGHT_THROUGH, ChannelGains
 from .._paddle import release
 from .._paddle.compiling import is_tracing
 from .._paddle.overrides import overridable
@@ -215,15 +215,21 @@ class Quantizer(Plugin):
     def restore(self, arranged: Tensor, like: Tensor) -> Tensor:
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
-    def fused(self, x: Tensor, clip: Clip | None = None) -> Tensor | None:
+    def fused(
+        self, x: Tensor, clip: Clip | None = None, gains: ChannelGains | None = None
+    ) -> Tensor | None:
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
         source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
         if fit is None or ops is None or not self._suits_compiled_range(source):
             return None
+        if gains is None and self.window is not None and self.window.gains is not None:
+            return None  # The tensor is scaled already, and the window is not.
         if self.per_channel:
             self._check_channels(x)
-        job = ops.Job(self.arrange(x), source.axis, clip)
+        job = (
+            ops.GainedJob(x, gains, clip) if gains else ops.Job(self.arrange(x), source.axis, clip)
+        )
         fitted = fit(ops, job, source, self)
         if fitted is None:
             return None
@@ -288,7 +294,7 @@ class Quantizer(Plugin):
     def _sees_only_its_window(self) -> bool:
         """A range is about to be searched for, or follows one that was."""
         source = self.range
-        if self.is_updating() and source.has_profile():
+        if self.is_updating() and (source.has_profile() or (self.window and self.window.gains)):
             return True
         return not is_tracing() and bool(self.collector or not source.is_known())
 

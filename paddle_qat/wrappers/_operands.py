@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor, nn
 
-from .._kernels import Array, Backend, backend_for, plain
+from .._kernels import Array, Backend, QParams, backend_for, plain
 from .._paddle.precision import exact
 from .._plugin import Plugin
 from .._runtime.affine import round_bias
@@ -52,6 +52,8 @@ class Operands(NamedTuple):
     """The weight to compute with and, if it is not the layer's own, the bias."""
     input_shift: Tensor | None
     """The padding is a level of the input's grid, which misses zero by this much."""
+    input_grid: QParams | None
+    """What the input is clipped to, once it is without that shift."""
     bias_rounding: Tensor | None
     """What rounding adds to the folded bias."""
     chain_bias: tuple[Tensor, Tensor, int] | None
@@ -69,7 +71,7 @@ class KernelMath:
         layer = self._layer
         weights, affines = self.weights(site), layer._affines
         weight, additions = weights.unfolded, []
-        shift = bias_rounding = chain_bias = None
+        shift = grid = bias_rounding = chain_bias = None
         bias = self.folded_bias(weights) if layer._rounds_bias and not layer.training else None
         step = None if bias is None else self.bias_step(weights)
         if step is not None and affines.after is not None:
@@ -78,7 +80,7 @@ class KernelMath:
             bias_rounding = plain.detached(round_bias(bias, step) - bias)
             additions += [bias_rounding] if layer._fold is None else []
         if affines.moves_zero_point:
-            shift = self.shift_in_bias()
+            shift, grid = self.shift_in_bias(), self.moved_grid()
             additions.append(self.response(weight, shift))
         if self.corrects_bias():
             additions.append(self.bias_correction(weights))
@@ -86,7 +88,7 @@ class KernelMath:
         for addition in additions:
             bias, addition = shadows.get("bias", layer.bias), addition.astype(weight.dtype)
             shadows["bias"] = addition if bias is None else bias + addition
-        return Operands(weights, shadows, shift, bias_rounding, chain_bias)
+        return Operands(weights, shadows, shift, grid, bias_rounding, chain_bias)
 
     def weights(self, site: Site) -> Weights:
         layer = self._layer
@@ -121,9 +123,8 @@ class KernelMath:
         """What each channel of the kernel's integers is multiplied by on its way to the layer."""
         layer = self._layer
         before, source = layer._affines.before, self.equalised_source()
-        if source is not None:
-            return 1 / source.gains()
-        return before.affine().gain if before is not None and before.scales_channels else None
+        gain = before.affine().gain if before is not None and before.scales_channels else None
+        return gain if source is None else (1 if gain is None else gain) / source.gains()
 
     def corrects_bias(self) -> bool:
         layer = self._layer
@@ -154,6 +155,8 @@ class KernelMath:
         ops = backend_for(layer.weight)
         scale, low, high = map(ops.as_tensor, source.quantizer.qparams(ops))
         steps = -before.root() / plain.where(scale > 0, scale, 1.0)
+        if self.equalised_source() is not None:
+            return (steps * source.gains()).round()
         return paddle.minimum(paddle.maximum(steps.round(), -high), -low)
 
     @exact
@@ -171,8 +174,27 @@ class KernelMath:
             return paddle.zeros_like(shift)
         ops = backend_for(layer.weight)
         scale = ops.as_tensor(self.input_scale(ops))
-        residue = plain.where(scale > 0, shift - gain * scale * steps, 0.0)
+        moved = gain * scale * steps
+        moved = moved if self.equalised_source() is None else moved / source.gains()
+        residue = (shift - moved) * (scale > 0).astype("float32")
         return residue if is_active is True else residue * is_active.astype("float32")
+
+    @exact
+    def moved_grid(self) -> QParams | None:
+        """With gains, each channel moves by its own number of steps, within the same limits."""
+        layer, source = self._layer, self.equalised_source()
+        if source is None or not source.is_on or source.quantizer.collector:
+            return None
+        ops, gain = backend_for(layer.weight), layer._affines.before.affine().gain
+        scale, low, high = map(ops.as_tensor, source.quantizer.qparams(ops))
+        is_active, ones = source.is_past_delay(), paddle.ones_like(source.gains())
+        is_active = float(is_active) if isinstance(is_active, bool) else is_active.astype("float32")
+        grid = [
+            scale * gain.abs() * is_active / source.gains(),
+            paddle.where(gain > 0, low, -high) * ones,
+            paddle.where(gain > 0, high, -low) * ones,
+        ]
+        return QParams(*(ops.read(plain.detached(part)) for part in grid))
 
     def scalar_gain(self) -> Tensor | None:
         """A scale in front that the weights are not multiplied by until they are shipped."""

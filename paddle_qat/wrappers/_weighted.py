@@ -9,7 +9,8 @@ from paddle import Tensor, nn
 
 from .._checks import check_keywords
 from .._config.settings import SETTING_NAMES, LayerSpec, Settings
-from .._kernels import plain
+from .._kernels import QParams, backend_for, plain
+from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import release
 from .._paddle.attributes import get_own
 from .._paddle.compiling import entry_point
@@ -199,11 +200,10 @@ class WeightedWrapper(Wrapper):
             and not self._is_aqt_mode()
         ):
             return self._compute_and_release(site.quantize(self.weight), args, kwargs)
-        weights, shadows, shift, bias_rounding, chain_bias = cached(self, site, math.operands)
+        weights, shadows, shift, grid, bias_rounding, chain_bias = cached(self, site, math.operands)
         inputs = args, kwargs
         if shift is not None:
-            x = first_argument(args, kwargs)
-            inputs = (x - shift.astype(x.dtype),), {}
+            inputs = (self._without_shift(first_argument(args, kwargs), shift, grid),), {}
         if affines is not None and affines.after is not None:
             affines.after.bias = chain_bias
         y, float_y = self._float_forward(shadows, *inputs), None
@@ -214,6 +214,13 @@ class WeightedWrapper(Wrapper):
         if float_y is not None or bias_rounding is not None:
             fold.handover = FoldedOutput(y, float_y, bias_rounding)
         return y
+
+    def _without_shift(self, x: Tensor, shift: Tensor, grid: QParams | None) -> Tensor:
+        if grid is None:
+            return x - shift.astype(x.dtype)
+        axis = self._channels(self, "input", ())[0]
+        moved = x.astype("float32") - plain.along(shift, x, axis)
+        return backend_for(moved).quantize(moved, grid, axis, STRAIGHT_THROUGH).astype(x.dtype)
 
     def _compute_and_release(self, weight: Tensor, args: Any, kwargs: Any) -> Any:
         self._ports.current.cached = None

@@ -108,14 +108,17 @@ def test_percentile_matches_numpy():
     assert_close(ends_of(quantizer), np.percentile(x, [1, 99]), rtol=5e-3)
 
 
-def test_a_histogram_does_not_grow_with_the_data():
-    histogram = Histogram(2)
-    sizes = set()
-    for power in range(-30, 30, 6):
-        histogram.add(np.random.randn(2, 1000).astype("float32") * np.float32(10.0**power))
-        sizes.add(sum(getattr(value, "nbytes", 0) for value in vars(histogram).values()))
-    assert len(sizes) == 1
-    assert histogram._counts.sum() == 20000
+def test_a_histogram_keeps_the_extremes_and_moments_of_each_channel_in_bounded_memory():
+    x = (np.random.standard_t(5, (3, 70000)) * [[1e-3], [1], [50]]).astype("float32")
+    x[1, 7] = np.nan
+    histogram, other = Histogram(3), Histogram(3)
+    histogram.count(x[:, :30000], stride=7)
+    other.count(x[:, 30000:])
+    histogram.merge(other)
+    assert histogram.counts.size < 2000
+    assert_close([histogram.low, histogram.high], [np.nanmin(x, 1), np.nanmax(x, 1)])
+    squares = (histogram.counts * histogram.values() ** 2).sum((1, 2)) / x.shape[1]
+    assert_close(squares[1:], np.nanmean(x**2, 1)[1:], rtol=0.06)
 
 
 def test_values_that_are_not_finite_are_ignored():

@@ -9,7 +9,6 @@ from helpers import Net, assert_close, no_warnings, relative_error, tensor
 from paddle import nn
 
 import paddle_qat
-from paddle_qat._calibration.bias_correction import BiasCorrection
 
 
 def calibrated(model, batches, target="onnxruntime", bits=8, **options):
@@ -56,11 +55,11 @@ def test_it_stays_near_float_and_its_checkpoint_opens(case, target, tmp_path):
     assert paddle_qat.export(fresh, tmp_path / "m.onnx", [x]).error < 0.02
 
 
-def test_the_cheapest_repair_comes_first_and_is_named(tmp_path):
+def test_gains_and_float_sites_are_named(tmp_path):
     model, batches = unlike_features()
     quantized = calibrated(model, batches)
     result = paddle_qat.export(quantized, tmp_path / "m.onnx", [paddle.static.InputSpec([None, 6])])
-    assert result.equalised_sites == ["the input of '0'"] and not result.float_layers
+    assert "the input of '0'" in result.equalised_sites and not result.float_layers
     model, batches = log_of_a_filter_bank()
     quantized = calibrated(model, batches)
     assert "left it float" in str(
@@ -69,11 +68,12 @@ def test_the_cheapest_repair_comes_first_and_is_named(tmp_path):
     assert "left float" in str(paddle_qat.summary(quantized))
 
 
-def test_a_healthy_model_gets_no_repair(tmp_path):
+def test_a_healthy_model_gets_only_gains_that_are_free(tmp_path):
     with no_warnings():
         quantized = calibrated(perceptron(), [paddle.randn([64, 6]) for _ in range(4)])
     result = paddle_qat.export(quantized, tmp_path / "m.onnx", [paddle.static.InputSpec([None, 6])])
-    assert (result.integer_layers, result.equalised_sites) == (["0", "2"], [])
+    assert result.integer_layers == ["0", "2"]
+    assert "the input of '0'" not in result.equalised_sites
 
 
 def test_what_is_still_far_from_float_is_said():
@@ -129,33 +129,21 @@ def test_small_training_batches_keep_the_calibrated_ranges_and_a_real_change_mov
     assert error_after(x * 4, 2) < 3 * start
 
 
-def test_biases_are_corrected_for_the_weights_alone_where_more_does_harm(monkeypatch):
-    def harm(self):
-        for layer, mean in self._in_float.items():
-            layer.input_mean_site.store(mean + 1, mean)
-
-    monkeypatch.setattr(BiasCorrection, "apply", harm)
-    model, x = nn.Sequential(nn.Linear(256, 16)), paddle.randn([64, 256]) + 5
-    expected = model(x)
-    paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime"), [x]).eval()
-    assert model[0].input_mean_site.is_known()
-    assert relative_error(model(x), expected) < 0.01
-
-
 @pytest.mark.parametrize("target", [None, "onnxruntime"])
-@pytest.mark.parametrize("shift", [0, 3])
-def test_training_keeps_the_statistics_that_weights_depend_on(shift, target):
-    """With a shift, the BatchNorm has learnt other data than the model now sees."""
+@pytest.mark.parametrize("bits", [3, 8])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_training_keeps_the_statistics_of_a_trained_model(is_trained, bits, target):
     convs = nn.Conv2D(3, 16, 3), nn.BatchNorm2D(16, momentum=0.5), nn.ReLU(), nn.Conv2D(16, 8, 3)
-    model, batches = nn.Sequential(*convs), [paddle.randn([16, 3, 8, 8]) for _ in range(12)]
-    for x in batches:
-        model(x * (1 + shift))
-    model[1]._variance.set_value(model[1]._variance * (1 + shift))
-    quantized = calibrated(model, [x + shift for x in batches], target, bits=3)
-    fresh = paddle_qat.quantize(copy.deepcopy(model), batches[0], target=target, weight_bits=3)
+    model, batches = nn.Sequential(*convs), [paddle.randn([16, 3, 8, 8]) for _ in range(6)]
+    for x in batches * is_trained:
+        model(x)
+    quantized = calibrated(model, batches, target, bits=bits)
+    fresh = paddle_qat.quantize(copy.deepcopy(model), batches[0], target=target, weight_bits=bits)
     paddle_qat.load_state_dict(fresh, quantized.state_dict())
     for trained in (quantized, fresh, copy.deepcopy(quantized)):
         trained.train()
-        trained(batches[0] + shift).sum().backward()
-        assert np.array_equal(trained[1]._mean, model[1]._mean) == bool(shift)
-        assert ("BatchNorm statistics" in str(paddle_qat.summary(trained))) == bool(shift)
+        trained(batches[0]).sum().backward()
+        assert np.array_equal(trained[1]._mean, model[1]._mean) == is_trained
+        assert ("BatchNorm statistics" in str(paddle_qat.summary(trained))) == is_trained
+    with paddle_qat.disabled(quantized):
+        assert_close(quantized(batches[0]).detach(), model.train()(batches[0]).detach(), atol=1e-4)

@@ -27,8 +27,7 @@ from versions import needs_pickling
 
 import paddle_qat
 from paddle_qat._calibration import batches as reading
-from paddle_qat._calibration import pieces, ranges
-from paddle_qat._calibration.tallies import thinned
+from paddle_qat._calibration import ranges, sample
 from paddle_qat._finetuning import api as finetuning
 
 
@@ -50,7 +49,7 @@ def shapes_with_gradients(model):
 @pytest.mark.parametrize("shape", [(16, 4, 32, 32), (1, 4, 64, 700)])
 @pytest.mark.parametrize("step", ["calibrate", "finetune"])
 def test_backward_runs_on_bounded_pieces(shape, step, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_COST", 50_000)
+    monkeypatch.setattr(sample, "PIECE_COST", 50_000)
     monkeypatch.setattr(finetuning, "_LARGEST_STEP", 50_000)
     x = paddle.randn(shape)
     model = aimed(nn.Sequential(conv(), nn.ReLU(), conv()), x)
@@ -60,7 +59,7 @@ def test_backward_runs_on_bounded_pieces(shape, step, monkeypatch):
 
 
 def test_ranges_come_from_whole_inputs_though_gradients_come_from_tiles(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_COST", 20_000)
+    monkeypatch.setattr(sample, "PIECE_COST", 20_000)
     model = Net(
         lambda m, x: m.head(F.relu(m.conv(x)).sum([2, 3])), conv=conv(), head=nn.Linear(4, 3)
     )
@@ -70,7 +69,7 @@ def test_ranges_come_from_whole_inputs_though_gradients_come_from_tiles(monkeypa
 
 
 def test_a_model_of_one_fixed_size_is_not_cut(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_COST", 100)
+    monkeypatch.setattr(sample, "PIECE_COST", 100)
     model = Net(
         lambda m, x: m.head(m.conv(x).reshape([2, -1])), conv=conv(), head=nn.Linear(4096, 3)
     )
@@ -126,15 +125,6 @@ def test_absurd_steps_take_no_memory(monkeypatch):
     monkeypatch.setattr("paddle_qat._finetuning.descent.Descent.step", interrupt)
     with pytest.raises(KeyboardInterrupt):
         paddle_qat.finetune(paddle_qat.quantize(mlp()), paddle.rand([40, 6]).split(4), steps=10**15)
-
-
-def test_a_thinned_tensor_keeps_its_extremes_and_its_moments():
-    x = np.random.standard_t(3, (3, 16, 100, 128)).astype("float32") * np.arange(16)[:, None, None]
-    x[0, 3, 5, 7] = np.nan
-    values, counts, _ = thinned(paddle.to_tensor(x, "float32"), None)
-    assert values.size < x.size / 20
-    assert_close([values.min(), values.max()], [np.nanmin(x), np.nanmax(x)])
-    assert_close(np.average(values**2, weights=counts), np.nanmean(x**2), rtol=0.05)
 
 
 ENDINGS = {
@@ -221,6 +211,5 @@ def test_what_it_saw_is_in_no_pickle_checkpoint_or_file(tmp_path):
 
 
 def test_a_blank_tile_is_never_the_only_one_to_judge_on():
-    tiles = [pieces.Piece(((images(1),), {}), 2 * pieces.PIECE_COST) for _ in range(45)]
-    fitting, held_out = pieces.hold_out(conv(), tiles)
-    assert (len(fitting), len(held_out)) == (39, 6)
+    read = sample.Sample(conv(), [images(1) for _ in range(30)])
+    assert (len(read.fitting), len(read.held_out)) == (26, 4)

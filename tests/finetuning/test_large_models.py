@@ -42,9 +42,9 @@ def test_large_weights_keep_their_values_while_the_rest_learns(bits, recipe, mon
     learning = [not parameter.stop_gradient for parameter in model.parameters()]
     judge = Recovery.keep_if_better
 
-    def note_and_judge(self):
-        seen.append((self.teacher.model, model[1].weight.numpy()))
-        judge(self)
+    def note_and_judge(self, *distance):
+        seen.append((self.original, model[1].weight.numpy()))
+        judge(self, *distance)
 
     monkeypatch.setattr(Recovery, "keep_if_better", note_and_judge)
     paddle_qat.finetune(model, data, steps=12)

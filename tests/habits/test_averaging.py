@@ -80,7 +80,8 @@ def test_an_average_that_is_kept_in_a_copy_of_the_model_exports(tmp_path):
 def test_the_mean_of_two_checkpoints_has_the_mean_range():
     model, states = paddle_qat.quantize(paddle.nn.Linear(2, 2)), []
     for end in (2.0, 4.0):
-        states.append(state_of(paddle_qat.calibrate(model, [paddle.to_tensor([[0, end]])])))
+        paddle_qat.calibrate(model, [paddle.to_tensor([[0, end]])], method="minmax")
+        states.append(state_of(model))
     load_state_dict(model, {key: (states[0][key] + states[1][key]) / 2 for key in states[0]})
     assert_close(paddle_qat.summary(model).to_dict()["sites"][1]["range"], [0, 3])
 

@@ -76,6 +76,6 @@ def test_calibration_leaves_out_a_huge_batch_and_says_so(method):
     model, batches = paddle_qat.quantize(biased()), [paddle.randn([64, 16]) for _ in range(5)]
     with no_warnings():
         paddle_qat.calibrate(model, [*batches, batches[0] * 20, batches[0] * 0], method=method)
-    with pytest.warns(UserWarning, match="left out batches.*the input of '0'"):
+    with pytest.warns(UserWarning, match="left out .number 0"):
         paddle_qat.calibrate(model, [batches[0] * 1e5, *batches], method=method)
     assert error_of(model) < 0.03

@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_same,
     assert_state,
+    calibrate_plainly,
     images,
     mlp,
     relative_error,
@@ -127,7 +128,7 @@ def test_sync_batch_norm_conversion_keeps_sites_and_folds(tmp_path):
 @pytest.mark.parametrize("settings", [{}, LOW_BITS], ids=["8 bits", "4 bits"])
 def test_other_dtypes(kernel, dtype, settings):
     x = paddle.randn([8, 6]).astype(dtype)
-    layer = paddle_qat.calibrate(
+    layer = calibrate_plainly(
         paddle_qat.quantize(nn.Linear(6, 4), **settings), [x.astype("float32")]
     )
     layer.weight.set_value(layer.weight.astype(dtype).astype("float32"))

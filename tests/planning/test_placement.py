@@ -14,6 +14,7 @@ from helpers import (
     assert_same,
     assert_state,
     batch_norm,
+    calibrate_plainly,
     conv,
     images,
     no_warnings,
@@ -182,7 +183,7 @@ def test_sites(pattern):
 
     # Each convolution and Linear really gets its input on a grid.
     paddle_qat.quantize(model, x, activation_bits=3)
-    paddle_qat.calibrate(model, [x])
+    calibrate_plainly(model, [x])
     levels = []
     for layer in model.sublayers():
         if isinstance(layer, (nn.Conv2D, nn.Linear)):

@@ -6,7 +6,16 @@ import numpy as np
 import op_counts
 import paddle
 import pytest
-from helpers import Net, assert_close, assert_same, batch_norm, conv, images, state_of
+from helpers import (
+    Net,
+    assert_close,
+    assert_same,
+    batch_norm,
+    calibrate_plainly,
+    conv,
+    images,
+    state_of,
+)
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from target_models import Gated
@@ -90,7 +99,7 @@ def test_training_is_that_of_each_quantizer_alone(on_plain_ops, settings):
 def test_evaluation_is_the_same_to_the_bit(settings, target, monkeypatch):
     x = images()
     model = paddle_qat.quantize(Gated(), x, target=target, **settings)
-    paddle_qat.calibrate(model, [x]).eval()
+    calibrate_plainly(model, [x]).eval()
     expected = model(x * 2)
     monkeypatch.setattr(_kernels, "_cpu_backend", lambda: _kernels.plain)
     monkeypatch.setattr(places, "is_on_cpu", lambda x: False)

@@ -77,6 +77,7 @@ def test_sites_show_grid_granularity_range_and_plugins():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), tensor([[0, 2.55]])
     model[0].weight.set_value(tensor([[0.5, 0], [0, -1]]))
     calibrated(model, x, act_preprocess_layer=PACT(6.0), rules=[Rule("1", weight_bits=None)])
+    paddle_qat.calibrate(model, [x], method="minmax")
     summary = paddle_qat.summary(model)
     data = summary.to_dict()
     weight, activation = site(data, "0", "weight"), site(data, "0", "input")
@@ -326,6 +327,7 @@ def test_memory_does_not_grow_with_the_batches():
 def test_long_runs_show_progress(monkeypatch, capsys):
     x = paddle.randn([2, 6])
     model = calibrated(mlp(), x)
+    capsys.readouterr()
     measured(model, x)
     assert not capsys.readouterr().err
     monkeypatch.setattr(probing, "PROGRESS_DELAY", 0)

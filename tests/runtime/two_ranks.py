@@ -84,6 +84,9 @@ def replicas(wrap):
         model = paddle_qat.quantize(new_model(), **settings)
         paddle_qat.calibrate(model, map(own_part, BATCHES), adapt_weights=name == "learned")
         results[f"{name} calibrated"] = [state_of(model)]
+    model = paddle_qat.quantize(new_model())
+    calibrate_plainly(model, map(own_part, BATCHES), method="mse")
+    results["plainly calibrated"] = [state_of(model)]
     model = paddle_qat.slim.QAT(
         {"activation_quantize_type": "range_abs_max", "window_size": 2}
     ).quantize(new_model())
@@ -184,7 +187,8 @@ def shards():
             optimizer.step()
             optimizer.clear_grad()
             results[name].append(y.numpy())
-        calibrate_plainly(model, list(BATCHES))  # Shards get no compensated rounding.
+        # Shards get no compensated rounding, and each has gradients of its own.
+        calibrate_plainly(model, list(BATCHES), method="minmax")
         results[name].append(model.eval()(paddle.to_tensor(BATCHES[0])).numpy())
     return results
 

@@ -60,7 +60,14 @@ def check_on_a_fine_grid(target, seed, monkeypatch):
     grid = IntGrid(16, symmetric=TARGETS[target].zero_points == "none")
     fine = Quantizer(grid, MovingAverage(0.0), gradient="rounded")
     example = [x[:1] for x in inputs]
-    paddle_qat.quantize(model, example, target=target, weight_bits=16, act_quantize_layer=fine)
+    paddle_qat.quantize(
+        model,
+        example,
+        target=target,
+        weight_bits=16,
+        act_quantize_layer=fine,
+        freeze_bn_delay=10**6,
+    )
 
     def compare():
         (actual, gradients), (expected, wanted) = (

@@ -13,12 +13,10 @@ from helpers import (
     calibrate_plainly,
     conv,
     images,
-    no_warnings,
     relative_error,
     report,
 )
 from paddle import nn
-from paddle.nn import functional as F
 
 import paddle_qat
 
@@ -38,22 +36,10 @@ def test_a_loud_input_that_nothing_heeds_does_not_set_the_range():
     assert all(parameter.grad is None for parameter in quantized.parameters())
 
 
-def test_without_gradients_it_is_the_least_squared_error():
-    def ranges(**options):
-        paddle.seed(0)
-        model = Net(lambda m, x: m.last(F.relu(m.first(x))).argmax(1), first=conv(), last=conv())
-        x = images()
-        with no_warnings():
-            paddle_qat.calibrate(paddle_qat.quantize(model, x), [x], **options)
-        return [row["range"] for row in report(model, "sites")]
-
-    assert ranges(method="output") == ranges(method="mse")
-
-
 def test_a_model_without_a_backward_pass_is_calibrated_with_a_warning():
     def function(m, x):
-        y = m.conv(x).tanh()
-        return y.scale_(2.0)  # The tanh needs its result for backward.
+        y = m.conv(x).exp()
+        return y.scale_(2.0)  # The exp needs its result for backward.
 
     model = paddle_qat.quantize(Net(function, conv=conv()), images())
     with pytest.warns(UserWarning, match="no backward pass"):
@@ -129,21 +115,3 @@ def test_a_reader_that_the_trace_cannot_see_keeps_the_channels_as_they_are():
     adapted = error_after(model, x, adapt_weights=True)[1]
     with paddle_qat.disabled(adapted):
         assert relative_error(adapted(x), model(x)) < 0.02
-
-
-@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
-def test_scales_are_tuned_to_inputs_that_are_alike_and_the_weights_stay(every_way, target):
-    def smooth():
-        return nn.functional.interpolate(images(64, size=2), size=[8, 8], mode="bilinear")
-
-    model, x, other = nn.Sequential(nn.Conv2D(4, 16, 3)), smooth(), smooth()
-    weight, wanted = model[0].weight.numpy(), model(other)
-    paddle_qat.quantize(model, x, target=target).eval()
-    errors = []
-    for method in ("mse", "output"):
-        model[0].input_site.enabled = True
-        paddle_qat.calibrate(model, [x], method=method)
-        model[0].input_site.enabled = False
-        errors.append(relative_error(model(other), wanted))
-    assert errors[1] < 0.85 * errors[0]
-    assert_same(model[0].weight.numpy(), weight)

@@ -11,6 +11,7 @@ from helpers import (
     assert_close,
     assert_same,
     batch_norm,
+    calibrate_plainly,
     conv,
     images,
     mlp,
@@ -115,7 +116,7 @@ def test_at_16_bits_a_folded_model_is_the_float_one(name, recipe, frozen):
 def test_evaluation_is_integer_arithmetic_on_the_folded_layer(kernel, recipe):
     model, x = pair("linear"), images(16)
     _, layer, norm = model
-    paddle_qat.calibrate(paddle_qat.quantize(model, x, recipe=recipe, activation_bits=2), [x])
+    calibrate_plainly(paddle_qat.quantize(model, x, recipe=recipe, activation_bits=2), [x])
     factor = norm.weight.numpy() / np.sqrt(norm._variance.numpy() + 1e-5)
     weight = layer.weight.numpy() * factor
     bias = (layer.bias.numpy() - norm._mean.numpy()) * factor + norm.bias.numpy()

@@ -161,7 +161,7 @@ def _pad_weight(
             is_own = is_private(levels) and is_private(source.outputs[0])
             padded = levels if is_own else editor.constant(conv, "weight", longer)
             padded.const_value = ir.tensor(longer, name=padded.name)
-        if index == 1:
+        if str(levels.name) in layers:
             layers[str(padded.name)] = layers[str(levels.name)]
         grid = [
             editor.constant(conv, "padded", np.pad(values, (0, ends[0]), "edge"))

@@ -18,6 +18,7 @@ from ..._config.ops import KEEPS_GRID, OPS, onnx_types
 from ..._config.targets import Target
 from ..emitters import AffineParams, BiasMark, Marks, WeightMark
 from .blocks import write_blocks
+from .channel_scales import channel_affine, scale_channels_on_integers
 from .editing import Editor, array_of, attributes_of, is_private, made_by, operand, redirect
 from .graph import MARKER_DOMAIN, MARKER_OP
 from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
@@ -138,6 +139,7 @@ class _Rewriter:
     def _stay_on_integers(self) -> None:
         editor = self._editor
         for node in editor.nodes("QuantizeLinear"):
+            scale_channels_on_integers(editor, node)
             keep_on_integers(editor, node)
         for node in editor.nodes("Shape"):  # A size can be read from the integers.
             if source := made_by(node.inputs[0], _DEQUANTIZE):
@@ -184,7 +186,8 @@ class _Rewriter:
         x = operand(marker)
         while is_private(x) and (node := x.producer()) is not None:
             is_gate = node.op_type == "HardSigmoid" and node.op_type in self._integer_ops
-            if is_gate and self._is_on_grid(operand(node)):
+            divided = is_gate and channel_affine(operand(node).producer())
+            if is_gate and self._is_on_grid(divided[0] if divided else operand(node)):
                 expand_hard_sigmoid(editor, node)
                 continue
             bounds = _bounds(node) if self._target.rounds_outputs else None

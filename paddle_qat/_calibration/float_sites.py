@@ -1,0 +1,56 @@
+"""The step that leaves float the few sites which alone keep a model far from its float self."""
+
+from __future__ import annotations
+
+from paddle import nn
+
+from .._runtime.modes import sites_of
+from .._runtime.site import Site
+from .bias_correction import BiasCorrection
+from .distance import FloatDistance
+from .harm import harm_by_site
+from .pieces import Piece
+
+_AILING = 0.1
+"""A distance. A model that is nearer stays wholly on integers."""
+_OUTSIZE = 0.04**2
+"""The harm that is worth a float site, which also makes the layers beside it float."""
+_PIECES = 3
+_MUCH_BETTER = 0.7
+"""What the sites must multiply the distance by."""
+
+
+def leave_float(
+    model: nn.Layer, pieces: list[Piece], distance: FloatDistance, correction: BiasCorrection
+) -> float:
+    """Returns the distance that it leaves.
+
+    Only the harm of sites with 8 bits counts, since what fewer cost was asked for.
+    """
+    sites = sites_of(model)
+    coarse = [site for site in sites if site.info.bits < 8]
+    suspects = [site for site in sites if site.can_repair("left_float") and not site.is_chosen]
+    if (before := distance.measure()) <= _AILING or len(suspects) < 2:
+        return before
+    harms = harm_by_site(model, pieces[:_PIECES], distance)
+    rest = whole = sum(harms[site] for site in sites if site not in coarse)
+    found = []
+    for site in sorted(suspects, key=harms.__getitem__, reverse=True)[:-1]:
+        if harms[site] < max(_OUTSIZE, rest / 8):
+            break
+        rest -= harms[site]
+        found.append(site)
+    if rest >= whole * _MUCH_BETTER**2:
+        return before
+    # Harm is an estimate for small errors, so the held-out data has the last word.
+    _switch(found, True, correction)
+    if (after := distance.measure()) <= before * (1 if coarse else _MUCH_BETTER):
+        return after
+    _switch(found, False, correction)
+    return before
+
+
+def _switch(sites: list[Site], is_float: bool, correction: BiasCorrection) -> None:
+    for site in sites:
+        site.repair("left_float", is_float)
+    correction.apply()

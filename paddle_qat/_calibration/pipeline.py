@@ -1,0 +1,81 @@
+"""The steps of calibration, in their order. ``finetune`` adds gradient steps to them."""
+
+from __future__ import annotations
+
+import warnings
+
+from paddle import Tensor, nn
+
+from .._checks import first_few
+from .._runtime.modes import sites_of
+from .._runtime.seen_inputs import keep_inputs
+from ..wrappers._weighted import WeightedWrapper
+from .bias_correction import BiasCorrection
+from .distance import FloatDistance
+from .float_sites import leave_float
+from .layer_rounding import offset_of
+from .observer import Observer
+from .pieces import joined
+from .ranges import Ranges
+from .refitting import refit
+from .sample import Sample
+
+_COST_TO_CORRECT = 1e8
+
+
+def run_steps(
+    model: nn.Layer,
+    sample: Sample,
+    distance: FloatDistance,
+    fitted: list[WeightedWrapper],
+    method: str = "output",
+    percentile: float = 100,
+) -> float:
+    """Returns the distance from float. The weights of the layers ``fitted`` are solved for."""
+    _forget(model, fitted)
+    ranges = Ranges(model, method)
+    ranges.set(sample, distance, percentile)
+    _warn_of_missing_ranges(model, ranges.observers)
+    del ranges
+    correction = BiasCorrection(model, joined(model, sample.fitting, _COST_TO_CORRECT))
+    correction.apply()
+    reached = leave_float(model, sample.held_out, distance, correction)
+    if fitted:
+        correction.apply_means()
+        refit(model, fitted, sample.fitting)
+        correction.apply()
+        reached = distance.measure()
+    keep_inputs(model, sample.example, "calibration inputs")
+    return reached
+
+
+def _forget(model: nn.Layer, fitted: list[WeightedWrapper]) -> None:
+    for site in sites_of(model):
+        site.drop_repairs("left_float", "log_gains", "offsets")
+    for layer in fitted:
+        layer._sub_layers["weight_site"].drop_repairs("compensation")
+    for layer in model.sublayers(include_self=True):
+        if "input_mean_site" in layer._sub_layers:
+            layer.input_mean_site.clear()
+
+
+def overwritten(layers: list[WeightedWrapper]) -> list[Tensor]:
+    """The model's own parameters that solving for those layers writes to."""
+    own = [x for x in layers if not x._sub_layers["weight_site"].can_repair("compensation")]
+    return [x for layer in own for x in (layer.weight, offset_of(layer)) if x is not None]
+
+
+def _warn_of_missing_ranges(model: nn.Layer, observers: list[Observer]) -> None:
+    optional = {site.quantizer for site in sites_of(model) if site.is_optional}
+    missing = [
+        str(observer.quantizer.site or "a quantizer")
+        for observer in observers
+        if not observer.quantizer.range.is_known() and observer.quantizer not in optional
+    ]
+    if missing:
+        warnings.warn(
+            f"calibrate found no range for {first_few(missing)}: the batches did not "
+            "reach them in eval mode, or brought them only a few values, zeros, NaN or infinity. "
+            "They pass values on in float until they see other data.",
+            stacklevel=4,
+        )
