@@ -6,6 +6,8 @@ from ._calibration.calibrate import calibrate
 from ._compat.checkpoints import load_state_dict
 from ._compat.imperative import ImperativeQuantAware
 from ._compat.moved import keep_old_names as _keep_old_names
+from ._compat.quant_config import QuantConfig
+from ._compat.quantization import PTQ, QAT
 from ._config.rules import Rule
 from ._export.api import export
 from ._finetuning.api import finetune
@@ -22,8 +24,11 @@ from .wrappers._precision import reduce_precision
 _keep_old_names()
 
 __all__ = [
+    "PTQ",
+    "QAT",
     "Distillation",
     "ImperativeQuantAware",
+    "QuantConfig",
     "Quantizable",
     "Rule",
     "calibrate",

@@ -22,6 +22,7 @@ from .batches import run_batch
 from .distance import FloatDistance
 from .gains import Reader, choose_gains
 from .observer import LEAST_ERROR, Observer, collecting
+from .observing import end_observation, let_quanters_observe
 from .pieces import main_shape
 from .progress import progress
 from .sample import Sample
@@ -74,6 +75,7 @@ class Ranges:
             observer.set_range(percentile, ends.get(observer))
         for reader in readers:
             self._follow_gains(reader.layer)
+        end_observation(self._model)
 
     def _count(self, sample: Sample) -> None:
         """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
@@ -89,6 +91,7 @@ class Ranges:
             paddle.no_grad(),
             collecting({each.quantizer: each for each in self.observers}),
         ):
+            let_quanters_observe(model)
             for plugin in self._plugins:
                 plugin.training = True
             for starter in waiting:

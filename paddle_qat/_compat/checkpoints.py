@@ -22,9 +22,11 @@ from .._runtime.records import describe_mismatch, describe_other_target
 from .._runtime.site import Site
 from ..quantizers import DSQ, GetBounds, MovingAverage
 from .foreign_checkpoints import our_name, their_range
+from .paddle3_checkpoints import Paddle3Checkpoint
+from .quantization import fix_ranges
 from .revisions import migrated
 
-_RECORDS = ("_site.format", "_site.runtime", ".dataflow")
+_RECORD = re.compile(r"(_site\w*\.(format|runtime)|\.dataflow)$")
 _ADDED: dict[str, Any] = {
     "started": (DSQ, GetBounds),
     "profile": MovingAverage,
@@ -45,7 +47,7 @@ class LoadResult:
 def load_state_dict(
     model: nn.Layer, state: Mapping[str, Any] | str | os.PathLike[str]
 ) -> LoadResult:
-    """Load a float checkpoint, one of this package, or one of Paddle's built-in or PaddleSlim.
+    """Load a float checkpoint, one of this package, or one of Paddle's own classes or PaddleSlim.
 
     A shape, bit width or grid that does not match is an error, and nothing is loaded then.
     Keys that are ignored or missing are returned, and those that matter are warned of.
@@ -62,14 +64,17 @@ def load_state_dict(
     check_model(model)
     layers = dict(model.named_sublayers(include_self=True, remove_duplicate=False))
     arrays, own = realigned(model, migrated(_read(state), layers)), model.state_dict()
+    paddle3 = Paddle3Checkpoint(arrays, layers, own)
+    arrays, problems = paddle3.state, paddle3.problems
     values: dict[str, ndarray] = {}
     ignored: list[str] = []
-    problems: list[str] = []
     for key, array in arrays.items():
         name = key if key in own else our_name(key, layers)
         owner, _, field = name.rpartition(".")
         if name in own:
             values[name] = array
+        elif (inner := name.replace(".quantizer.", ".quantizer.quanter.", 1)) in own:
+            values[inner] = array  # Before 0.3.0, a Paddle quanter was the quantizer itself.
         elif (moved := _in_a_lone_student(key, own)) is not None:
             values.setdefault(moved, array)
         elif field in ("_scale", "_accum", "_state") and "._fake_quant_" in f".{key}":
@@ -79,7 +84,7 @@ def load_state_dict(
         else:
             ignored.append(key)
     problems += _other_targets(arrays, layers)
-    is_float = not any(map(_is_quantizer_key, values))
+    is_float = not (paddle3.is_paddles or any(map(_is_quantizer_key, values)))
     values = _completed(values, own, layers)
     for name, array in values.items():
         site = layers.get(name.removesuffix(".format"))
@@ -97,7 +102,9 @@ def load_state_dict(
                 paddle.to_tensor(array.round() if is_count else array).astype(own[name].dtype)
             )
     model.state_dict(use_hook=False)  # As Paddle's loader does: layers forget what they knew.
-    missing = [name for name in own if name not in values and not name.endswith(_RECORDS)]
+    if paddle3.is_converted:
+        fix_ranges(model)
+    missing = [name for name in own if name not in values and not _RECORD.search(name)]
     _warn(ignored, missing, is_float=is_float)
     return LoadResult(ignored, missing)
 
@@ -133,7 +140,13 @@ def _completed(
         for name in values
         if (key := f"{name}_site.compensation") in own
     }
-    return offsets | shares | repeats | values
+    grids = {  # Each belongs to the state of its quanter, and to its weight.
+        key: np.zeros(own[key].shape, np.float32)
+        for name in values
+        for owner in (name.partition(".quanter.")[0], f"{name}_site.quantizer")
+        if (key := f"{owner}.stored.numbers") in own
+    }
+    return grids | offsets | shares | repeats | values
 
 
 def _other_targets(arrays: Mapping[str, ndarray], layers: Mapping[str, nn.Layer]) -> list[str]:

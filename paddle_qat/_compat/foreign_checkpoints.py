@@ -19,7 +19,7 @@ _THEIR_SLOTS = {
     "_act_preprocess": "input_site.preprocess",
     "_weight_preprocess": "weight_site.preprocess",
 }
-_PADDLE_RECIPE = "Quantize with ImperativeQuantAware or slim.QAT and the original settings"
+SAME_SETTINGS = "Use QAT, PTQ, ImperativeQuantAware or slim.QAT, with the original settings"
 
 
 def our_name(key: str, layers: Mapping[str, nn.Layer]) -> str:
@@ -44,7 +44,7 @@ def their_range(
     if scale is None or not (
         is_paddles and quantizer.grid.symmetric and type(quantizer.range) is kind
     ):
-        problems.append(f"{prefix} has another grid or range than {owner}. {_PADDLE_RECIPE}")
+        problems.append(f"{prefix} has another grid or range than {owner}. {SAME_SETTINGS}")
     elif scale.size != quantizer.range.channels:
         counts = f"{scale.size} scales, not {quantizer.range.channels}"
         problems.append(f"{prefix} has {counts}. Use its weight_quantize_type")

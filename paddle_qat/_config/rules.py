@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle import nn
+from paddle.quantization.factory import QuanterFactory
 
 from .._checks import check_flag, check_keywords
 from .settings import SETTING_NAMES, Settings
@@ -60,6 +61,8 @@ class Rule:
 
 
 def _source(value: Any) -> str:
+    if isinstance(value, QuanterFactory):  # Its own repr fails on positional arguments.
+        return f"{type(value).__name__}(...)"
     return value.__name__ if inspect.isclass(value) or inspect.isfunction(value) else repr(value)
 
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Union
 
 from paddle import nn
+from paddle.quantization import BaseQuanter
+from paddle.quantization.factory import QuanterFactory
 
 from .._checks import check_bits
 
-LayerSpec = Union[nn.Layer, Callable[[], nn.Layer], None]
+LayerSpec = Union[nn.Layer, QuanterFactory, Callable[..., Union[nn.Layer, QuanterFactory]], None]
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,27 @@ class Settings:
 SETTING_NAMES = tuple(field.name for field in fields(Settings))
 
 
+def takes_a_layer(spec: Any) -> bool:
+    """Whether it is a Paddle quanter's class that needs the layer, as its factory passes it."""
+    if not (isinstance(spec, type) and issubclass(spec, BaseQuanter)):
+        return False
+    return (
+        sum(
+            p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+            for p in inspect.signature(spec).parameters.values()
+        )
+        == 1
+    )
+
+
 def _check_layer_spec(name: str, spec: Any) -> None:
-    if isinstance(spec, nn.Layer):
+    kinds = nn.Layer, QuanterFactory
+    if isinstance(spec, kinds) or takes_a_layer(spec):
         return
-    if not callable(spec) or (isinstance(spec, type) and not issubclass(spec, nn.Layer)):
+    if not callable(spec) or (isinstance(spec, type) and not issubclass(spec, kinds)):
         raise TypeError(
             f"{name} must be a paddle.nn.Layer class, a Layer instance, a callable without "
-            f"arguments that returns a Layer, or None; got {spec!r}."
+            f"arguments that returns a Layer, a Paddle quanter's factory, or None; got {spec!r}."
         )
     try:
         inspect.signature(spec).bind()

@@ -17,6 +17,7 @@ from .._runtime.ports import Call
 from .._runtime.site import Site
 from ..quantizers import Quantizer
 from ..quantizers._layouts import Groups
+from ..quantizers._paddle_quanter import PaddleQuanter
 from ..wrappers._operands import KernelMath, Weights
 from ..wrappers._weighted import WeightedWrapper
 
@@ -88,10 +89,11 @@ def ship_weight(site: Site, weights: Weights) -> ExportedWeight:
         if grid is None:
             return ExportedWeight(as_array(quantized))
         scale = np.array(grid[0], np.float32).ravel()
-        axis = None if scale.size == 1 else site.info.channel_axis
-        return ExportedWeight(
-            _as_multiples(site, weights, IntegerWeight(as_array(quantized), scale, axis))
-        )
+        groups = quantizer.layout if isinstance(quantizer, PaddleQuanter) else None
+        axis = 0 if groups else None if scale.size == 1 else site.info.channel_axis
+        values = as_array(groups.arrange(quantized) if groups else quantized)
+        integers = _as_multiples(site, weights, IntegerWeight(values, scale, axis))
+        return ExportedWeight(integers, groups)
     values, axis = as_array(quantizer.arrange(quantized)), quantizer.range.axis
     scale = as_array(quantizer.step(weights.unrounded))
     weight = IntegerWeight(values, scale, None if axis is None else axis % values.ndim)

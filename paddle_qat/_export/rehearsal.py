@@ -20,6 +20,7 @@ from .._planning.scope import named_layers
 from .._runtime.call_order import CallOrder
 from .._runtime.modes import disabled
 from ..quantizers import DSQ, Quantizer
+from ..quantizers._paddle_quanter import PaddleQuanter
 from . import samples
 from .distances import largest
 from .formats import UnwritableError
@@ -62,6 +63,8 @@ def has_turns(model: nn.Layer) -> bool:
 
 
 def _lacks_a_range(layer: nn.Layer) -> bool:
+    if isinstance(layer, PaddleQuanter):
+        return layer.lacks_a_range()
     if isinstance(layer, DSQ):
         return not layer.has_started() and (layer.site is None or layer.site.role != "weight")
     if not isinstance(layer, Quantizer):

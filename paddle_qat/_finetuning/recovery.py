@@ -19,7 +19,6 @@ from .._paddle.layers import with_backward
 from .._paddle.snapshot import Snapshot
 from .._runtime.modes import sites_of
 from .._runtime.originals import float_copy
-from ..quantizers import Quantizer
 from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from .descent import Descent
@@ -32,11 +31,8 @@ _CHECKS = 4
 
 
 def lacks_ranges(model: nn.Layer) -> bool:
-    quantizers = (site.quantizer for site in sites_of(model) if not site.is_optional)
-    return any(
-        isinstance(each, Quantizer) and not (each._prepared and each.range.is_known())
-        for each in quantizers
-    )
+    sites = sites_of(model)
+    return any(site.observes or (site.lacks_a_range() and not site.is_optional) for site in sites)
 
 
 def state_of(model: nn.Layer) -> Snapshot:

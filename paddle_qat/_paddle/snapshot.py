@@ -87,12 +87,15 @@ def rollback_on_error(model: nn.Layer, tensors: Iterable[paddle.Tensor] = ()) ->
 def temporary_eval(model: nn.Layer, keeping: Iterable[nn.Layer] = ()) -> Iterator[None]:
     """Put ``model`` in eval mode, then put back its layers, statistics and random state.
 
-    The layers in ``keeping`` get back only their mode.
+    The layers in ``keeping`` get back only their mode. Each other layer has the attributes of its
+    class's ``WHILE_INSPECTED`` meanwhile.
     """
     kept = set(keeping)
     layers = [layer for layer in model.sublayers(include_self=True) if layer not in kept]
     snapshot = Snapshot(layers, statistics(layers))
     try:
+        for layer in layers:
+            vars(layer).update(getattr(type(layer), "WHILE_INSPECTED", ()))
         with evaluating(model):
             yield
     finally:

@@ -166,7 +166,8 @@ class Applier:
             info = dataclasses.replace(info, symmetric=True, bounds=None)
         if planned.recipe_decides:
             settings = Settings(act_quantize_layer=self._request.recipe.functional_result)
-        site = self._builder.build(info, settings, self._like(keeper), host.training)
+        site = self._builder.build(info, settings, self._like(keeper), host)
+        site.is_optional = owner.layer in self._request.observed
         site.key, site.forward_pass, site.delay = str(index), self._pass, self._request.quant_delay
         site.is_shared = len(planned.readers or planned.ports) > 1
         site.notes = {"call": owner.call, "reason": planned.reason, "rule": planned.rule}
@@ -266,6 +267,8 @@ class Applier:
                 return depth, layer
             if leaf is None and not is_container and not children(layer):
                 leaf = depth, layer
+        if leaf is None and name and isinstance(host, nn.Sequential) and not children(host):
+            return 0, self._keeper("")[1]
         return leaf or (0, host)
 
     def _like(self, keeper: nn.Layer) -> Tensor | None:

@@ -16,6 +16,7 @@ from paddle import nn
 
 from .._runtime.repairs import GainGroup, TiedChannels
 from .._runtime.site import Site
+from ..quantizers._paddle_quanter import PaddleQuanter
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import TransposeWrapper
 from .graph import PASSES_GRID, PORTS, Node
@@ -37,6 +38,8 @@ def takes_gains(layer: nn.Layer) -> bool:
         return False
     site = layer.weight_site
     is_plain = site is not None and site.info.shards is None and not layer._is_aqt_mode()
+    # A Paddle quanter may keep the scales that it found for the weight without gains.
+    is_plain = is_plain and not isinstance(site.quantizer, PaddleQuanter)
     return is_plain and len(layer._ports.calls) == 1
 
 

@@ -56,6 +56,8 @@ class Request:
     freeze_bn_delay: int | None = None
     folds_without_examples: bool = False
     target: Target | None = None
+    observed: tuple[str, ...] = ()
+    """Without example inputs, layers without a wrapper whose first argument gets a site."""
 
 
 def make_plan(
@@ -70,10 +72,22 @@ def make_plan(
         if functional_op(layer) and not has_own(layer, "_ports") and not scope.skip_reason(name)
     ]
     functional += [name for name in scope.layers if _is_chosen_operand(scope, name)]
-    _check_something_to_do(plan, scope, unsupported, bool(functional))
+    observed = [
+        name
+        for name in request.observed
+        if not (
+            name in functional or has_own(scope.layers[name], "_ports") or scope.skip_reason(name)
+        )
+    ]
+    _check_something_to_do(plan, scope, unsupported, bool(functional or observed))
 
     if example_inputs is None:
-        names = [*plan.weighted, *functional, *(skip.layer for skip in plan.skipped)]
+        names = [
+            *plan.weighted,
+            *functional,
+            *request.observed,
+            *(skip.layer for skip in plan.skipped),
+        ]
         for rule in scope.rules_that_miss(name for name in names if name in scope.layers):
             warnings.warn(
                 f"{rule} has no effect: without example_inputs only convolutions, Linear and "
@@ -92,6 +106,8 @@ def make_plan(
             _place_on_layer(plan, scope, name, request.recipe)
             if plan.calls and (is_in_dataflow(layer) or functional_op(layer)):
                 plan.skipped.append(Skip(name, NOT_REACHED))
+    for name in observed:
+        plan.add(_own_site(scope, name, "input", (0,), "layer input"))
     if unsupported:
         listed = first_few((f"{shown(skip.layer)}: {skip.reason}" for skip in unsupported), "; ")
         warnings.warn(

@@ -15,6 +15,7 @@ from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
 from ..preprocess import PACT
 from ..quantizers import DSQ, Quantizer
+from ..quantizers._paddle_quanter import PaddleQuanter
 from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._operands import KernelMath
@@ -61,6 +62,8 @@ def _repair(site: Site) -> str | None:
 
 def _is_unseen(site: Site) -> bool:
     quantizer = site.quantizer
+    if isinstance(quantizer, PaddleQuanter):
+        return quantizer.lacks_a_range()
     if isinstance(quantizer, DSQ):
         return site.info.role != "weight" and not quantizer.has_started()
     return isinstance(quantizer, Quantizer) and not quantizer.range.is_known()

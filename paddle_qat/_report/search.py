@@ -105,7 +105,8 @@ class _Group:
             if (site, bits) not in self.quantizers:
                 recipe, info = RECIPES["default"], dataclasses.replace(site.info, bits=bits)
                 builder = SiteBuilder(recipe.weight, recipe.activation)
-                built = builder.build(info, Settings(), parameter, training=False)
+                built = builder.build(info, Settings(), parameter, nn.Layer())
+                built.eval()
                 self.quantizers[site, bits] = built.quantizer
             site.quantizer = self.quantizers[site, bits]
             sites.append(site)

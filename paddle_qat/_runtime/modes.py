@@ -15,6 +15,7 @@ from .._paddle.compiling import forget_programs, with_other_programs
 from .._paddle.layers import freeze_statistics, is_batch_norm
 from .._plugin import Plugin
 from ..quantizers import DSQ, Quantizer
+from ..quantizers._paddle_quanter import PaddleQuanter
 from ..quantizers._quantizer import WarnOnce
 from .site import Site
 
@@ -56,7 +57,7 @@ def without_range_warnings(model: nn.Layer) -> None:
     silenced = WarnOnce()
     silenced.given = True
     for plugin in (part for site in sites_of(model) for part in site.sublayers()):
-        if isinstance(plugin, (Quantizer, DSQ)):
+        if isinstance(plugin, (Quantizer, DSQ, PaddleQuanter)):
             plugin.notice = silenced
 
 

@@ -25,6 +25,7 @@ from ..quantizers._ranges import (
     TunedMinMax,
     WindowMax,
 )
+from ..quantizers._running import RunningExtremes
 
 FORMAT_VERSION = 1
 
@@ -40,6 +41,7 @@ _STORED_NAMES: dict[type, str] = {
     MinMax: "MinMax",
     MovingAverage: "MovingAverage",
     PairedMinMax: "PairedMinMax",
+    RunningExtremes: "RunningExtremes",
     TunedMinMax: "TunedMinMax",
     WindowMax: "WindowMax",
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -11,10 +12,11 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
+from paddle.quantization.factory import QuanterFactory
 
 from .._checks import add_context
 from .._config.ops import SIGMOID_GRID
-from .._config.settings import LayerSpec, Settings
+from .._config.settings import Settings, takes_a_layer
 from .._config.targets import Target
 from .._kernels import Clip, QParams, backend_for, fused_kernel_for, plain
 from .._kernels.spec import STRAIGHT_THROUGH
@@ -24,6 +26,7 @@ from .._paddle.compiling import entry_point, is_tracing, traceable
 from .._paddle.hooks import add_hook, has_hooks
 from .._paddle.overrides import is_overridden, overridable
 from .._paddle.precision import without_auto_cast
+from .._paddle.quanters import quanter_for, with_old_scalars
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading, keys_being_loaded
 from .._paddle.structure import Path
@@ -32,6 +35,7 @@ from .._recipes import QuantizerFactory
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
 from ..quantizers._even import EvenLevels
+from ..quantizers._paddle_quanter import PaddleQuanter, as_quantizer
 from ..quantizers._quantizer import WarnOnce
 from .passes import ForwardPass, Switch
 from .records import describe, describe_target
@@ -87,6 +91,10 @@ def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
 
 
 class Site(Repairable, Switch):
+    WHILE_INSPECTED = (("observes", False),)
+
+    observes = False
+    """Whether it takes in data in any mode and rounds nothing, as Paddle's observers do."""
     target: Target | None = None
     _written: dict[str, list[int]] | None = None
     _held: tuple[Tensor, ...] | None = None
@@ -119,6 +127,12 @@ class Site(Repairable, Switch):
     @property
     def is_on(self) -> bool:
         return self.enabled and not self.repairs.is_float
+
+    def lacks_a_range(self) -> bool:
+        quantizer = self.quantizer
+        if isinstance(quantizer, Quantizer):
+            return not (quantizer._prepared and quantizer.range.is_known())
+        return isinstance(quantizer, PaddleQuanter) and quantizer.lacks_a_range()
 
     def describe(self) -> list[int]:
         return describe(self.quantizer, self.info.bits)
@@ -261,8 +275,8 @@ class Site(Repairable, Switch):
 
     def _may_be_delayed(self) -> bool:
         forward_pass = self.forward_pass
-        if not (forward_pass and forward_pass.counter):
-            return False
+        if self.observes or not (forward_pass and forward_pass.counter):
+            return self.observes
         # Outside a pass of the whole model, asking whether a delay is over counts as a call.
         return not (forward_pass.is_open and self._is_active())
 
@@ -285,6 +299,8 @@ class Site(Repairable, Switch):
         prepared = x if self.preprocess is None else self._run("preprocess", self.preprocess, x)
         if self.repairs.is_compensated:
             prepared = self.compensated(prepared, x)
+        if self.observes and isinstance(self.quantizer, PaddleQuanter):
+            return prepared, self.quantizer.observe(folded(prepared, factor))
         if active is False:
             self._observe(folded(prepared, factor))
             return x, folded(x, factor)
@@ -311,14 +327,14 @@ class Site(Repairable, Switch):
 
     def is_past_delay(self) -> bool | Tensor:
         counter = self.forward_pass and self.forward_pass.counter
-        if not (counter and self.training and self.delay):
-            return True
+        if self.observes or not (counter and self.training and self.delay):
+            return not self.observes
         has_reached = counter.has_reached(self.delay)
         return has_reached if is_tracing() else as_in_first_run(self, has_reached)
 
     def _observe(self, x: Tensor) -> None:
         if isinstance(self.quantizer, Quantizer):
-            without_auto_cast(self.quantizer.observe, x)
+            without_auto_cast(functools.partial(self.quantizer.observe, always=self.observes), x)
         else:
             self._run("quantizer", self.quantizer, x.detach())
 
@@ -327,7 +343,7 @@ class Site(Repairable, Switch):
             return plugin(x)
         if is_tracing():
             return traceable(plugin)(x)
-        with _repeating_first_run(plugin):
+        with _repeating_first_run(plugin), with_old_scalars(plugin):
             y = plugin(x)
         if not isinstance(y, Tensor):
             raise TypeError(
@@ -380,12 +396,12 @@ class SiteBuilder:
         self._used: dict[int, nn.Layer] = {}
 
     def build(
-        self, info: SiteInfo, settings: Settings, like: Tensor | None, training: bool
+        self, info: SiteInfo, settings: Settings, like: Tensor | None, host: nn.Layer
     ) -> Site:
         """A site with its state on the device of ``like``, and its plug-ins in that dtype."""
         prefix = "weight" if info.role == "weight" else "act"
-        preprocess = self._instance(settings, f"{prefix}_preprocess_layer", info)
-        quantizer = self._instance(settings, f"{prefix}_quantize_layer", info)
+        preprocess = self._instance(settings, f"{prefix}_preprocess_layer", info, host)
+        quantizer = self._instance(settings, f"{prefix}_quantize_layer", info, host)
         if quantizer is None and info.bounds is not None:
             quantizer = Quantizer(IntGrid(info.bits, symmetric=False), Fixed(*info.bounds))
         elif quantizer is None:
@@ -396,20 +412,26 @@ class SiteBuilder:
         for plugin in site.sublayers():
             if hasattr(plugin, "bind_site"):
                 plugin.bind_site(info)
-            if isinstance(plugin, (Quantizer, DSQ)):
+            if isinstance(plugin, (Quantizer, DSQ, PaddleQuanter)):
                 plugin.notice = self._notice
         for layer in site.sublayers(include_self=True):
-            layer.training = training
+            layer.training = host.training
         if like is not None:
             move_like(site, like)
         return site
 
-    def _instance(self, settings: Settings, name: str, info: SiteInfo) -> nn.Layer | None:
-        spec: LayerSpec = getattr(settings, name)
+    def _instance(
+        self, settings: Settings, name: str, info: SiteInfo, host: nn.Layer
+    ) -> nn.Layer | None:
+        spec: Any = getattr(settings, name)
         if spec is None:
             return None
         try:
-            layer = copy.deepcopy(spec) if isinstance(spec, nn.Layer) else spec()
+            if isinstance(spec, QuanterFactory) or takes_a_layer(spec):
+                layer = quanter_for(spec, host)
+            else:
+                layer = copy.deepcopy(spec) if isinstance(spec, nn.Layer) else spec()
+                layer = quanter_for(layer, host) if isinstance(layer, QuanterFactory) else layer
         except Exception as error:
             add_context(error, f"This came from building {name} for {info}.")
             raise
@@ -418,7 +440,7 @@ class SiteBuilder:
         if id(layer) in self._used:
             layer = copy.deepcopy(layer)
         self._used[id(layer)] = layer
-        return layer
+        return as_quantizer(layer, info.role == "weight") if "quantize" in name else layer
 
 
 def move_like(layer: nn.Layer, like: Tensor) -> None:

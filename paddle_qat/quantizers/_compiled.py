@@ -19,6 +19,7 @@ from .._paddle.recompute import as_in_first_run
 from .._plugin import Plugin
 from ._learned import Learned
 from ._ranges import Fixed, MinMax, MovingAverage, PairedMinMax, TunedMinMax
+from ._running import RunningExtremes
 
 Fit = Optional[tuple[ndarray, Optional[Learning]]]
 
@@ -74,6 +75,12 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     return (qparams, None) if ends is not None or ops.ranges.is_ranged(qparams) else None
 
 
+def _running(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
+    if quantizer.is_updating() or not source.is_known():
+        return None
+    return ops.ranges.min_max(np.array(source.ends(ops, None)), 1.0, source.grid.numbers), None
+
+
 def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     grid, channels, stretch = source.grid, source.channels, source._parameters["stretch"]
     addresses = (
@@ -99,6 +106,7 @@ COMPILED: dict[type, Callable[[ModuleType, Any, Any, Plugin], Fit]] = {
     PairedMinMax: _tuned,
     TunedMinMax: _tuned,
     MovingAverage: _moving_average,
+    RunningExtremes: _running,
     Learned: _learned,
 }
 """By exact type, because a subclass may do anything."""

@@ -333,9 +333,9 @@ class Quantizer(Plugin):
             low, high = self.window.fit(ops, low, high, self.grid.steps)
         return self.grid.fit(ops, low, high)
 
-    def observe(self, x: Tensor) -> None:
-        """Update the range from a training batch that will not be quantized."""
-        if not self.is_updating() or 0 in x.shape:
+    def observe(self, x: Tensor, always: bool = False) -> None:
+        """Update the range from a batch that will not be quantized: in training, or ``always``."""
+        if not (self.is_updating() or (always and not self.frozen)) or 0 in x.shape:
             return
         if self.per_channel:
             self._check_channels(x)

@@ -97,9 +97,7 @@ class WeightedWrapper(Wrapper):
         like = next(iter(layer.parameters()))
 
         def add_site(key: str, role: Role, bits: int, path: Path) -> Site:
-            site = builder.build(
-                cls._site_info(layer, name, role, bits, path), chosen, like, layer.training
-            )
+            site = builder.build(cls._site_info(layer, name, role, bits, path), chosen, like, layer)
             setattr(self, key, site)
             return site
 

@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["training.md", "targets.md", "plugins.md", "transformers.md", "finetune.md"]
+    "page",
+    ["training.md", "targets.md", "plugins.md", "transformers.md", "finetune.md", "migration.md"],
 )
 def test_the_first_example_of_a_page(page, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[
