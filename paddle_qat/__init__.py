@@ -5,7 +5,8 @@ from ._calibration.batch_norm import reestimate_batch_norm
 from ._calibration.calibrate import calibrate
 from ._compat.checkpoints import load_state_dict
 from ._compat.imperative import ImperativeQuantAware
-from ._compat.moved import keep_old_names as _keep_old_names
+from ._compat.old_pickles import accept_old_pickles as _accept_old_pickles
+from ._compat.pickles import give_stored_names as _give_stored_names
 from ._compat.quant_config import QuantConfig
 from ._compat.quantization import PTQ, QAT
 from ._config.rules import Rule
@@ -21,7 +22,8 @@ from ._runtime.modes import disabled, freeze
 from ._runtime.padding import padding_mask
 from .wrappers._precision import reduce_precision
 
-_keep_old_names()
+_give_stored_names()
+_accept_old_pickles()
 
 __all__ = [
     "PTQ",

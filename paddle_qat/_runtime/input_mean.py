@@ -7,7 +7,6 @@ is, so it stays right through training, and the model's own parameters are not t
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import paddle
@@ -39,11 +38,6 @@ class InputMean(ExactState):
         if "share" not in known:
             known["share"] = bool(share.numpy()[0] > 0)
         return bool(known["share"])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "drift" not in self._buffers:  # Release 47512ce had none.
-            self._buffers["drift"] = paddle.zeros_like(self._buffers["sums"])
 
     def store(self, mean: ndarray, in_float: ndarray) -> None:
         for buffer, values in ((self.sums, mean), (self.drift, in_float - mean)):

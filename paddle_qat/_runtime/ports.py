@@ -51,11 +51,6 @@ class Call:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cached": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if maker := state.pop("sole_maker", None):  # How 0.2.0 and earlier stored a tie.
-            vars(state["source"])["_sole_maker"] = maker
-        vars(self).update(state)
-
 
 class Ports:
     current: PerThread[Call] = PerThread(lambda ports: ports.calls[0])

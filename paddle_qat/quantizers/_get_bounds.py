@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -89,13 +88,6 @@ class GetBounds(UpdatedRange):
         self.update_start = check_integer("update_start", update_start, "-1 or more", -1)
         lowest = -1 if update_every == -1 else 1
         self.update_every = check_integer("update_every", update_every, "-1, or 1 or more", lowest)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if (
-            "started" not in self._buffers and "bound" in self._buffers
-        ):  # An earlier release pickled it.
-            self.register_buffer("started", paddle.zeros_like(self.bound))
 
     def default_axis(self, rank: int) -> int:
         return 1 if rank == 4 else -1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import paddle
@@ -70,11 +69,6 @@ class DSQ(_SiteBits, Starter):
         # The shift of the low end in spans, and the logarithms of the span's and alpha's changes.
         # All start at zero, so weight decay pulls towards the start.
         self.change = self.new_parameter([3], 0.0)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "started" not in self._buffers:  # An earlier release pickled it.
-            self.register_buffer("started", paddle.zeros_like(self.start[:1]))
 
     def has_started(self) -> bool:
         return is_set(self, "_has_started", self.start, row=1)
