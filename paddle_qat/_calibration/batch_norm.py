@@ -9,8 +9,14 @@ import paddle
 from paddle import Tensor, nn
 
 from .._checks import check_model
-from .._paddle.attributes import set_own
-from .._paddle.layers import activation_of, is_batch_norm, is_channel_last
+from .._paddle.layers import (
+    activation_of,
+    epsilon_of,
+    is_batch_norm,
+    is_channel_last,
+    moving_statistics,
+)
+from .._paddle.overrides import replace_forward
 from .._paddle.ranks import replica_groups, total
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import first_argument
@@ -41,7 +47,7 @@ class _Estimator:
         self._squares += finite.square().sum(axis=0)
         # All that was seen so far, so that small batches work too.
         mean, variance = self.statistics()
-        gain = (variance + norm._epsilon).rsqrt()
+        gain = (variance + epsilon_of(norm)).rsqrt()
         gain = gain if norm.weight is None else gain * norm.weight.astype("float64")
         shift = -mean * gain if norm.bias is None else norm.bias.astype("float64") - mean * gain
         shape = [-1 if dim == axis else 1 for dim in range(x.ndim)]
@@ -49,7 +55,7 @@ class _Estimator:
         return activation_of(norm, x * gain + shift)
 
     def merge(self, groups: list[Any]) -> None:
-        zeros = paddle.zeros_like(self._norm._mean, "float64")
+        zeros = paddle.zeros_like(moving_statistics(self._norm)[0], "float64")
         rows = total(
             paddle.stack([zeros + self.count, zeros + self._sum, zeros + self._squares]), groups
         )
@@ -79,7 +85,7 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     estimators = {norm: _Estimator(norm) for norm in norms}
     with temporary_eval(model), eager(), paddle.no_grad():
         for norm, estimator in estimators.items():
-            set_own(norm, forward=estimator)
+            replace_forward(norm, estimator)
         for index, call in enumerate(
             progress(calls_from(model, batches), "batches", count_of(batches))
         ):
@@ -87,6 +93,6 @@ def reestimate_batch_norm(model: nn.Layer, batches: Iterable[Any]) -> nn.Layer:
     for norm, estimator in estimators.items():
         estimator.merge(replica_groups())
         if estimator.count:
-            for stored, value in zip((norm._mean, norm._variance), estimator.statistics()):
+            for stored, value in zip(moving_statistics(norm), estimator.statistics()):
                 stored.set_value(value.astype(stored.dtype))
     return model

@@ -18,6 +18,7 @@ from paddle import Tensor
 from .._paddle.overrides import original
 from .._paddle.ranks import gather_objects
 from .._paddle.structure import as_array
+from .._runtime.ports import ports_of
 from .._runtime.repairs import GainGroup
 from .._runtime.site import Site
 from ..quantizers import Fixed, Quantizer
@@ -88,7 +89,7 @@ class _Member:
         site, histogram, weights = observer.site, observer.histogram, observer.harm_per_error
         assert site is not None and site.tied is not None and histogram is not None
         self.observer, self.site, self.index = observer, site, site.tied.places
-        self._readers = [x for x in readers if x.layer._ports.calls[0].source is site]
+        self._readers = [x for x in readers if ports_of(x.layer).calls[0].source is site]
         window = site.quantizer.window
         self.harm = ChannelHarm(
             histogram,

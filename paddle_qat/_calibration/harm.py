@@ -14,6 +14,7 @@ from .._paddle.ranks import replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._planning.scope import named_layers
 from .._runtime.modes import sites_of, without_range_warnings
+from .._runtime.ports import ports_of
 from .._runtime.site import Site, folded
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
@@ -79,4 +80,4 @@ def layers_by_harm(model: nn.Layer, batches: Any) -> list[str]:
 
 
 def _sites_for(layer: WeightedWrapper) -> set[Any]:
-    return {*layer.children(), *(call.source for call in layer._ports.calls)}
+    return {*layer.children(), *(call.source for call in ports_of(layer).calls)}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from paddle import nn
 
-from .._paddle.layers import is_batch_norm
+from .._paddle.layers import is_batch_norm, moving_statistics
 from .._runtime.modes import sites_of
 
 
@@ -17,5 +17,5 @@ def hold_statistics(model: nn.Layer) -> None:
     norms = [layer for layer in model.sublayers() if is_batch_norm(layer)]
     for site in sites_of(model):
         if site.can_repair("holds_statistics"):
-            means = (norm._mean.astype("float32") for norm in norms)
+            means = (moving_statistics(norm)[0].astype("float32") for norm in norms)
             site.repair("holds_statistics", any(bool(mean.abs().max() > 0) for mean in means))

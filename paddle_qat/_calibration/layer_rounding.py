@@ -8,6 +8,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels import host, plain
+from .._paddle.layers import moving_statistics
 from .._paddle.structure import as_array
 from ..quantizers import Learned, MinMax, MovingAverage, Quantizer
 from ..quantizers._histogram import by_channel, least_error_range
@@ -95,7 +96,8 @@ def keeps_mean(layer: WeightedWrapper) -> bool:
 
 def offset_of(layer: WeightedWrapper) -> Tensor | None:
     """What can take in a shift of the layer's outputs."""
-    return layer._fold.norm._mean if layer._fold is not None else layer._parameters.get("bias")
+    fold = layer._fold
+    return layer._parameters.get("bias") if fold is None else moving_statistics(fold.norm)[0]
 
 
 def _move_offset(layer: WeightedWrapper, lost: ndarray) -> None:

@@ -12,6 +12,7 @@ from numpy import ndarray
 from paddle import Tensor
 
 from .._kernels.spec import LARGEST
+from .._paddle.layers import conv_settings, ungrouped
 from .._paddle.ranks import total
 from ..wrappers._dense import ConvolutionWrapper
 from ..wrappers._weighted import WeightedWrapper
@@ -27,7 +28,7 @@ def as_matrices(layer: WeightedWrapper, weight: ndarray) -> ndarray:
     """The weight as ``[groups, outputs, inputs]``."""
     if not isinstance(layer, ConvolutionWrapper):
         return np.moveaxis(weight, layer._weight_axis, 0)[None]
-    grouped = weight.reshape(layer._groups, -1, *weight.shape[1:])
+    grouped = weight.reshape(conv_settings(layer).groups, -1, *weight.shape[1:])
     grouped = grouped.swapaxes(1, 2) if layer._weight_axis else grouped
     return grouped.reshape(*grouped.shape[:2], -1)
 
@@ -108,15 +109,15 @@ class Moments:
         positions = min(_POSITIONS_PER_EXAMPLE, 2 * self._sums.shape[1])
         positions = max(positions, _FEWEST_POSITIONS // max(x.shape[0], 1))
         taps = _taps(layer, x)
-        per_example = len(taps) * min(taps.shape[1], positions) * layer._in_channels
+        per_example = len(taps) * min(taps.shape[1], positions) * conv_settings(layer).in_channels
         at_once = max(_PATCH_ELEMENTS // max(per_example, math.prod(x.shape[1:])), 1)
         for start in range(0, x.shape[0], at_once):
             chosen = taps
             if taps.shape[1] > positions:
                 chosen = taps[:, self._rng.choice(taps.shape[1], positions, False)]
             patches = _planes(layer, x[start : start + at_once]).take(chosen, axis=2)
-            rows = patches.reshape(len(patches), layer._groups, -1, chosen.shape[1])
-            yield rows.transpose(1, 0, 3, 2).reshape(layer._groups, -1, rows.shape[2])
+            rows = patches.reshape(len(patches), conv_settings(layer).groups, -1, chosen.shape[1])
+            yield rows.transpose(1, 0, 3, 2).reshape(conv_settings(layer).groups, -1, rows.shape[2])
 
     def add_rows(self, rows: ndarray) -> None:
         """``rows`` is ``[groups, samples, inputs]``."""
@@ -166,7 +167,7 @@ class Moments:
 
 def _planes(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
     """``[examples, channels, 1 + positions]``. The first is a zero, which stands for padding."""
-    values = x.numpy() if layer._channel_dim == 1 else np.moveaxis(x.numpy(), -1, 1)
+    values = x.numpy() if conv_settings(layer).channel_dim == 1 else np.moveaxis(x.numpy(), -1, 1)
     return np.pad(values.reshape(*values.shape[:2], -1), [(0, 0), (0, 0), (1, 0)])
 
 
@@ -176,13 +177,15 @@ def _taps(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
     The layer's own convolution, on numbered positions and with kernels that each pick one tap,
     knows all about its padding, stride, dilation and transposition.
     """
-    is_channel_last, count = layer._channel_dim != 1, math.prod(layer._kernel_size)
+    settings = conv_settings(layer)
+    is_channel_last, count = settings.channel_dim != 1, math.prod(settings.kernel_size)
     sizes = x.shape[1:-1] if is_channel_last else x.shape[2:]
     shape = (1, *sizes, 1) if is_channel_last else (1, 1, *sizes)
     numbers = np.arange(1.0, math.prod(sizes) + 1).reshape(shape)
-    pickers = np.expand_dims(np.eye(count).reshape(-1, *layer._kernel_size), 1 - layer._weight_axis)
+    pickers = np.expand_dims(
+        np.eye(count).reshape(-1, *settings.kernel_size), 1 - layer._weight_axis
+    )
     numbers, pickers = (paddle.to_tensor(a, place=paddle.CPUPlace()) for a in (numbers, pickers))
-    plain_op = layer._op_type.removeprefix("depthwise_")
-    shadows = {"weight": pickers, "bias": None, "_groups": 1, "_op_type": plain_op}
+    shadows = {"weight": pickers, "bias": None} | ungrouped(layer)
     y = layer._float_forward(shadows, (numbers,), {}).numpy()[0].astype(np.intp)
     return (np.moveaxis(y, -1, 0) if is_channel_last else y).reshape(count, -1)

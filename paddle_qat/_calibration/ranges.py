@@ -13,6 +13,7 @@ from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._plugin import Plugin, Starter
 from .._runtime.modes import sites_of
+from .._runtime.ports import ports_of
 from .._runtime.site import Site
 from .._runtime.sync import share_starts
 from ..quantizers import Quantizer
@@ -61,7 +62,7 @@ class Ranges:
     def set(self, sample: Sample, distance: FloatDistance, percentile: float) -> None:
         self._count(sample)
         tied = {each.site for each in self.observers} - {None}
-        readers = [Reader(x) for x in self._layers if x._ports.calls[0].source in tied]
+        readers = [Reader(x) for x in self._layers if ports_of(x).calls[0].source in tied]
         passes = self._weigh(sample, distance, readers)
         for observer in self.observers:
             observer.merge(replica_groups())

@@ -12,6 +12,7 @@ from typing import Any
 
 import paddle
 
+from .._paddle.attributes import set_own
 from .pickles import PUBLIC, STORED
 
 State = dict[str, Any]
@@ -129,7 +130,7 @@ def _add_zeros(state: State, name: str, like: str, rows: int | None = None) -> N
 
 def _move_sole_maker(state: State) -> None:
     if maker := state.pop("sole_maker", None):
-        vars(state["source"])["_sole_maker"] = maker
+        set_own(state["source"], _sole_maker=maker)
 
 
 _UPGRADES: dict[str, Callable[[State], None]] = {

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 from paddle import nn
 
-from .._paddle.attributes import get_own
+from .._runtime.ports import has_ports, ports_of
 from .._runtime.site import Site
 from ..quantizers import IntGrid, MinMax, MovingAverage, Quantizer
 from ..quantizers._declared import grid_of_bounds
@@ -68,8 +68,9 @@ class Paddle3Checkpoint:
             return None
         if slot == "weight_quanter":
             return self._layers[name]._sub_layers.get("weight_site")
-        ports = get_own(self._layers[name], "_ports")
-        return next((site for _, site in ports.calls[0].inputs), None) if ports else None
+        layer = self._layers[name]
+        inputs = ports_of(layer).calls[0].inputs if has_ports(layer) else []
+        return next((site for _, site in inputs), None)
 
     def _fill(self, site: Site, prefix: str, fields: State) -> None:
         quantizer, owner = site.quantizer, f"{self._names[site]}.quantizer"

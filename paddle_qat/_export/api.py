@@ -15,11 +15,11 @@ from paddle import nn
 
 from .._checks import check_model, check_not_translated
 from .._files import publish, staging_folder
-from .._paddle.attributes import get_own
 from .._paddle.snapshot import Snapshot, eager, temporary_eval
 from .._planning.quantize import TRACE_WATCHES
 from .._planning.scope import named_layers
 from .._runtime.modes import notice_edits, sites_of
+from .._runtime.ports import has_ports, ports_of
 from ..wrappers._adapters import adapters_merged
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
@@ -167,12 +167,13 @@ def _whole(model: nn.Layer) -> Iterator[None]:
     """Part of a larger model may use sites that are stored in another part, such as the input's."""
     own, before = set(sites_of(model)), Snapshot(model.sublayers(include_self=True))
     for layer in named_layers(model).values():
-        if (ports := get_own(layer, "_ports")) is None:
+        if not has_ports(layer):
             continue
+        ports = ports_of(layer)
         sources = [call.source for call in ports.calls if call.source_is_model_input]
         keeper = next((x for x in layer.sublayers(True) if isinstance(x, WeightedWrapper)), layer)
         for site in (*ports.sites(), *sources):
-            if site not in own:
+            if site is not None and site not in own:
                 own.add(site)
                 keeper.add_sublayer(f"outer_{len(own)}", site)
     try:

@@ -22,8 +22,6 @@ from paddle.base import variable_index
 from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.program_translator import (
     ProgramTranslator,
-    StaticFunction,
-    unwrap_decorators,
 )
 from paddle.jit.dy2static.py_layer import StaticPyLayer
 from paddle.nn.functional import pooling
@@ -34,6 +32,7 @@ from paddle.vision.models import shufflenetv2
 
 from .._paddle.attributes import set_own
 from .._paddle.builds import as_the_cpu_build
+from .._paddle.compiling import remove_to_static
 from .._paddle.programs import Names, building, with_inner_ops
 from .._paddle.replacing import Replacement, replaced
 from .._paddle.snapshot import temporary_eval
@@ -210,9 +209,7 @@ def _shortened(error: Exception) -> str:
 @contextmanager
 def _static_functions_inlined(model: nn.Layer) -> Iterator[None]:
     """Make ``to_static`` functions run as plain ones: they refuse to be called inside a trace."""
-    for layer in model.sublayers(include_self=True):
-        if isinstance(layer.forward, StaticFunction):
-            set_own(layer, forward=unwrap_decorators(layer.forward)[1])
+    remove_to_static(model)
     translator = ProgramTranslator()
     was_enabled = translator.enable_to_static
     translator.enable(False)

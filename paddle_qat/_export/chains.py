@@ -22,6 +22,7 @@ from .._paddle.overrides import override
 from .._paddle.programs import depends_on_inputs, is_same_value
 from .._paddle.structure import as_array
 from .._runtime.affine import AffineOp, Affines, Chain
+from .._runtime.ports import ports_of
 from .._runtime.steps import OpQuantSpec, Override
 from ..wrappers._interceptor import OpInterceptor
 from ..wrappers._operands import KernelMath
@@ -44,7 +45,7 @@ class Chains:
                 steps.update(dict.fromkeys(chain.steps, chain) if chain else {})
         for host in layers.values():
             if isinstance(host, OpInterceptor):
-                steps_with_terms = (step for step in host._ports.steps() if step.term)
+                steps_with_terms = (step for step in ports_of(host).steps() if step.term)
                 override(
                     host, "_stand_in_for", {s: self._override(s) for s in steps_with_terms}.get
                 )
@@ -121,7 +122,7 @@ class Chains:
 
 def _calls(layers: dict[str, nn.Layer]) -> list[Any]:
     wrappers = (layer for layer in layers.values() if isinstance(layer, WeightedWrapper))
-    return [call for layer in wrappers for call in layer._ports.calls]
+    return [call for layer in wrappers for call in ports_of(layer).calls]
 
 
 @contextmanager
@@ -158,7 +159,7 @@ def _is_unknown_size(operand: Any) -> bool:
 
 
 def _zero_point_mover(layer: WeightedWrapper, emitter: PlainEmitter) -> Callable[[Tensor], Tensor]:
-    before, source = layer._affines.before, layer._ports.current.source
+    before, source = layer._affines.before, ports_of(layer).current.source
     assert before is not None and source is not None
     qparams = source.quantizer.qparams(backend_for(layer.weight))
     scale, low, high = (part.item() for part in qparams)

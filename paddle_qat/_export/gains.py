@@ -21,6 +21,7 @@ from .._paddle.compiling import is_tracing, live
 from .._paddle.overrides import override
 from .._paddle.programs import repeated
 from .._paddle.structure import as_array
+from .._runtime.ports import ports_of
 from .._runtime.repairs import GainGroup
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
@@ -50,7 +51,7 @@ class Gains:
 
     def taken_in_by(self, layer: WeightedWrapper) -> ndarray | None:
         """What the layer's kernel multiplies its result by, for the sites that follow."""
-        tied = layer._ports.calls[0].result_channels
+        tied = ports_of(layer).calls[0].result_channels
         whole = tied and self._of_groups.get(tied.group)
         if tied and whole is not None and (whole[tied.places] != 1).any():
             return whole[tied.places]

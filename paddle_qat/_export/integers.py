@@ -13,7 +13,7 @@ from numpy import ndarray
 from .._kernels import backend_for
 from .._paddle.structure import as_array
 from .._runtime.affine import round_bias
-from .._runtime.ports import Call
+from .._runtime.ports import Call, ports_of
 from .._runtime.site import Site
 from ..quantizers import Quantizer
 from ..quantizers._layouts import Groups
@@ -158,7 +158,7 @@ def ship(
     else:
         shipped.factor = factor
     for call in calls:
-        layer._ports.current = call
+        ports_of(layer).current = call
         shipped.biases.append(_bias(layer, weights, gains))
     if isinstance(weight, IntegerWeight) and shipped.is_direct:
         weight.widen(_scale_for(shipped.biases, weight))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import types
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Union
@@ -20,13 +19,14 @@ from .._kernels import backend_for, plain
 from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.layers import activation_of, is_channel_last
-from .._paddle.overrides import override
+from .._paddle.overrides import override, replace_forward
 from .._paddle.programs import live_ops
 from .._paddle.snapshot import set_class
 from .._paddle.structure import as_array, first_argument
 from .._planning.scope import named_layers
 from .._planning.target_checks import block_size
 from .._runtime.modes import sites_of
+from .._runtime.ports import ports_of
 from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
@@ -74,13 +74,6 @@ class Lowered:
         marker = Marker()
         self.unfolded[marker.key] = site
         return lambda: marker(values())
-
-
-def _replace_forward(layer: nn.Layer, function: Callable[..., Any]) -> None:
-    def forward(self: nn.Layer, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    set_own(layer, forward=types.MethodType(entry_point(forward), layer))
 
 
 def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
@@ -189,7 +182,7 @@ def _lower_site(site: Site, emitter: PlainEmitter, lowered: Lowered) -> None:
             reason = f"{type(quantizer).__name__} gives no integer_grid, so it ships as its own ops"
             lowered.float_sites[str(site.info)] = reason
         else:
-            _replace_forward(quantizer, emitter.activation(grid))
+            replace_forward(quantizer, emitter.activation(grid))
 
     lowered.gains.lower(site)
     if site.info.role == "gate":
@@ -308,7 +301,7 @@ def _lower_wrapper(
 def _lower_product(
     name: str, layer: WeightedWrapper, site: Site, emitter: PlainEmitter, lowered: Lowered
 ) -> None:
-    ports, chains, gains, kernels = layer._ports, lowered.chains, lowered.gains, {}
+    ports, chains, gains, kernels = ports_of(layer), lowered.chains, lowered.gains, {}
     every_call = [*ports.calls, ports.stray] if len(ports.calls) > 1 else ports.calls
     is_alike, behind = not any(call.affines for call in ports.calls), gains.taken_in_by(layer)
     taken_in = None if behind is None else paddle.to_tensor(behind, place=layer.weight.place)
@@ -385,4 +378,4 @@ def _lower_folded_norm(fold: Fold, chains: Chains) -> None:
         chains.pass_through(x, y)
         return y
 
-    _replace_forward(norm, forward)
+    replace_forward(norm, forward)

@@ -12,13 +12,13 @@ from numpy import ndarray
 from paddle import nn
 
 from .._checks import first_few
-from .._paddle.attributes import get_own
 from .._paddle.overrides import override
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array, tensors_in
 from .._planning.scope import named_layers
 from .._runtime.call_order import CallOrder
 from .._runtime.modes import disabled
+from .._runtime.ports import has_ports, ports_of
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._paddle_quanter import PaddleQuanter
 from . import samples
@@ -52,14 +52,14 @@ def rehearse(model: nn.Layer, arguments: list[Any], feeds: list[ndarray]) -> Non
 
 
 def call_orders(model: nn.Layer) -> list[CallOrder]:
-    every = (get_own(layer, "_ports") for layer in model.sublayers(include_self=True))
-    return [ports.order for ports in every if ports is not None and len(ports.calls) > 1]
+    every = map(ports_of, filter(has_ports, model.sublayers(include_self=True)))
+    return [ports.order for ports in every if len(ports.calls) > 1]
 
 
 def has_turns(model: nn.Layer) -> bool:
     """Whether any site belongs to one call of a layer among several, or to a functional op."""
-    every = (get_own(layer, "_ports") for layer in model.sublayers(include_self=True))
-    return any(len(ports.calls) > 1 or ports.steps() for ports in every if ports is not None)
+    every = map(ports_of, filter(has_ports, model.sublayers(include_self=True)))
+    return any(len(ports.calls) > 1 or ports.steps() for ports in every)
 
 
 def _lacks_a_range(layer: nn.Layer) -> bool:

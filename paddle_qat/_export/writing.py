@@ -12,12 +12,12 @@ from paddle import nn
 
 from .._files import ascii_folder
 from .._loading.model import InferenceModel
-from .._paddle.attributes import get_own
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import eager, temporary_eval
 from .._planning.scope import named_layers
 from .._runtime.control_flow import by_statement
 from .._runtime.modes import sites_of, target_of
+from .._runtime.ports import has_ports, ports_of
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._weighted import WeightedWrapper
 from . import samples
@@ -132,8 +132,9 @@ def _may_miss_turns(model: nn.Layer, captured: Captured, lowered: Lowered) -> bo
     layers = named_layers(model)
     for op in captured.program.global_block().ops:
         for inner in with_inner_ops([op])[1:]:
-            ports = get_own(layers.get(captured.layer_of(inner), model), "_ports")
-            if "pd_op.while" in (op.name(), inner.name()) or (ports and len(ports.calls) > 1):
+            layer = layers.get(captured.layer_of(inner), model)
+            is_repeated = has_ports(layer) and len(ports_of(layer).calls) > 1
+            if "pd_op.while" in (op.name(), inner.name()) or is_repeated:
                 return True
     return has_sites_in_blocks(captured, lowered.probes)
 

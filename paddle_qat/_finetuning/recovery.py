@@ -17,6 +17,7 @@ from .._calibration.progress import progress
 from .._calibration.sample import Sample
 from .._paddle.layers import with_backward
 from .._paddle.snapshot import Snapshot
+from .._paddle.structure import has_data
 from .._runtime.modes import sites_of
 from .._runtime.originals import float_copy
 from ..wrappers._adapters import adapters_merged
@@ -38,7 +39,7 @@ def lacks_ranges(model: nn.Layer) -> bool:
 def state_of(model: nn.Layer) -> Snapshot:
     tensors = [*model.parameters(), *model.buffers()]
     layers = model.sublayers(include_self=True)
-    return Snapshot(layers, [tensor for tensor in tensors if tensor._is_initialized()])
+    return Snapshot(layers, [tensor for tensor in tensors if has_data(tensor)])
 
 
 class Recovery:

@@ -102,6 +102,11 @@ def write(state: Tensor, rows: Sequence[Tensor] | Tensor) -> None:
         paddle.assign(detached(stacked.reshape(state.shape)), state)
 
 
+def columns(states: list[Tensor]) -> Tensor:
+    """Side by side, without the checks that ``paddle.concat`` makes of each."""
+    return paddle._C_ops.concat(states, 1)
+
+
 def write_columns(states: Sequence[Tensor], values: Tensor) -> None:
     """Each state gets its column of ``values``."""
     with paddle.no_grad():

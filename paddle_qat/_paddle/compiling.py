@@ -17,7 +17,9 @@ from paddle import nn
 from paddle.jit.dy2static.program_translator import (
     ASTStaticFunction,
     ProgramCache,
+    StaticFunction,
     SymbolicStaticFunction,
+    unwrap_decorators,
 )
 from paddle.jit.sot.psdb import fallback
 from paddle.pir.core import _convert_into_value
@@ -74,6 +76,13 @@ def uncompiled(model: nn.Layer) -> Iterator[None]:
     for layer, earlier_class, own in simulated:
         if type(layer) is earlier_class:  # Any other runs eagerly in that mode.
             vars(layer)["forward"] = own
+
+
+def remove_to_static(model: nn.Layer) -> None:
+    """Inside ``temporary_eval``. Each ``forward`` is again the function that the user wrote."""
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer.forward, StaticFunction):
+            vars(layer)["forward"] = unwrap_decorators(layer.forward)[1]
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from paddle import nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_post_hooks")
 
 
 def add_hook(
@@ -26,6 +29,25 @@ def add_hook(
         layer._forward_pre_hooks_with_kwargs_flag[key] = True
     elif always and hasattr(layer, "_forward_post_hooks_always_called"):  # Not in Paddle 3.0.
         layer._forward_post_hooks_always_called[key] = True
+
+
+def pre_hooks(layer: nn.Layer) -> dict[Any, Callable[..., Any]]:
+    return layer._forward_pre_hooks
+
+
+def add_state_dict_hook(layer: nn.Layer, key: str, hook: Callable[..., Any]) -> None:
+    layer._state_dict_hooks[key] = hook
+
+
+@contextmanager
+def with_copied_pre_hooks(layer: nn.Layer) -> Iterator[None]:
+    """Lets a pre-hook add others, although Paddle is iterating over them."""
+    hooks = layer._forward_pre_hooks
+    vars(layer)["_forward_pre_hooks"] = OrderedDict(hooks)
+    try:
+        yield
+    finally:
+        vars(layer)["_forward_pre_hooks"] = hooks
 
 
 def has_hooks(layer: nn.Layer) -> bool:

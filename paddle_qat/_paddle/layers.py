@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
@@ -14,6 +14,50 @@ from .attributes import set_own
 from .hooks import add_hook
 
 STOCK_BATCH_NORMS = (nn.SyncBatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.BatchNorm)
+
+
+class ConvSettings(NamedTuple):
+    in_channels: int
+    out_channels: int
+    groups: int
+    kernel_size: list[int]
+    stride: list[int]
+    dilation: list[int]
+    channel_dim: int
+
+
+def conv_settings(conv: nn.Layer) -> ConvSettings:
+    return ConvSettings(*(getattr(conv, f"_{name}") for name in ConvSettings._fields))
+
+
+def groups_of(layer: nn.Layer) -> int | None:
+    """``None`` for a layer that is no convolution."""
+    return getattr(layer, "_groups", None)
+
+
+def zero_padding(conv: nn.Conv2D) -> list[int] | None:
+    """If it pads with a given number of zeros, and alike at both ends of each axis."""
+    is_plain = conv._padding_mode == "zeros" and conv._padding_algorithm == "EXPLICIT"
+    return conv._updated_padding if is_plain and len(conv._updated_padding) == 2 else None
+
+
+def ungrouped(conv: nn.Layer) -> dict[str, Any]:
+    """The attributes with which its ``forward`` computes one group."""
+    return {"_groups": 1, "_op_type": conv._op_type.removeprefix("depthwise_")}
+
+
+def moving_statistics(norm: nn.Layer) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
+    return norm._mean, norm._variance
+
+
+def epsilon_of(norm: nn.Layer) -> float:
+    return norm._epsilon
+
+
+def inner_activation(layer: nn.Layer) -> str | None:
+    """Only the old ``nn.BatchNorm`` can have an activation inside."""
+    return getattr(layer, "_act", None)
 
 
 def is_batch_norm(layer: nn.Layer) -> bool:
@@ -38,8 +82,7 @@ def ignores_statistics(norm: nn.Layer) -> bool:
 
 
 def activation_of(norm: nn.Layer, y: Tensor) -> Tensor:
-    """Only the old ``nn.BatchNorm`` can have an activation inside."""
-    name = getattr(norm, "_act", None)
+    name = inner_activation(norm)
     return y if name is None else getattr(functional, name)(y)
 
 

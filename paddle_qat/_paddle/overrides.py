@@ -1,17 +1,20 @@
 """The one way to observe or replace what a site, a quantizer or a wrapper does.
 
-Export, calibration and reports use it. A method must be marked ``@overridable``. Overrides end with
-``overriding``, or with the ``temporary_eval`` that they were made in.
+Export, calibration and reports use it. A method of ours must be marked ``@overridable``. Paddle's
+and the user's layers cannot be, so they get ``replace_forward``. Overrides end with ``overriding``,
+or with the ``temporary_eval`` that they were made in.
 """
 
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from .attributes import get_own, has_own, pop_own, set_own
+from .compiling import entry_point
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,6 +44,15 @@ def override(layer: object, name: str, function: Callable[..., Any]) -> None:
     if not hasattr(getattr(type(layer), name), "default"):
         raise TypeError(f"{type(layer).__name__}.{name} is not marked as overridable.")
     set_own(layer, _overrides=get_own(layer, "_overrides", {}) | {name: function})
+
+
+def replace_forward(layer: object, function: Callable[..., Any]) -> None:
+    """Inside ``temporary_eval``, for a BatchNorm or a user's plug-in."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    set_own(layer, forward=types.MethodType(entry_point(forward), layer))
 
 
 def observe(layer: object, name: str, callback: Callable[..., object]) -> None:

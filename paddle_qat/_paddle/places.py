@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from .compiling import is_tracing
 
@@ -18,3 +18,11 @@ def beside(x: Tensor, state: Tensor | None) -> Tensor:
         return x
     # A copy to another place would end the gradient.
     return x * paddle.ones([], x.dtype)._copy_to(state.place, True)
+
+
+def move_like(layer: nn.Layer, like: Tensor) -> None:
+    tensors = [*layer.parameters(), *layer.buffers()]
+    if any(not tensor.place._equals(like.place) for tensor in tensors):
+        layer.to(device=like.place)
+    if like.dtype != paddle.float32:
+        layer._to_impl(dtype=like.dtype, floating_only=True)

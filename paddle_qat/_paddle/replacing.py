@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
+
+from paddle import _C_ops
 
 Replacement = tuple[Any, str, Any]
 """A module or class, one of its names, and what to put there."""
@@ -87,3 +90,10 @@ class SharedReplacements:
             if not self._users:
                 for swap in self._swaps:
                     swap.undo()
+
+
+def wrapped_ops(names: Iterable[str], wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """``wrapper`` gets each call of those compiled ops, with the op as its first argument."""
+    return replaced(
+        [(_C_ops, name, functools.partial(wrapper, getattr(_C_ops, name))) for name in names]
+    )

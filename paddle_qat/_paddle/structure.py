@@ -32,6 +32,11 @@ def maker_of(x: Any) -> str | None:
     return vars(x).get("_paddle_qat_maker_name") if isinstance(x, Tensor) else None
 
 
+def has_data(x: Tensor) -> bool:
+    """A recurrent layer's dropout state has none outside training."""
+    return x._is_initialized()
+
+
 def as_array(x: Tensor) -> ndarray:
     """Floats come as float32: NumPy has no bfloat16."""
     return (x.detach().astype("float32") if paddle.is_floating_point(x) else x).numpy()

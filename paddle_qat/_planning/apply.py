@@ -11,7 +11,8 @@ from paddle import Tensor, nn
 
 from .._config.settings import Settings
 from .._paddle.attributes import get_own, has_own, set_own
-from .._paddle.layers import is_batch_norm
+from .._paddle.layers import conv_settings, groups_of, is_batch_norm
+from .._paddle.places import move_like
 from .._plugin import SiteInfo
 from .._runtime.batching import RangeBatching
 from .._runtime.dataflow import record_dataflow
@@ -21,7 +22,7 @@ from .._runtime.optimizer_watch import OptimizerWatch
 from .._runtime.passes import ForwardPass, StepCounter
 from .._runtime.ports import Ports
 from .._runtime.repairs import StatisticsHold
-from .._runtime.site import Site, SiteAlias, SiteBuilder, move_like, site_key
+from .._runtime.site import Site, SiteAlias, SiteBuilder, site_key
 from .._runtime.sync import RangeSync
 from ..quantizers import Quantizer
 from ..quantizers._saturation import SaturationBounds
@@ -230,7 +231,7 @@ class Applier:
                 return info
             # A depthwise kernel widens each product first.
             outputs, inputs = layer.weight.shape[:2]
-            is_depthwise = inputs == 1 and getattr(layer, "_groups", None) == outputs
+            is_depthwise = inputs == 1 and groups_of(layer) == outputs
             may_saturate = target.pair_sum_bits is not None and not is_depthwise
             return dataclasses.replace(
                 info,
@@ -252,7 +253,8 @@ class Applier:
     def _channels_first_ranks(self) -> set[int]:
         """Between layers, a tensor is taken to be laid out as the convolutions of its rank are."""
         convolutions = (x for x in self._layers.values() if isinstance(x, ConvolutionWrapper))
-        return {len(x._kernel_size) + 2 for x in convolutions if x._channel_dim == 1}
+        settings = map(conv_settings, convolutions)
+        return {len(x.kernel_size) + 2 for x in settings if x.channel_dim == 1}
 
     def _keeper(self, name: str) -> tuple[int, nn.Layer]:
         """The layer that stores a host's state, and how far below the host it is.

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from paddle import nn
 
 from .._paddle.layers import (
+    conv_settings,
     has_own_forward,
     ignores_statistics,
+    inner_activation,
     is_channel_last,
     is_stock_batch_norm,
+    zero_padding,
 )
 from ..wrappers._base import Wrapper
 from ..wrappers._merged import Branch, MergedConv2D
@@ -123,7 +126,7 @@ def _source(layer: Node) -> Node:
 
 
 def _is_foldable(norm: nn.Layer) -> bool:
-    is_plain = is_stock_batch_norm(norm) and not getattr(norm, "_act", None)
+    is_plain = is_stock_batch_norm(norm) and not inner_activation(norm)
     return is_plain and not (ignores_statistics(norm) or is_channel_last(norm))
 
 
@@ -135,16 +138,14 @@ def _geometry(conv: nn.Layer) -> Any:
         or has_own_forward(conv, nn.Conv2D)
     ):
         return None
-    padding, sizes = conv._updated_padding, conv._kernel_size
-    is_plain = (
-        conv._padding_mode == "zeros" and conv._channel_dim == 1 and "weight" in conv._parameters
-    )
-    if not is_plain or conv._padding_algorithm != "EXPLICIT" or len(padding) != 2:
+    inputs, outputs, groups, sizes, stride, dilation, channel_dim = conv_settings(conv)
+    padding = zero_padding(conv)
+    if padding is None or channel_dim != 1 or "weight" not in conv._parameters:
         return None
-    if any(size % 2 == 0 or (size > 1 and gap > 1) for size, gap in zip(sizes, conv._dilation)):
+    if any(size % 2 == 0 or (size > 1 and gap > 1) for size, gap in zip(sizes, dilation)):
         return None
     margins = tuple(pad - size // 2 for pad, size in zip(padding, sizes))
-    return conv._in_channels, conv._out_channels, conv._groups, tuple(conv._stride), margins
+    return inputs, outputs, groups, tuple(stride), margins
 
 
 def _twin_for(branches: list[Branch]) -> MergedConv2D | None:
@@ -155,7 +156,7 @@ def _twin_for(branches: list[Branch]) -> MergedConv2D | None:
     inputs, outputs, groups, stride, margins = geometries.pop()
     if len(convs) < len(branches) and (inputs, stride, margins) != (outputs, (1, 1), (0, 0)):
         return None
-    sizes = [max(conv._kernel_size[axis] for conv in convs) for axis in (0, 1)]
+    sizes = [max(conv_settings(conv).kernel_size[axis] for conv in convs) for axis in (0, 1)]
     padding = [size // 2 + margin for size, margin in zip(sizes, margins)]
     zeros = nn.initializer.Constant(0.0)
     proxy = MergedConv2D(

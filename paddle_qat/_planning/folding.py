@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
@@ -10,8 +9,9 @@ from paddle import nn
 
 from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
-from .._paddle.hooks import add_hook
+from .._paddle.hooks import add_hook, with_copied_pre_hooks
 from .._paddle.layers import (
+    conv_settings,
     has_own_forward,
     ignores_statistics,
     is_channel_last,
@@ -79,7 +79,7 @@ def _mismatch(layer: nn.Layer, norm: nn.Layer, node: Node) -> str | None:
     if ignores_statistics(norm):
         return "it uses batch statistics in evaluation too"
     last_axis = len(inlet.shape) - 1
-    layer_axis = last_axis if isinstance(layer, nn.Linear) else layer._channel_dim
+    layer_axis = last_axis if isinstance(layer, nn.Linear) else conv_settings(layer).channel_dim
     if layer_axis != (last_axis if is_channel_last(norm) else 1):
         return "it normalises another axis than the output channels"
     return None
@@ -117,13 +117,9 @@ class LateFolds:
         if is_tracing():
             self._pass.warn_once(_NOT_YET_FOLDED)
             return
-        layers, hooks = named_layers(model), model._forward_pre_hooks
-        # Paddle is iterating over these hooks, so the trace must add its own to a copy.
-        set_own(model, _forward_pre_hooks=OrderedDict(hooks))
-        try:
+        layers = named_layers(model)
+        with with_copied_pre_hooks(model):
             flow = trace(layers, args, kwargs or {})
-        finally:
-            set_own(model, _forward_pre_hooks=hooks)
         folds, unfolded = find_folds(flow, layers, self._weights, self._norms)
         self._pass.folds = [link_fold(layers[n], layers[norm], norm) for n, norm in folds.items()]
         set_own(model, _left_float=[*model._left_float, *unfolded])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from paddle import nn
 
 from .._config.targets import Target
+from .._paddle.layers import inner_activation
 from .._runtime.affine import AffineOp
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, has_zero_padding
@@ -153,7 +154,7 @@ class FusionGroups:
         head = kernel.head
         if head.layer in self._plan.folds:
             kernel.nodes.append(self.uses(head)[0].node)
-            if getattr(self._layer(kernel.tail), "_act", None):
+            if inner_activation(self._layer(kernel.tail)):
                 return
         while (node := self._next(kernel.tail)) and self._fits(node, head):
             kernel.nodes.append(node)

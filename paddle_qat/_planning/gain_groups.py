@@ -14,6 +14,7 @@ import numpy as np
 from numpy import ndarray
 from paddle import nn
 
+from .._paddle.layers import inner_activation
 from .._runtime.repairs import GainGroup, TiedChannels
 from .._runtime.site import Site
 from ..quantizers._paddle_quanter import PaddleQuanter
@@ -181,7 +182,7 @@ class GainTies:
     def _keeps_gains(self, node: Node, found: _Channels) -> bool:
         if node.kind == "batch_norm":
             is_folded = node.layer in self._plan.folds.values()
-            return is_folded and getattr(self._layers[node.layer], "_act", None) in (None, "relu")
+            return is_folded and inner_activation(self._layers[node.layer]) in (None, "relu")
         if node.term:
             return node.port in self._folded or not (node.term.shifts or node.term.axis is not None)
         size = (_shape_of(node) or found.shape)[found.axis :][:1]

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from paddle import nn
 
 from .._paddle.attributes import pop_own
+from .._paddle.hooks import HOOK_TABLES
 from .._paddle.snapshot import set_class
 from ..wrappers._base import Wrapper
 from .planner import Request
 from .scope import named_layers
 
-_TABLES = ("__dict__", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_TABLES = ("__dict__", "_sub_layers", *HOOK_TABLES)
 
 
 class Contents(NamedTuple):

@@ -25,7 +25,7 @@ from .._paddle.builds import as_the_cpu_build
 from .._paddle.hooks import add_hook
 from .._paddle.interception import CallSite, position_of, users_frames
 from .._paddle.layers import is_batch_norm
-from .._paddle.replacing import replaced
+from .._paddle.replacing import wrapped_ops
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, is_float_tensor, map_leaves, positional_names, shapes_of
 from .._runtime.modes import disabled
@@ -63,13 +63,9 @@ class Recorder:
         return functional_op(layer)
 
     def run(self, args: Any, kwargs: Any) -> Trace:
-        pools = [
-            (paddle._C_ops, name, functools.partial(self._pool, getattr(paddle._C_ops, name)))
-            for name in OPS["avg_pool"].functions
-        ]
         self._top = sys._getframe()
         try:
-            with replaced(pools), as_the_cpu_build():
+            with wrapped_ops(OPS["avg_pool"].functions, self._pool), as_the_cpu_build():
                 self.layers[""](*args, **kwargs)
         finally:
             self._top, self._tokens = None, {}

@@ -13,11 +13,12 @@ from paddle import Tensor, nn
 
 from .._calibration.batches import Arguments
 from .._checks import shown
-from .._paddle.attributes import has_own
 from .._paddle.hooks import temporary_hooks
 from .._paddle.interception import OpCall
+from .._paddle.layers import conv_settings
 from .._paddle.overrides import original, overriding
 from .._paddle.structure import tensors_in
+from .._runtime.ports import has_ports, ports_of
 from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
 from ..wrappers._catalog import wrapper_for
@@ -133,7 +134,7 @@ class CostCounter:
 
     def _count_matmul(self, name: str, layer: nn.Layer, args: Any, kwargs: Any, y: Tensor) -> None:
         given = dict(zip(("x", "y", "transpose_x"), args)) | kwargs
-        call = layer._ports.current if has_own(layer, "_ports") else None
+        call = ports_of(layer).current if has_ports(layer) else None
         found = {} if call is None else dict(call.inputs) | (call.operands or {})
         sites = found.get((0,)), found.get((1,))
         self._add_matmul(name, "matmul", sites, given["x"], bool(given.get("transpose_x")), y)
@@ -193,9 +194,9 @@ def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
     """Weights hold ``C_in / groups`` channels, so this counts groups correctly."""
     wrapper = wrapper_for(layer) or object
     if issubclass(wrapper, TransposeWrapper):  # Each input position is spread over the kernel.
-        return math.prod(x.shape) // layer._in_channels
+        return math.prod(x.shape) // conv_settings(layer).in_channels
     if issubclass(wrapper, ConvolutionWrapper):
-        return math.prod(y.shape) // layer._out_channels
+        return math.prod(y.shape) // conv_settings(layer).out_channels
     is_dense = issubclass(wrapper, (QuantizedLinear, ParallelWrapper)) or isinstance(
         layer, nn.RNNCellBase
     )
@@ -203,9 +204,9 @@ def _uses_of_a_weight(layer: nn.Layer, x: Tensor, y: Tensor) -> int:
 
 
 def _input_site(layer: nn.Layer, weight: str) -> Site | None:
-    if not has_own(layer, "_ports"):
+    if not has_ports(layer):
         return None
-    call = layer._ports.current
+    call = ports_of(layer).current
     first = next((site for path, site in call.inputs if path[0] == 0), call.source)
     if weight == "weight_ho":  # An LSTM's projection multiplies a value from inside the cell.
         return None

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from .._kernels import kernel_name, plain
 from .._paddle.attributes import get_own
 from .._planning.plan import FUSED_STATES, NOT_REACHED
+from .._runtime.ports import ports_of
 from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
 from ..preprocess import PACT
@@ -104,7 +105,7 @@ def ops(layers: dict[str, nn.Layer]) -> dict[OpQuantSpec, dict[str, Any]]:
     """The functional ops that a target runs on integers or folds, and each functional matmul."""
     folded_into: dict[OpQuantSpec, list[str]] = defaultdict(list)
     for name, layer in layers.items():
-        calls = layer._ports.calls if isinstance(layer, WeightedWrapper) else []
+        calls = ports_of(layer).calls if isinstance(layer, WeightedWrapper) else []
         for affines in filter(None, (call.affines for call in calls)):
             for chain in filter(None, (affines.before, affines.after)):
                 for step in chain.steps:

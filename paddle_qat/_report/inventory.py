@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 
 from .._config.rules import Rule
 from .._paddle.attributes import has_own
+from .._runtime.ports import has_ports, ports_of
 from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
 from ..quantizers import IntGrid, Quantizer
@@ -46,12 +47,12 @@ def weight_sites(layer: nn.Layer) -> list[Site]:
 
 
 def activation_sites(layer: nn.Layer) -> list[Site]:
-    return layer._ports.sites() if has_own(layer, "_ports") else []
+    return ports_of(layer).sites() if has_ports(layer) else []
 
 
 def steps_of(layer: nn.Layer) -> list[OpQuantSpec]:
     """The layer's functional ops, but for products that a layer stands in for."""
-    steps = layer._ports.steps() if has_own(layer, "_ports") else []
+    steps = ports_of(layer).steps() if has_ports(layer) else []
     return [step for step in steps if step.layer is None]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._checks import add_context
-from .._paddle.attributes import has_own
+from .._runtime.ports import has_ports, ports_of
 from .inventory import Switch, named_sites, op_name, precisions, weight_sites
 from .probing import Prober
 
@@ -25,7 +25,7 @@ def sites_by_layer(layers: dict[str, nn.Layer]) -> dict[str, list[Switch]]:
     """
     groups: dict[str, list[Switch]] = {}
     for name, layer in layers.items():
-        calls = layer._ports.calls if has_own(layer, "_ports") else []
+        calls = ports_of(layer).calls if has_ports(layer) else []
         sources = [call.source for call in calls if call.source is not None]
         groups[name] = list(dict.fromkeys([*weight_sites(layer), *sources, *precisions(layer)]))
     taken = {site for sites in groups.values() for site in sites}

@@ -9,11 +9,13 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from .._paddle.hooks import add_state_dict_hook
+
 _OWN_KEY = re.compile(r"_site(_\w*)?\.|(^|\.)(step_counter_*\.steps|dataflow)$")
 
 
 def accept_float_checkpoints(model: nn.Layer) -> None:
-    model._state_dict_hooks["paddle_qat.high_level"] = _complete_checkpoint
+    add_state_dict_hook(model, "paddle_qat.high_level", _complete_checkpoint)
 
 
 def _complete_checkpoint(state: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from paddle import Tensor, nn
 from .._kernels import plain
 from .._paddle import places
 from .._paddle.compiling import live
+from .._paddle.layers import conv_settings
 from .._paddle.state import ExactState
 
 
@@ -25,7 +26,7 @@ class InputMean(ExactState):
     def __init__(self, layer: nn.Layer) -> None:
         super().__init__()
         weight, self._is_linear = layer.weight, isinstance(layer, nn.Linear)
-        groups = 1 if self._is_linear else layer._groups
+        groups = 1 if self._is_linear else conv_settings(layer).groups
         inputs = weight.shape[0] if self._is_linear else math.prod(weight.shape[1:])
         # As for a range, only the ratio to the share counts. The drift is float's mean less this.
         rows = [groups, 1, inputs]

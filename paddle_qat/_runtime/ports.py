@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 
 from .._checks import shown
 from .._kernels import Clip
-from .._paddle.attributes import set_own
+from .._paddle.attributes import has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.hooks import add_hook
 from .._paddle.interception import CallSite
@@ -208,3 +208,12 @@ class Ports:
         if earlier is None or earlier[0] is not x:
             earlier = forward_pass.shared_results[site.key] = (x, site.call(x))
         return earlier[1]
+
+
+def has_ports(layer: nn.Layer) -> bool:
+    return has_own(layer, "_ports")
+
+
+def ports_of(layer: nn.Layer) -> Ports:
+    """Of a wrapper, or of another layer that ``has_ports``."""
+    return vars(layer)["_ports"]

@@ -23,13 +23,13 @@ from .._kernels.spec import STRAIGHT_THROUGH
 from .._paddle import places
 from .._paddle.attributes import has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, traceable
-from .._paddle.hooks import add_hook, has_hooks
+from .._paddle.hooks import add_hook, add_state_dict_hook, has_hooks
 from .._paddle.overrides import is_overridden, overridable
 from .._paddle.precision import without_auto_cast
 from .._paddle.quanters import quanter_for, with_old_scalars
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading, keys_being_loaded
-from .._paddle.structure import Path
+from .._paddle.structure import Path, has_data
 from .._plugin import Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from ..preprocess import PACT
@@ -77,7 +77,7 @@ def _repeating_first_run(plugin: nn.Layer) -> Iterator[None]:
         for layer in plugin.sublayers(include_self=True)
         for holder in (layer._buffers, layer._parameters)
         for key, tensor in holder.items()
-        if tensor is not None and tensor.stop_gradient and tensor._is_initialized()
+        if tensor is not None and tensor.stop_gradient and has_data(tensor)
     ]
     earlier = as_in_first_run(plugin, [tensor.clone() for _, _, tensor in slots])
     slots = slots if is_recomputing() and len(slots) == len(earlier) else []
@@ -122,7 +122,7 @@ class Site(Repairable, Switch):
         self.blamed: dict[str, bool] = {}
         """The plug-in classes that were warned of, at any site of the model."""
         self.register_buffer("format", paddle.zeros([len(self.describe())], "float32"))
-        self._state_dict_hooks["paddle_qat"] = self._refresh_format
+        add_state_dict_hook(self, "paddle_qat", self._refresh_format)
 
     @property
     def is_on(self) -> bool:
@@ -417,7 +417,7 @@ class SiteBuilder:
         for layer in site.sublayers(include_self=True):
             layer.training = host.training
         if like is not None:
-            move_like(site, like)
+            places.move_like(site, like)
         return site
 
     def _instance(
@@ -441,11 +441,3 @@ class SiteBuilder:
             layer = copy.deepcopy(layer)
         self._used[id(layer)] = layer
         return as_quantizer(layer, info.role == "weight") if "quantize" in name else layer
-
-
-def move_like(layer: nn.Layer, like: Tensor) -> None:
-    tensors = [*layer.parameters(), *layer.buffers()]
-    if any(not tensor.place._equals(like.place) for tensor in tensors):
-        layer.to(device=like.place)
-    if like.dtype != paddle.float32:
-        layer._to_impl(dtype=like.dtype, floating_only=True)

@@ -45,7 +45,7 @@ def quantize_batched(quantizer: Any, x: Tensor) -> Tensor | None:
 def states_of(ops: Backend, ranges: Sequence[Any], name: str = "state") -> Array:
     states = [source._buffers[name] for source in ranges]
     with paddle.no_grad():
-        return ops.read(paddle._C_ops.concat(states, 1))
+        return ops.read(plain.columns(states))
 
 
 def kind_of(quantizer: Any) -> tuple[Any, ...] | None:

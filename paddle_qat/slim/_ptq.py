@@ -16,6 +16,7 @@ from .._calibration.calibrate import calibrate
 from .._checks import check_choice, check_flag, check_keywords, check_model, check_number
 from .._export.api import ExportResult
 from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.hooks import add_hook, pre_hooks
 from .._paddle.snapshot import Snapshot, eager
 from .._paddle.structure import forward_signature, map_leaves
 from .._planning.quantize import Model
@@ -24,7 +25,6 @@ from ._qat import QAT
 _METHODS = {"KLQuantizer": None, "HistQuantizer": "percentile", "AbsmaxQuantizer": "minmax"}
 _WEIGHT_TYPES = {"PerChannelAbsmaxQuantizer": "channel_wise_abs_max", "AbsmaxQuantizer": "abs_max"}
 _OPTIONS = ("quant_bits", "hist_percent", "bins", "upsample_bins")
-_HOOK = "paddle_qat.ptq"
 
 
 class _Recorder:
@@ -51,6 +51,11 @@ class _Recorder:
     def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self.count))
+
+
+def _recording_hook(layer: nn.Layer) -> str | None:
+    owners = ((key, getattr(hook, "__self__", None)) for key, hook in pre_hooks(layer).items())
+    return next((key for key, owner in owners if isinstance(owner, _Recorder)), None)
 
 
 class PTQ:
@@ -93,8 +98,9 @@ class PTQ:
         """Every BatchNorm that can be folded is, whatever ``fuse`` and ``fuse_list`` say."""
         check_model(model)
         model = model if check_flag("inplace", inplace) else copy.deepcopy(model)
-        model._forward_pre_hooks[_HOOK] = _Recorder().note
-        model._forward_pre_hooks_with_kwargs_flag[_HOOK] = True
+        if (key := _recording_hook(model)) is not None:
+            del pre_hooks(model)[key]
+        add_hook(model, _Recorder().note, pre=True, first=False)
         model.eval()
         return model
 
@@ -104,15 +110,16 @@ class PTQ:
         """Write what ``QAT.save_quantized_model`` does. The model stays float."""
         check_model(model)
         layers = model.sublayers(include_self=True)
-        recorded = next((layer for layer in layers if _HOOK in layer._forward_pre_hooks), None)
-        if recorded is None or not recorded._forward_pre_hooks[_HOOK].__self__.count:
+        recorded = next((layer for layer in layers if _recording_hook(layer)), None)
+        hooks: Any = {} if recorded is None else pre_hooks(recorded)
+        if recorded is None or not hooks[_recording_hook(recorded)].__self__.count:
             raise ValueError(
                 "There is nothing to calibrate on. Call the model that PTQ.quantize returned on "
                 "some batches first, and then pass that model."
             )
         unchanged = Snapshot(layers)
         try:
-            batches = recorded._forward_pre_hooks.pop(_HOOK).__self__
+            batches = hooks.pop(_recording_hook(recorded)).__self__
             with eager():
                 self._qat.quantize(recorded, example_inputs=next(iter(batches)))
             calibrate(recorded, batches, **self._calibration)
