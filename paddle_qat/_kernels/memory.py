@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import mmap
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,22 +18,10 @@ _CPU = paddle.CPUPlace()
 # One array type serves every tensor: ctypes keeps a class for each length that it has seen.
 _Bytes: Any = ctypes.c_char * (1 << 40 if ctypes.sizeof(ctypes.c_void_p) == 8 else 2**31 - 1)
 
-# From 4 MiB on, as NumPy does. Faulting in small pages takes several times as long as a loop.
-_LEAST_FOR_HUGE_PAGES = 1 << 20
-_madvise: Any = None
-if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE"):
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 def blank(shape: Sequence[int]) -> Tensor:
     """A float32 tensor that is about to be written."""
-    tensor, size = paddle._C_ops.empty(shape, paddle.float32, _CPU), math.prod(shape)
-    if size >= _LEAST_FOR_HUGE_PAGES and _madvise is not None:
-        start = tensor.data_ptr()
-        skipped = -start % mmap.PAGESIZE
-        _madvise(start + skipped, 4 * size - skipped, mmap.MADV_HUGEPAGE)
-    return tensor
+    return paddle._C_ops.empty(shape, paddle.float32, _CPU)
 
 
 def contiguous(x: Tensor) -> Tensor:
