@@ -115,7 +115,7 @@ def test_the_bias_takes_up_the_mean_error():
     paddle_qat.quantize(layer, weight_bits=2, activation_bits=None)
     # Whichever batch is held out, the others have its mean.
     paddle_qat.calibrate(layer, [x] * 10, adapt_weights=True)
-    assert_close(layer(x).mean(0).numpy(), expected, atol=0.02)
+    assert_close(layer(x).mean(0).numpy(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("fill", [0, 3, np.nan])

@@ -87,7 +87,7 @@ def test_it_beats_plain_rounding_on_other_data(build, target):
     paddle_qat.quantize(model, batches[0], target=target, weight_bits=3)
     calibrated = calibrate_plainly(copy.deepcopy(model), batches)
     result = finetune(model, batches, steps=20)
-    assert result.error < 0.85
+    assert result.error < 0.7
     assert error_of(model, other, wanted) < 0.75 * error_of(calibrated, other, wanted)
     assert f"{result.error:.3f}" in str(result)
 
@@ -109,6 +109,7 @@ def test_steps_serve_the_layers_that_cannot_be_solved_for():
     paddle_qat.quantize(model, batches[0], weight_bits=2, weight_preprocess_layer=PACT(5.0))
     before = error_of(paddle_qat.calibrate(model, batches), other, wanted)
     finetune(model, batches, steps=40)
+    # Calibration takes most of the gain, and 40 steps add 3 to 5%. Without steps the ratio is 1.
     assert error_of(model, other, wanted) < 0.97 * before
 
 
@@ -158,7 +159,7 @@ def test_batches_as_they_come(kind):
         "one batch": lambda: smooth(32),
         "fixed size": lambda: [smooth(4) for _ in range(6)],
     }[kind]()
-    assert finetune(paddle_qat.quantize(model, weight_bits=3), batches, steps=4).error < 1
+    assert finetune(paddle_qat.quantize(model, weight_bits=3), batches, steps=4).error < 0.9
 
 
 def test_memory_does_not_grow_with_the_batches(monkeypatch):
