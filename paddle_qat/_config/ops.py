@@ -60,7 +60,7 @@ def _op(
 
 # From here on, a sigmoid is within half an 8-bit step of 0 or 1.
 _FLAT = math.log(2 * 255) + 0.1
-SIGMOID_GRID = _FLAT / 127, -127, 127
+SIGMOID_GRID = _FLAT / 127, -128, 127
 """The step and the limits of the input of a sigmoid that gains lie in front of."""
 _TABLE = (
     _op("copy", "keep", "", "Assign Dropout", "Identity"),

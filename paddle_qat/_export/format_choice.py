@@ -52,7 +52,7 @@ def choose_format(
 def onnx_format(
     target: Target | None, signed_weights: bool | None = None, opset: int | None = None
 ) -> Format:
-    target = target or ONNX_RUNTIME
+    is_placed, target = target is not None, target or ONNX_RUNTIME
     if target.opset is None:
         raise ValueError(
             f"The model was quantized for target={target.name!r}, which cannot run ONNX files. "
@@ -62,7 +62,9 @@ def onnx_format(
     if not writer.takes_unsigned_weights:
         _check_signed(target, signed_weights)
         signed_weights = True
-    return writer(signed_weights, target, opset)
+    chosen = writer(signed_weights, target, opset)
+    chosen.is_models_own = is_placed
+    return chosen
 
 
 def writer_of(target: Target) -> Any:

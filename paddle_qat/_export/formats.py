@@ -81,6 +81,8 @@ class Format:
     runtime = ""
     """The name of what runs the file in another process."""
     oldest_runtime: str | None = None
+    is_models_own = False
+    """Whether the model was quantized for this format's target."""
     needs_ascii_path = False
     program_suffix = ""
     """What the program's file has behind the name that it is written under."""

@@ -75,7 +75,7 @@ def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
     """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
     operands = sorted(channel_operands(node), key=lambda x: {*shape_of(x)[2:]} != {1})
     sources = [made_by(x, _DEQUANTIZE) for x in operands]
-    if len(operands) != 2 or not all(sources) or not _leads_to_convolution(node.outputs[0]):
+    if len(operands) != 2 or not all(sources) or not _channels(operands[1], "Concat"):
         return
     (gate, other), (small, large) = cast("list[ir.Node]", sources), map(shape_of, operands)
     if {*small[2:]} != {1} or len(small) != len(large) or large[-1] == 1:
@@ -136,14 +136,14 @@ def _copy_whole_pixels(editor: Editor, node: ir.Node, source: ir.Node) -> None:
         editor.change(node, _DEQUANTIZE, [y, *source.inputs[1:]])
 
 
-def _channels(x: ir.Value) -> int:
+def _channels(x: ir.Value, *also_through: str) -> int:
     """The most that an integer convolution in front gives it, or 0 if that cannot be told."""
     pending, seen, found = [x], set(), [0]
     while pending:
         node = pending.pop().producer()
         if node is not None and node not in seen:
             seen.add(node)
-            if node.op_type in (*_ELEMENTWISE, "MaxPool"):
+            if node.op_type in (*_ELEMENTWISE, "MaxPool", *also_through):
                 pending += [each for each in node.inputs if each is not None]
             elif node.op_type == "Conv" and (shape := integer_shape(node)):
                 found.append(shape[0])

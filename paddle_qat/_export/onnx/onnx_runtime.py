@@ -14,10 +14,10 @@ from .blocks import DOMAIN
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
 from .editing import Editor, with_outputs
+from .float_convolutions import run_in_float
 from .format import OnnxFormat
 from .graph import OPSET
 from .layouts import shape_for_kernels
-from .one_channel import run_in_float
 from .opsets import lower_opset
 from .padding import pad_channels
 from .saturation import risky_products, with_exact_sums
@@ -32,7 +32,7 @@ class OnnxRuntimeFormat(OnnxFormat):
         """The same results, sooner."""
         editor = Editor(model)
         pad_channels(editor, self._graph.weights)
-        run_in_float(editor)
+        run_in_float(editor, self.is_models_own)
         shape_for_kernels(editor)
         model.graph.sort()
         model = with_outputs(model, self._graph.outputs)

@@ -24,12 +24,13 @@ _ON_EACH_CHANNEL = {
 
 def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
     """``layers`` has the layer of each integer weight, and gets those that replace them."""
-    shapes = {node: shape for node in editor.nodes("Conv") if (shape := integer_shape(node))}
+    shapes = {node: shape for node in editor.nodes("Conv") if (shape := weight_shape(node))}
     widths = _widths(editor, shapes)
     for node, shape in shapes.items():
         outputs = widths.get(node.outputs[0], shape[0])
         inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
         is_stem = 1 < inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
+        is_stem = is_stem and integer_shape(node) is not None
         if is_stem:
             _widen_input(editor, node, inputs)
         if is_stem or (outputs, inputs) != shape[:2]:
@@ -39,9 +40,15 @@ def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
 
 def integer_shape(conv: ir.Node) -> tuple[int, ...] | None:
     """That of the weight, if the convolution is one on integers."""
-    weight, *bias = (made_by(x, _DEQUANTIZE) for x in conv.inputs[1:])
     is_rounded = [node.op_type for node in conv.outputs[0].consumers()] == ["QuantizeLinear"]
-    if not (weight and all(bias) and is_rounded and made_by(conv.inputs[0], _DEQUANTIZE)):
+    is_integer = is_rounded and all(made_by(x, _DEQUANTIZE) for x in conv.inputs)
+    return weight_shape(conv) if is_integer else None
+
+
+def weight_shape(conv: ir.Node) -> tuple[int, ...] | None:
+    """If the weight is stored as integers, and any bias is stored too."""
+    weight, biases = made_by(conv.inputs[1], _DEQUANTIZE), conv.inputs[2:]
+    if not weight or not all(made_by(x, _DEQUANTIZE) or array_of(x) is not None for x in biases):
         return None
     levels = operand(weight)
     while (node := levels.producer()) is not None and node.op_type != "Reshape":  # It is packed.
@@ -75,18 +82,23 @@ def channel_operands(node: ir.Node) -> list[ir.Value]:
 
 
 def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.Value, int]:
-    """For the tensors that only such ops and integer convolutions make and read."""
+    """For the tensors of integer convolutions that only such ops and convolutions make and read."""
     links: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     forms: dict[ir.Value, set[tuple[int, int]]] = defaultdict(set)
     """The ranks and widths that convolutions give a tensor."""
-    depthwise, fixed = set(), {*editor.model.graph.outputs}
+    steps: dict[ir.Value, int] = defaultdict(int)
+    """What integer kernels need a tensor's width to be a multiple of."""
+    in_windows: set[ir.Value] = set()
+    fixed = {*editor.model.graph.outputs}
     for node in editor.model.graph.all_nodes():
         shape, y = shapes.get(node), node.outputs[0]
         shared = own = channel_operands(node)
         if shape and (_groups(node) == 1 or _is_depthwise(node, shape)):
             own = [operand(node)]
             shared = own if _groups(node) > 1 else []
-            depthwise.update(shared)
+            for x in (*own, y) if integer_shape(node) else ():
+                steps[x] = max(steps[x], _DEPTHWISE if shared else _OUTPUTS)
+            in_windows.update(own if not shared and max(shape[2:]) > 1 else ())
             forms[own[0]].add((len(shape), shape[1] * _groups(node)))
             forms[y].add((len(shape), shape[0]))
         for x in shared:
@@ -105,8 +117,9 @@ def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.V
         seen |= group
         found = {form for value in group for form in forms[value]}
         if len(found) == 1 and all(x.producer() and x not in fixed for x in group):
-            (_, width), step = found.pop(), _DEPTHWISE if group & depthwise else _OUTPUTS
-            if width % 2 == 0:  # Or the weights would be paired otherwise than they were trained.
+            (_, width), step = found.pop(), max(steps[x] for x in group)
+            # With an odd width, a window's weights would be paired otherwise than in training.
+            if step and not (width % 2 and group & in_windows):
                 widths |= dict.fromkeys(group, -(-width // step) * step)
     return widths
 
@@ -146,8 +159,10 @@ def _pad_weight(
 ) -> None:
     ends = np.subtract(new, old)
     for index in range(1, len(conv.inputs)):
-        source = operand(conv, index).producer()
-        assert source is not None
+        if (source := operand(conv, index).producer()) is None:  # A float bias.
+            bias = np.pad(constant_of(operand(conv, index)), (0, ends[0]))
+            conv.replace_input_with(index, editor.constant(conv, "bias", bias))
+            continue
         levels, *grid = (operand(source, at) for at in range(len(source.inputs)))
         zero = constant_of(grid[1]).flat[0] if len(grid) > 1 else 0
         if (stored := array_of(levels)) is None:

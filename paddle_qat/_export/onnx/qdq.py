@@ -305,12 +305,14 @@ class _Rewriter:
             editor.change(marker, _DEQUANTIZE, inputs, axis=0)
             return
         editor.bypass(marker)
-        if not self._target.rounds_bias or (op is not None and self._has_only_float_kernel(op)):
+        if op is None or not self._target.rounds_bias or self._has_only_float_kernel(op):
+            return
+        if not made_by(op.inputs[0], _DEQUANTIZE):
             return
         # A runtime rounds a float bias of its own accord. Where training did not, that is
         # harmless only on fine grids, and worth it only for a convolution.
         is_fine = grid is not None and grid.high - grid.low >= 126 and weight.levels.max() >= 63
-        if op is not None and not (has_kernel and op.op_type == "Conv" and is_fine):
+        if not (has_kernel and op.op_type == "Conv" and is_fine):
             self._add_apart(op, bias.values, weight.levels.ndim)
 
     def _keep_float_weight(self, op: ir.Node) -> None:

@@ -244,9 +244,8 @@ def set_slice(
     none_axes: list[int],
 ) -> Tensor:
     require(not none_axes, "None in the index of an assignment")
-    limits = [*g.entries(starts), *g.entries(ends), *g.entries(steps)]
-    is_known = all(isinstance(each, int) for each in limits)
-    if len(axes) == 1 and not decrease_axes and is_known and update.rank <= x.rank:
+    limits = [n for each in (starts, ends, steps) for n in g.entries(each) if isinstance(n, int)]
+    if len(axes) == 1 and not decrease_axes and len(limits) == 3 and update.rank <= x.rank:
         span = range(x.shape[axes[0]] or 0)[slice(*limits)]
         if span and span.step == 1:
             return _with_span(g, x, g.cast(update, x.dtype), axes[0] % x.rank, span)

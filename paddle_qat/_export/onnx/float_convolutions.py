@@ -1,6 +1,7 @@
-"""A convolution with one input channel runs in float. Its weights still ship as integers.
+"""Convolutions that run in float. Their weights still ship as integers.
 
-Integer kernels take four channels at a time, and are three times as slow as float with one.
+Those are the ones with a float input or result, and those with one input channel: integer kernels
+take four channels at a time, and are three times as slow as float with one.
 """
 
 from __future__ import annotations
@@ -8,19 +9,25 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, attributes_of, constant_of, is_private, operand
-from .padding import integer_shape
+from .editing import Editor, attributes_of, constant_of, is_private, made_by, operand
+from .padding import integer_shape, weight_shape
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 
-def run_in_float(editor: Editor) -> None:
+def run_in_float(editor: Editor, is_placed: bool) -> None:
+    """Unless a target has placed the sites, a float convolution keeps the form of any QDQ file."""
     for conv in editor.nodes("Conv"):
-        shape = integer_shape(conv)
-        if shape and shape[1] == attributes_of(conv).get("group", 1) == 1:
-            _pool_before_rounding(editor, conv)
-            for index in range(1, len(conv.inputs)):
+        if (shape := weight_shape(conv)) is None:
+            continue
+        is_narrow = shape[1] == attributes_of(conv).get("group", 1) == 1
+        if not (is_narrow if integer_shape(conv) else is_placed):
+            continue
+        _pool_before_rounding(editor, conv)
+        for index, x in list(enumerate(conv.inputs))[1:]:
+            if made_by(x, _DEQUANTIZE):
                 conv.replace_input_with(index, _worked_out(editor, conv, index, len(shape)))
+        if made_by(conv.inputs[0], _DEQUANTIZE):  # Or the runtime would round the weight again.
             conv.replace_input_with(0, editor.fence(operand(conv), conv))
 
 
@@ -45,7 +52,8 @@ def _only_reader(x: ir.Value, op_type: str) -> ir.Node | None:
 
 def _pool_before_rounding(editor: Editor, conv: ir.Node) -> None:
     """Rounding keeps the order of values, so only the largest of each window need it."""
-    (rounding,) = conv.outputs[0].consumers()
+    if (rounding := _only_reader(conv.outputs[0], _QUANTIZE)) is None:
+        return
     levels = (_only_reader(rounding.outputs[0], "Clip") or rounding).outputs[0]
     values = _only_reader(levels, _DEQUANTIZE)
     pool = values and _only_reader(values.outputs[0], "MaxPool")
