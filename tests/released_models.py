@@ -24,3 +24,11 @@ class EveryPlacement(nn.Layer):
         y = y * F.sigmoid(self.excite(F.adaptive_avg_pool2d(y, 1)))
         y = F.relu(self.first(paddle.mean(y, [2, 3])))
         return self.second(y) @ self.classes
+
+
+def narrow_network():
+    """Of 3 input channels. ONNX Runtime is faster on all of it in float."""
+    depthwise = nn.Conv2D(8, 8, 5, padding=2, groups=8)
+    return nn.Sequential(
+        nn.Conv2D(3, 8, 3), nn.Hardswish(), depthwise, nn.Hardswish(), nn.Conv2D(8, 8, 1)
+    ).eval()

@@ -89,7 +89,7 @@ def _own_state(model: nn.Layer) -> list[Tensor]:
 def _report(model: nn.Layer, sample: Sample, distance: FloatDistance, reached: float) -> None:
     sites = sites_of(model)
     gained = sum(site.repairs.gains is not None for site in sites)
-    floats = sum(site.repairs.is_float for site in sites)
+    floats = sum(site.repairs.is_float and not site.repairs.float_is_faster for site in sites)
     print(
         f"calibrate: {len(sites)} sites from {len(sample.batches)} batches, {gained} with gains, "
         f"{floats} left float. The error is {reached:.1%} of the spread of the float outputs.",

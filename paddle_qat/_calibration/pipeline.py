@@ -66,7 +66,7 @@ def overwritten(layers: list[WeightedWrapper]) -> list[Tensor]:
 
 
 def _warn_of_missing_ranges(model: nn.Layer, observers: list[Observer]) -> None:
-    optional = {site.quantizer for site in sites_of(model) if site.is_optional}
+    optional = {site.quantizer for site in sites_of(model) if site.is_optional or not site.is_on}
     missing = [
         str(observer.quantizer.site or "a quantizer")
         for observer in observers

@@ -7,6 +7,8 @@ from typing import Literal
 
 from paddle import nn
 
+from .costs import ONNX_RUNTIME_COSTS, Costs
+
 
 @dataclass(frozen=True)
 class Target:
@@ -37,6 +39,8 @@ class Target:
     gate_bits: int
     shared_scales: tuple[str, ...]
     """Ops whose operands are made on the grid of their result."""
+    costs: Costs | None
+    """With them, regions in which its float kernels are faster stay float."""
     rounds_bias: bool
     """Whether a bias is int32, in steps of the product of the input's and the weight's scale."""
 
@@ -70,7 +74,7 @@ class Target:
 ONNX_RUNTIME = Target(
     name="onnxruntime",
     number=1,
-    revision=1,
+    revision=2,
     recipes=("default", "paddle", "tensorflow", "transformer"),
     weight_bits=range(1, 9),
     activation_bits=range(2, 9),
@@ -87,6 +91,7 @@ ONNX_RUNTIME = Target(
     gates=(("hardswish", "hardsigmoid"), ("swish", "sigmoid")),
     gate_bits=8,
     shared_scales=("concat",),
+    costs=ONNX_RUNTIME_COSTS,
     rounds_bias=True,
     integer_kernels=(
         *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
@@ -106,11 +111,13 @@ OPENVINO = replace(
     ONNX_RUNTIME,
     name="openvino",
     number=2,
+    revision=1,
     recipes=("default", "paddle", "tensorflow"),
     integer_ops=("add", "concat", "matmul"),
     float_results=("add", "convolution", "matmul"),
     adds_residuals=True,
     gates=(),
+    costs=None,
     rounds_bias=False,
     integer_kernels=("Convolution", "Deconvolution", "FullyConnected", "MatMul"),
     pairs_channels=True,

@@ -18,11 +18,12 @@ from .._config.ops import SIGMOID_GRID
 from .._kernels import backend_for, plain
 from .._paddle.attributes import set_own
 from .._paddle.compiling import entry_point, is_tracing
-from .._paddle.layers import activation_of, is_channel_last
+from .._paddle.layers import is_channel_last
 from .._paddle.overrides import override, replace_forward
 from .._paddle.programs import live_ops
 from .._paddle.snapshot import set_class
 from .._paddle.structure import as_array, first_argument
+from .._planning.plan import FLOAT_IS_FASTER
 from .._planning.scope import named_layers
 from .._planning.target_checks import block_size
 from .._runtime.modes import sites_of
@@ -84,7 +85,10 @@ def lower(model: nn.Layer, emitter: PlainEmitter) -> Lowered:
         if isinstance(layer, WeightedWrapper):
             _lower_wrapper(name, layer, emitter, lowered)
     for site in (site for site in sites_of(model) if site.repairs.is_float):
-        lowered.float_sites[str(site.info)] = "calibrate left it float, since it did outsize harm"
+        harm = "calibrate left it float, since it did outsize harm"
+        lowered.float_sites[str(site.info)] = (
+            FLOAT_IS_FASTER if site.repairs.float_is_faster else harm
+        )
     in_kernels = {
         site
         for layer in layers.values()
@@ -373,7 +377,7 @@ def _lower_folded_norm(fold: Fold, chains: Chains) -> None:
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         x = first_argument(args, kwargs)
         if handover := fold.take(x):
-            return activation_of(norm, handover.other_output)
+            return norm._activate(handover.other_output)
         y = own_forward(*args, **kwargs)
         chains.pass_through(x, y)
         return y

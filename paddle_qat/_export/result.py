@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._checks import first_few
+from .._planning.plan import FLOAT_IS_FASTER
 from .processor import processor_kind
 
 
@@ -44,8 +45,8 @@ class ExportResult:
     """The oldest version that loads the file, such as ``"ONNX Runtime 1.18"``, if it is known."""
     speed: float | None = None
     """Over the same graph in float, in the target's runtime, on one thread of this machine and the
-    inputs of the check. ``None`` for a file with no integer kernel, of a model over 256 MB, or for
-    a runtime that is not here."""
+    inputs of the check. ``None`` for a file that was not made for integer kernels, of a model over
+    256 MB, or for a runtime that is not here."""
     processor: str = field(default_factory=processor_kind)
     slowest_ops: dict[str, float] = field(default_factory=dict)
     """Their shares of the time, for a file that is slower than float in ONNX Runtime."""
@@ -57,7 +58,9 @@ class ExportResult:
         if self.slowest_ops:
             shares = (f"{op} ({share:.0%})" for op, share in self.slowest_ops.items())
             lines.append(f"most time goes to {', '.join(shares)}")
-        if self.speed < 1:
+        if not self.integer_layers:
+            lines.append("Integers would be slower in every layer, so the file gains only size.")
+        elif self.speed < 1:
             lines.append(
                 "That is no faster. Small inputs and narrow layers gain little: pass inputs= of "
                 "the real size, skip the narrow layers with a Rule, or try another target."
@@ -81,7 +84,10 @@ class ExportResult:
             f"integer kernels: {len(self.integer_layers)} of {layers} layers",
         ]
         if self.integer_layers and self.float_layers:
-            lines.append(f"float kernels: {', '.join(self.float_layers)}")
+            lines.append(f"float kernels: {first_few(self.float_layers, most=12)}")
+        faults = {site: why for site, why in self.float_sites.items() if why != FLOAT_IS_FASTER}
+        if count := len(self.float_sites) - len(faults):
+            lines.append(f"{count} of the sites stay float: {FLOAT_IS_FASTER}")
         if self.conversions:
             causes = first_few(f"{op} ({count})" for op, count in self.conversions.items())
             total = sum(self.conversions.values())
@@ -90,7 +96,7 @@ class ExportResult:
         lines += [f"equalised: {first_few(self.equalised_sites)}"] if self.equalised_sites else []
         lines += [f"it needs {self.oldest_runtime} or later"] if self.oldest_runtime else []
         lines += [self.advice] if self.advice else []
-        lines += [f"not integer: {site}: {why}" for site, why in self.float_sites.items()][:5]
-        if len(self.float_sites) > 5:
-            lines.append(f"and {len(self.float_sites) - 5} more in float_sites")
+        lines += [f"not integer: {site}: {why}" for site, why in faults.items()][:5]
+        if len(faults) > 5:
+            lines.append(f"and {len(faults) - 5} more in float_sites")
         return "\n".join(lines)

@@ -14,6 +14,7 @@ from .._files import ascii_folder
 from .._loading.model import InferenceModel
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import eager, temporary_eval
+from .._planning.plan import FLOAT_IS_FASTER
 from .._planning.scope import named_layers
 from .._runtime.control_flow import by_statement
 from .._runtime.modes import sites_of, target_of
@@ -171,7 +172,8 @@ def _write_and_check(
     weighted = [name for name, layer in layers.items() if is_in_dataflow(layer) and name in used]
     own = {id(p): p for layer in layers.values() for p in layer.parameters(include_sublayers=False)}
     float_size, speed = 4 * sum(int(parameter.size) for parameter in own.values()), None
-    if integer and float_size <= _MOST_BYTES_TO_TIME:
+    has_integers = integer or FLOAT_IS_FASTER in lowered.float_sites.values()
+    if has_integers and float_size <= _MOST_BYTES_TO_TIME:
         with suppress(RunnerError):  # Only the float graph is new to the runtime.
             speed = target.speed(captured, checks[0].feeds)
     return ExportResult(

@@ -32,7 +32,7 @@ _CHECKS = 4
 
 
 def lacks_ranges(model: nn.Layer) -> bool:
-    sites = sites_of(model)
+    sites = (site for site in sites_of(model) if not site.repairs.is_float)
     return any(site.observes or (site.lacks_a_range() and not site.is_optional) for site in sites)
 
 

@@ -36,7 +36,7 @@ from ..wrappers._replaced_norms import norm_watches
 from ..wrappers._weighted import WeightedWrapper
 from .folding import LateFolds, link_fold
 from .op_sites import OpSites
-from .plan import ALREADY_QUANTIZED, Plan, PlannedSite, Port
+from .plan import ALREADY_QUANTIZED, INNER, Plan, PlannedSite, Port
 from .planner import Request, fold_candidates
 from .repairs import make_room_for_repairs
 from .scope import Scope, children, walk
@@ -175,6 +175,11 @@ class Applier:
         if target is not None:
             site.aim_at(target)
             check_site(target, site, self._request.recipe.in_blocks)
+        if planned.float_is_faster is not None:
+            site.add_repair("float_is_faster", [1])
+            site.overrides_cost = planned.overrides_cost
+        if planned.float_is_faster and not planned.overrides_cost:
+            site.repair("float_is_faster", 1)
         if planned.role == "weight" and owner.layer in self._plan.integer_layers:
             host.input_mean_site = InputMean(host)
         if (
@@ -204,6 +209,9 @@ class Applier:
                 if not has_own(layer, "_ports"):
                     self._add_ports(port.layer)
                 call = layer._ports.calls[port.call]
+                if port.path == INNER:
+                    call.inner = site
+                    continue
                 (call.inputs if planned.role == "input" else call.outputs).append((port.path, site))
         return site
 

@@ -101,6 +101,14 @@ class FusionGroups:
             kind = "matmul" if isinstance(self._layer(kernel.head), nn.Linear) else "convolution"
         return kind in self._target.float_results
 
+    def inner_activation(self, kernel: FusionGroup) -> str | None:
+        """One inside a folded BatchNorm that the layer's integer kernel cannot take in."""
+        if not (kernel.is_layer and kernel.is_integer) or self.can_return_float(kernel):
+            return None
+        norms = (self._layer(node) for node in kernel.nodes if node.kind == "batch_norm")
+        name = inner_activation(next(norms, None))
+        return None if name in self._target.fused_ops else name
+
     def _layer(self, node: Node) -> nn.Layer:
         return self._scope.layers[node.layer]
 
@@ -196,7 +204,7 @@ class FusionGroups:
         is_own = len(self.uses(source)) == 1 or not self.is_integer(source)
         return is_scalar and is_own and not is_plugged_in and all(t.is_stored for t in terms)
 
-    def _is_forced(self, kernel: FusionGroup) -> bool:
+    def is_forced(self, kernel: FusionGroup) -> bool:
         """Whether the user has asked for this very op."""
         node = kernel.head
         return bool(functional_op(self._layer(node))) or self._scope.is_singled_out(node.name)
@@ -213,7 +221,7 @@ class FusionGroups:
             if kernel.accumulates is None:
                 return f"{target.name} adds on integers only inside a convolution"
             return None
-        if self._is_forced(kernel):
+        if self.is_forced(kernel):
             return None
         if node.kind in ("add", "multiply", "matmul") and None in node.inputs and not kernel.terms:
             return "one operand is a constant or a mask"
@@ -236,7 +244,7 @@ class FusionGroups:
 
     def _is_optional(self, kernel: FusionGroup) -> bool:
         is_layers = kernel.is_layer or kernel.accumulates is not None
-        return kernel.is_integer and not is_layers and not self._is_forced(kernel)
+        return kernel.is_integer and not is_layers and not self.is_forced(kernel)
 
     def _drop_dead_end(self, kernel: FusionGroup) -> None:
         if not self._is_optional(kernel) or self.can_return_float(kernel):

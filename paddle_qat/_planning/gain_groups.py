@@ -20,6 +20,7 @@ from .._runtime.site import Site
 from ..quantizers._paddle_quanter import PaddleQuanter
 from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import TransposeWrapper
+from .disjoint_sets import DisjointSets
 from .graph import PASSES_GRID, PORTS, Node
 from .plan import Plan
 
@@ -44,20 +45,6 @@ def takes_gains(layer: nn.Layer) -> bool:
     return is_plain and len(layer._ports.calls) == 1
 
 
-class _DisjointSets:
-    def __init__(self) -> None:
-        self._parents: dict[int, int] = {}
-
-    def find(self, item: int) -> int:
-        while (parent := self._parents.get(item, item)) != item:
-            self._parents[item] = self._parents.get(parent, parent)
-            item = parent
-        return item
-
-    def join(self, first: int, second: int) -> None:
-        self._parents[self.find(first)] = self.find(second)
-
-
 class GainTies:
     """One walk over the trace, which numbers each channel and follows it."""
 
@@ -68,7 +55,7 @@ class GainTies:
         self._folded = {port for chain in plan.chains for port in chain.ports}
         self._of: dict[Node, _Channels] = {}
         self._count = 0
-        self._channels, self._groups = _DisjointSets(), _DisjointSets()
+        self._channels, self._groups = DisjointSets(), DisjointSets()
         self._costs: dict[str, list[int]] = defaultdict(list)
         """For each kind of added op, a channel of each tensor that needs one."""
         self._members: dict[Site, _Channels] = {}
@@ -80,7 +67,7 @@ class GainTies:
             on_tensor[planned.tensor].append(site)
         for node in self._plan.nodes:
             if (found := self._follow(node)) is not None:
-                self._of[node] = found._replace(shape=_shape_of(node) or found.shape)
+                self._of[node] = found._replace(shape=node.known_shape or found.shape)
             for site in on_tensor[node]:
                 self._join(site, node)
         self._assign()
@@ -97,7 +84,7 @@ class GainTies:
         self._costs[kind].append(int(found.ids[0]))
 
     def _join(self, site: Site, node: Node) -> None:
-        found, axis, shape = self._of.get(node), site.info.channel_axis, _shape_of(node)
+        found, axis, shape = self._of.get(node), site.info.channel_axis, node.known_shape
         if site.can_repair("log_gains"):
             axis = site.gain_axis
         if site not in self._suitable:
@@ -139,7 +126,7 @@ class GainTies:
                 self._charge("blocked", read)
             elif layer._affines.moves_zero_point:
                 self._charge("integer", read)
-        if not (takes and (shape := _shape_of(node))):
+        if not (takes and (shape := node.known_shape)):
             return None
         axis, size = layer._channels(layer, "output", ())
         self._makers[layer] = self._fresh(axis, size, shape)
@@ -149,7 +136,7 @@ class GainTies:
         self, node: Node, operands: list[_Channels | None]
     ) -> tuple[_Channels | None, range]:
         """The result's channels, and which operands' gains it takes on."""
-        known, shape = [x for x in operands if x is not None], _shape_of(node)
+        known, shape = [x for x in operands if x is not None], node.known_shape
         if not known:
             return None, range(0)
         first, step = known[0], self._plan.steps.get(node.port._replace(path=()))
@@ -185,7 +172,7 @@ class GainTies:
             return is_folded and inner_activation(self._layers[node.layer]) in (None, "relu")
         if node.term:
             return node.port in self._folded or not (node.term.shifts or node.term.axis is not None)
-        size = (_shape_of(node) or found.shape)[found.axis :][:1]
+        size = (node.known_shape or found.shape)[found.axis :][:1]
         return node.kind in PORTS or (node.op in _KEEP_GAINS and size == (len(found.ids),))
 
     def _is_integer(self, node: Node) -> bool:
@@ -223,11 +210,6 @@ class GainTies:
         for layer, found in self._makers.items():
             if self._groups.find(int(found.ids[0])) in groups:
                 layer._ports.calls[0].result_channels = tied(found)
-
-
-def _shape_of(node: Node) -> tuple[int, ...]:
-    """An op that was not caught has none, but a port that it goes to has."""
-    return node.shape or next((x.shape for x in node.consumers if x.kind in PORTS), ())
 
 
 def _is_flat(shape: tuple[int, ...], found: _Channels) -> bool:

@@ -52,6 +52,11 @@ class Node:
         return self.port.name
 
     @property
+    def known_shape(self) -> tuple[int, ...]:
+        """An op that was not caught has no shape, but a port that it goes to has."""
+        return self.shape or next((x.shape for x in self.consumers if x.kind in PORTS), ())
+
+    @property
     def origin(self) -> Node:
         """The op that computed these values, behind any ports and reshapes."""
         node = self

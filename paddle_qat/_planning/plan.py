@@ -12,6 +12,9 @@ from .._runtime.affine import AffineOp
 from .._runtime.dataflow import Dataflow
 
 ALREADY_QUANTIZED = "already quantized"
+INNER: Path = ("inner",)
+"""The path of the tensor between a BatchNorm and the activation inside it."""
+FLOAT_IS_FASTER = "float is faster here; a Rule with activation_bits=8 overrides that"
 FUSED_STATES = "its states stay float inside the fused op; nn.RNN(cell) quantizes them"
 MERGED = "it trains in float, and ships as part of"
 NOT_REACHED = "not reached by the example inputs, so its own inputs are quantized"
@@ -51,6 +54,9 @@ class PlannedSite:
     """Where each of the students that share it would have it, if it were quantized alone."""
     tensor: Any = None
     """The node of the trace that it rounds."""
+    float_is_faster: bool | None = None
+    """``None`` unless the target places by cost."""
+    overrides_cost: bool = False
 
     @property
     def bits(self) -> int:

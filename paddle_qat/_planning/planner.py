@@ -301,7 +301,7 @@ def _place_by_dataflow(plan: Plan, scope: Scope, request: Request, flow: Trace) 
         if target is None:
             Placer(flow, scope, plan, quantizes_output).place()
         else:
-            TargetPlacer(flow, scope, plan, target, quantizes_output).place()
+            TargetPlacer(flow, scope, plan, target, quantizes_output).place(request.recipe.repairs)
         describe_dataflow(plan, flow)
 
 

@@ -14,7 +14,8 @@ from ..wrappers._catalog import is_in_dataflow
 from ..wrappers._dense import has_zero_padding
 from .fusion import TOO_SHORT, FusionGroup, FusionGroups
 from .graph import Node, Trace
-from .plan import Plan, PlannedChain, PlannedOp, PlannedSite, Port, Skip
+from .plan import INNER, Plan, PlannedChain, PlannedOp, PlannedSite, Port, Skip
+from .regions import Regions
 from .scope import Scope
 
 
@@ -29,15 +30,20 @@ class TargetPlacer:
         """The site on whose grid a tensor lies, up to a scale that is folded."""
         self._operand_sites: dict[tuple[Node, int], int] = {}
 
-    def place(self) -> None:
-        self._plan.traced_ops = self._trace.traced_ops
+    def place(self, by_cost: bool) -> None:
+        self._plan.traced_ops, placed = self._trace.traced_ops, []
         for kernel in self._kernels.all:
+            first = len(self._plan.sites)
             sources = self._place_operands(kernel) if kernel.is_integer else {}
             self._describe(kernel, sources)
+            self._place_inner(kernel)
             self._place_result(kernel, sources)
             self._note_float(kernel)
             if kernel.is_layer and kernel.is_integer:
                 self._plan.integer_layers.add(kernel.head.layer)
+            placed += [(x, (x.tensor or kernel.tail).origin) for x in self._plan.sites[first:]]
+        if by_cost and self._target.costs is not None:
+            Regions(self._kernels, self._scope, self._target).decide(placed)
 
     def _step(self, node: Node) -> PlannedOp:
         port = node.port._replace(path=())
@@ -126,6 +132,16 @@ class TargetPlacer:
         meets_padding = shifts and has_zero_padding(self._scope.layers[layer.layer])
         ports = tuple(node.port for node in nodes)
         self._plan.chains.append(PlannedChain(layer.layer, layer.call, side, ports, meets_padding))
+
+    def _place_inner(self, kernel: FusionGroup) -> None:
+        if op := self._kernels.inner_activation(kernel):
+            head, norm = kernel.nodes[:2]
+            port, reason = norm.port._replace(path=INNER), f"result of {shown(head.name)}"
+            index = self._add("output", norm, port, [head.name, norm.name], reason)
+            self._widen_unless_multiplied(index, [])
+            site = self._plan.sites[index]
+            site.shape, site.tensor = norm.known_shape, head
+            site.window = OPS[op].flat_outside if op in OPS else None
 
     def _place_result(self, kernel: FusionGroup, sources: dict[int, int]) -> None:
         tail, readers = kernel.tail, self._kernels.readers(kernel.tail)

@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 
 from .._kernels import kernel_name, plain
 from .._paddle.attributes import get_own
-from .._planning.plan import FUSED_STATES, NOT_REACHED
+from .._planning.plan import FLOAT_IS_FASTER, FUSED_STATES, NOT_REACHED
 from .._runtime.ports import ports_of
 from .._runtime.site import Site
 from .._runtime.steps import OpQuantSpec
@@ -50,7 +50,7 @@ def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
 def _repair(site: Site) -> str | None:
     repairs, gains = site.repairs, site.repairs.gains
     if repairs.is_float:
-        return "left float"
+        return "float is faster" if repairs.float_is_faster else "left float"
     ratio = 1 if gains is None else (gains.max() / gains.min()).item()
     said = {
         f"channel gains of up to {ratio:.0f} times": gains is not None,
@@ -140,7 +140,9 @@ def skipped(layers: dict[str, nn.Layer]) -> list[dict[str, str]]:
             if skip.reason in (NOT_REACHED, FUSED_STATES) or not _is_wrapped(layers.get(name)):
                 notes[name, skip.reason] = None
     for name, site in named_sites(layers):
-        if site.repairs.is_float:
+        if site.repairs.float_is_faster:
+            notes[name, FLOAT_IS_FASTER] = None
+        elif site.repairs.is_float:
             notes[name, f"calibrate left {site.info} float, since it did outsize harm"] = None
     explained = {name for name, _ in notes}
     for name, layer in layers.items():

@@ -42,6 +42,8 @@ class Call:
     """Where a weighted layer can take in the gains of the sites that follow it."""
     lent: tuple[Site, ...] = ()
     """Sites of its results that the ops which read those apply."""
+    inner: Site | None = None
+    """Of a BatchNorm with an activation inside, the site between the two."""
     affines: Affines | None = None
     program: Program | None = None
     """The functional ops of a host."""
@@ -85,7 +87,7 @@ class Ports:
 
     def sites(self) -> list[Site]:
         own = [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
-        own += [site for call in self.calls for site in call.lent]
+        own += [site for call in self.calls for site in (*call.lent, call.inner) if site]
         return own + [site for step in self.steps() for site in step.sites()]
 
     def steps(self) -> list[OpQuantSpec]:

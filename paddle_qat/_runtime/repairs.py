@@ -44,7 +44,7 @@ class TiedChannels(NamedTuple):
 
 class Repairs(NamedTuple):
     is_float: bool = False
-    """The site does outsize harm, so it passes values on unrounded."""
+    """The site passes values on unrounded, since it does outsize harm or float is faster."""
     gains: Tensor | None = None
     """Each channel is multiplied by its gain before it is rounded, and divided by it after. The
     layers that read the site round their weights divided by it."""
@@ -56,11 +56,13 @@ class Repairs(NamedTuple):
     """By how many steps each channel's limits are moved."""
     on_host: ChannelGains | None = None
     share: float = 1.0
+    float_is_faster: bool = False
+    """Placement decided this, by the target's costs and the example's sizes."""
 
 
 class Repairable(nn.Layer):
     STEADY_BUFFERS = (
-        *("calibrated", "compensation", "holds_statistics"),
+        *("calibrated", "compensation", "float_is_faster", "holds_statistics"),
         *("left_float", "log_gains", "offsets"),
     )
     gain_axis = -1
@@ -68,6 +70,8 @@ class Repairable(nn.Layer):
     """Without it, ``calibrate`` gives the site no gains."""
     is_chosen = False
     """Whether the user asked for this very rounding, so that it is not to be left float."""
+    overrides_cost = False
+    """Whether the user's settings keep it on, also where a checkpoint says that float is faster."""
     _repairs: Repairs | None = None
 
     def add_repair(self, name: str, shape: list[int]) -> None:
@@ -124,10 +128,13 @@ class Repairable(nn.Layer):
                 None if each is None else paddle.to_tensor(each, place=place)
                 for each in (on_host[1:] if on_host else (None, None))
             )
-        is_float, holds = (
-            bool(found.get(key, 0) >= share / 2) for key in ("left_float", "holds_statistics")
+        is_harmful, is_slow, holds = (
+            bool(found.get(key, 0) >= share / 2)
+            for key in ("left_float", "float_is_faster", "holds_statistics")
         )
-        return Repairs(is_float, gains, "compensation" in used, holds, offsets, on_host, share)
+        is_slow = is_slow and not self.overrides_cost
+        is_float, is_compensated = is_harmful or is_slow, "compensation" in used
+        return Repairs(is_float, gains, is_compensated, holds, offsets, on_host, share, is_slow)
 
     def compensated(self, prepared: Tensor, weight: Tensor) -> Tensor:
         """A weight that has since been pruned stays zero."""

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .._kernels import plain
+from .._paddle.attributes import has_own
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.layers import activation_of, held_settings, is_channel_last
 from .._paddle.precision import exact
@@ -114,10 +115,19 @@ class QuantizedBatchNorm(Wrapper):
             if bias_change is not None:
                 change = bias_change.astype(self._mean.dtype)
                 shadows["bias"] = change if self.bias is None else self.bias + change
-            return self._float_forward(shadows, args, kwargs)
+            return self._own_forward(shadows, args, kwargs)
         if frozen is False and float_x is None:
-            return self._float_forward({}, args, kwargs)
-        return self._normalise(x, x if float_x is None else float_x, frozen)
+            return self._own_forward({}, args, kwargs)
+        return self._activate(self._normalise(x, x if float_x is None else float_x, frozen))
+
+    def _own_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Tensor:
+        if not (has_own(self, "_ports") and self._ports.current.inner):
+            return self._float_forward(shadows, args, kwargs)
+        return self._activate(self._float_forward(shadows | {"_act": None}, args, kwargs))
+
+    def _activate(self, y: Tensor) -> Tensor:
+        site = self._ports.current.inner if has_own(self, "_ports") else None
+        return activation_of(self, y if site is None else self._ports.apply(site, y))
 
     @exact
     def _normalise(self, x: Tensor, sample: Tensor, frozen: bool | Tensor) -> Tensor:
@@ -136,5 +146,4 @@ class QuantizedBatchNorm(Wrapper):
         gain = (variance + self._epsilon).rsqrt()
         gain = gain if self.weight is None else gain * self.weight
         shift = -mean * gain if self.bias is None else self.bias - mean * gain
-        y = x.astype(gain.dtype) * gain.reshape(shape) + shift.reshape(shape)
-        return activation_of(self, y.astype(x.dtype))
+        return (x.astype(gain.dtype) * gain.reshape(shape) + shift.reshape(shape)).astype(x.dtype)

@@ -144,7 +144,8 @@ def test_export_times_the_file_where_its_runtime_is_here(target, tmp_path):
 def test_a_slow_file_names_its_ops(tmp_path, monkeypatch):
     monkeypatch.setattr("paddle_qat._export.onnx.speed.speed_up", lambda *runs: 0.5)
     model, x = nn.Sequential(conv(), nn.ReLU(), conv()), paddle.randn([2, 4, 64, 64])
-    calibrate_plainly(paddle_qat.quantize(model, x, target="onnxruntime"), [x])
+    rules = [paddle_qat.Rule("*", activation_bits=8)]
+    calibrate_plainly(paddle_qat.quantize(model, x, target="onnxruntime", rules=rules), [x])
     result = paddle_qat.export(model, tmp_path / "m.onnx", [x])
     assert "QLinearConv" in result.slowest_ops and np.sum([*result.slowest_ops.values()]) <= 1
     assert "0.50 times float" in str(result) and "no faster" in str(result)

@@ -12,6 +12,8 @@ from runtimes import run_outputs
 
 import paddle_qat
 from paddle_qat._config.targets import TARGETS
+from paddle_qat._planning.plan import FLOAT_IS_FASTER
+from paddle_qat._planning.regions import Regions
 from paddle_qat.quantizers import IntGrid, MovingAverage, Quantizer
 
 SEEDS = range(20)
@@ -36,6 +38,16 @@ def test_on_a_fine_grid_the_model_is_float(seed, monkeypatch):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_file_is_the_model_on_other_inputs(seed, tmp_path):
     check_the_file(target_for(seed), seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_any_regions_may_stay_float(seed, tmp_path, monkeypatch):
+    def every_other(self, chosen):
+        return {region for region in self._served if (region + seed) % 2}
+
+    monkeypatch.setattr(Regions, "_cut", every_other)
+    result = check_the_file("onnxruntime", seed, tmp_path)
+    assert FLOAT_IS_FASTER in result.float_sites.values()
 
 
 def outputs_and_gradients(model, inputs, parameters):

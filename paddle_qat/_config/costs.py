@@ -1,0 +1,139 @@
+"""What a runtime's kernels cost, in nanoseconds. Placement compares float with integers by these.
+
+They are constants, so every machine places alike. ``benchmarks/kernel_costs.py`` holds them against
+the processor that it runs on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Product(NamedTuple):
+    """The shape of a convolution. A Linear or a matmul has one tap."""
+
+    inputs: int
+    outputs: int
+    taps: int = 1
+    groups: int = 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.inputs == self.outputs == self.groups > 1
+
+    @property
+    def weights(self) -> int:
+        return self.inputs * self.outputs * self.taps // self.groups
+
+
+class KernelCost(NamedTuple):
+    """The time for one position of one group's result."""
+
+    fixed: float
+    per_tap: float
+    per_output: float
+    per_product: float
+    block: int
+    """It computes so many outputs at a time..."""
+    least: int = 0
+    """...and no sooner than so many."""
+
+    def time(self, inputs: int, outputs: int, taps: int) -> float:
+        outputs = max(-(-outputs // self.block) * self.block, self.least)
+        each = self.per_output + self.per_product * inputs * taps
+        return self.fixed + self.per_tap * taps + outputs * each
+
+
+class Pair(NamedTuple):
+    in_float: float
+    on_integers: float
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    float_dense: KernelCost
+    float_depthwise: KernelCost
+    ragged_float_dense: KernelCost
+    ragged_float_depthwise: KernelCost
+    """These two are for inputs whose number is no multiple of 4."""
+    dense: KernelCost
+    depthwise: KernelCost
+    grouped: KernelCost
+    ragged_dense: KernelCost
+    ragged_depthwise: KernelCost
+    """These two are for numbers of channels that fill no block, and that export cannot pad."""
+    per_leftover: float
+    """For each tap of each channel of such a depthwise kernel beyond a multiple of 8."""
+    per_weight: Pair
+    """To read it from memory, once in a run."""
+    per_value: dict[str, Pair]
+    """By an op's name. A gate's rescaling, which is a depthwise kernel, comes on top."""
+    unfused: float
+    """For each value of a float hardswish that no convolution takes in."""
+    per_piece: float
+    """For each position of each operand of an integer concat."""
+    quantize: float
+    dequantize: float
+    relayout: float
+    """These three are for each value. Integer convolutions have another layout than float ones."""
+    per_conversion: float
+    least_saving: float
+    """A model that would gain less stays on integers: its example is too small to judge by."""
+
+    def product(self, shape: Product, is_padded: bool = True) -> Pair:
+        """For one position of the result."""
+        inputs, outputs, taps, groups = shape
+        if shape.is_depthwise:
+            integers = self.depthwise.time(1, outputs, taps)
+            if not is_padded and outputs % self.depthwise.block:
+                integers = self.ragged_depthwise.time(1, outputs, taps)
+                integers += self.per_leftover * taps * (outputs % 8)
+            floats = self.ragged_float_depthwise if inputs % 4 else self.float_depthwise
+            return Pair(floats.time(1, outputs, taps), integers)
+        inputs, outputs = inputs // groups, outputs // groups
+        has_leftovers = inputs > 8 and inputs % 4
+        floats = self.ragged_float_dense if has_leftovers else self.float_dense
+        is_ragged = not is_padded and (outputs % 8 or has_leftovers)
+        kernel = self.grouped if groups > 1 else self.dense
+        kernel = self.ragged_dense if groups == 1 and (is_ragged or inputs == 1) else kernel
+        return Pair(
+            groups * floats.time(inputs, outputs, taps),
+            groups * kernel.time(-(-inputs // 4) * 4, outputs, taps),
+        )
+
+
+# ONNX Runtime 1.32 on one thread of an AMD Zen 3, with AVX2. VNNI makes dense integer kernels
+# faster, so what wins on integers here should win there too.
+ONNX_RUNTIME_COSTS = Costs(
+    float_dense=KernelCost(0, 0.7, 0.09, 0.0205, block=8, least=14),
+    float_depthwise=KernelCost(0, 0, 0.15, 0.037, block=8),
+    ragged_float_dense=KernelCost(0, 3, 0.25, 0.0215, block=1),
+    ragged_float_depthwise=KernelCost(0, 0, 0.3, 0.2, block=1),
+    dense=KernelCost(1, 1, 0.16, 0.0103, block=16),
+    depthwise=KernelCost(5, 0.55, 0.17, 0.04, block=16),
+    grouped=KernelCost(4, 4, 0.16, 0.0103, block=16),
+    ragged_dense=KernelCost(5, 2, 0.22, 0.0115, block=16),
+    ragged_depthwise=KernelCost(5, 0.55, 0.3, 0.065, block=1),
+    per_leftover=0.9,
+    per_weight=Pair(0.075, 0.027),
+    per_value={
+        "add": Pair(0.08, 0.09),
+        "avg_pool": Pair(0.06, 0.06),
+        "concat": Pair(0.35, 0.05),
+        "hardsigmoid": Pair(0.2, 0.1),
+        "hardswish": Pair(0.15, 0.25),
+        "leaky_relu": Pair(0.05, 0.3),
+        "multiply": Pair(0.35, 0.27),
+        "scale": Pair(0.3, 0.09),
+        "sigmoid": Pair(0.4, 0.33),
+        "swish": Pair(0.6, 0.6),
+    },
+    unfused=0.4,
+    per_piece=3,
+    quantize=0.35,
+    dequantize=0.2,
+    relayout=0.28,
+    per_conversion=1000,
+    least_saving=15_000,
+)
