@@ -32,3 +32,9 @@ def narrow_network():
     return nn.Sequential(
         nn.Conv2D(3, 8, 3), nn.Hardswish(), depthwise, nn.Hardswish(), nn.Conv2D(8, 8, 1)
     ).eval()
+
+
+def sequence_network():
+    """Of 4 channels and 9 steps."""
+    convolutions = nn.Conv1D(4, 8, 3), nn.ReLU(), nn.Conv1D(8, 8, 3)
+    return nn.Sequential(*convolutions, nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 3)).eval()

@@ -9,9 +9,11 @@ from numpy import ndarray
 from paddle import nn
 
 from .._paddle.structure import as_array
+from .._runtime.ports import ports_of
 from .._runtime.records import describe, describe_target, stored_target
 from .._runtime.site import Site
 from ..quantizers import IntGrid, MovingAverage, Quantizer
+from ..wrappers._weighted import WeightedWrapper
 
 State = dict[str, ndarray]
 
@@ -22,6 +24,25 @@ def _signed_for_paddle(state: State, layers: Mapping[str, nn.Layer]) -> None:
     for key, site in ((f"{name}.format", x) for name, x in layers.items() if isinstance(x, Site)):
         if key in state and np.allclose(state[key].astype(float), earlier, 0.005, 0.5):
             state[key] = np.array(site.describe(), np.float32)
+
+
+def _with_conv1d(state: State, layers: Mapping[str, nn.Layer]) -> None:
+    """Revision 2 had no site on a Conv1D's input.
+
+    The next layer's site may have moved to the Conv1D's result, and takes its range along.
+    """
+    if not any(isinstance(layer, nn.Conv1D) for layer in layers.values()):
+        return
+    names = {layer: name for name, layer in reversed([*layers.items()])}
+    for name, layer in layers.items():
+        if not isinstance(layer, WeightedWrapper):
+            continue
+        for index, call in enumerate(ports_of(layer).calls):
+            old = f"{name}.input_site{f'_call{index}' * bool(index)}".lstrip(".")
+            if call.source in names and old not in layers:
+                for key in [key for key in state if key.startswith(f"{old}.")]:
+                    state.setdefault(names[call.source] + key.removeprefix(old), state.pop(key))
+    _leave_float(state, {name: site for site, name in names.items()})
 
 
 def _with_costs(state: State, layers: Mapping[str, nn.Layer]) -> None:
@@ -45,6 +66,7 @@ def _leave_float(state: State, layers: Mapping[str, nn.Layer]) -> None:
 _MIGRATIONS: dict[tuple[str, int], Callable[[State, Mapping[str, nn.Layer]], None]] = {
     ("onnxruntime", 1): _with_costs,
     ("paddle", 1): _signed_for_paddle,
+    ("paddle", 2): _with_conv1d,
 }
 """By the target and the revision that each starts from."""
 

@@ -5,6 +5,7 @@ Paddle Inference takes these ops out, keeps their ranges, and rounds again by it
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,12 @@ def keeps_grid(op: Op) -> bool:
     return op.type in _KEEP_GRID or op.attributes.get("pooling_type") == "max"
 
 
+def _only_axis(op: Op) -> int | None:
+    """That of four which a squeeze or an unsqueeze is about."""
+    axes = op.attributes.get("axes", ())
+    return axes[0] % 4 if len(axes) == 1 else None
+
+
 def _before_idle_clip(x: Variable, grid: AffineParams) -> Variable:
     """PACT's clip would keep the kernel in front from writing integers."""
     clip = x.made_by("clip")
@@ -60,6 +67,9 @@ class Pairs:
         self._planes: dict[Variable, Variable] = {}
         """For a tensor whose channels come last, the same with channels first. The runtime's
         integer kernels are right only for convolutions in that layout."""
+        self._lifted: dict[Variable, tuple[Variable, int]] = {}
+        """For a Conv1D's result, the same with the axis that Paddle adds for its 2-D kernel, and
+        that axis. The kernel takes in only the ops that follow it in that shape."""
 
     def mark(self, key: str, x: Variable) -> Variable:
         mark = self._marks.get(key)
@@ -67,6 +77,9 @@ class Pairs:
             return self.program.constant("weight", mark.weight.values().astype(np.float32))
         if self._in_float:
             return x
+        if isinstance(mark, AffineParams) and x in self._lifted:
+            lifted, axis = self._lifted[x]
+            return self._squeezed(self.mark(key, lifted), self.program.like(x), axis)
         if isinstance(mark, AffineParams) and x in self._planes:
             planes = self._pair(_before_idle_clip(self._planes[x], mark), mark)
             return self._from_planes(planes, self.program.like(x))
@@ -76,6 +89,14 @@ class Pairs:
             return self._weight(mark)
         self.tensors[key] = x
         return x
+
+    def lifted_weight(self, x: Variable, shape: tuple[int, ...]) -> Variable | None:
+        """A Conv1D's weight, stored in the shape that its 2-D kernel reads."""
+        mark = self._weight_marks.get(x)
+        if mark is None or len(x.shape) != 3 or shape[:2] != x.shape[:2]:
+            return None
+        weight = replace(mark.weight, levels=mark.weight.levels.reshape(shape))
+        return self._weight(WeightMark(mark.layer, weight))
 
     def _linear(self, op_type: str, x: Variable, bound: Variable, **attributes: int) -> Variable:
         zero = self.program.constant("zero_point", np.zeros(bound.shape, np.float32))
@@ -110,7 +131,7 @@ class Pairs:
         return y
 
     def add(self, op: Op) -> None:
-        if self._add_as_convolution(op) or self._add_on_planes(op):
+        if self._add_lifted(op) or self._add_as_convolution(op) or self._add_on_planes(op):
             return
         if op.type == "pool2d":
             self._pad_apart(op)
@@ -127,6 +148,32 @@ class Pairs:
         self.program.add(op)
         for y in op.outputs["Out"] if keeps_grid(op) else ():
             y.grid = op.operands[0].grid
+
+    def _add_lifted(self, op: Op) -> bool:
+        """An activation or a sum behind a Conv1D. Between two of those, no axis comes or goes."""
+        if op.type in CONVOLUTIONS and (lift := op.operands[0].made_by("unsqueeze2")):
+            lifted, axis = self._lifted.get(lift.operands[0], (None, None))
+            if lifted is not None and _only_axis(lift) == axis:
+                op.operands[0] = lifted
+        if op.type == "squeeze2" and (axis := _only_axis(op)) in (1, 2):
+            if (len(op.operands[0].shape), len(op.result.shape)) == (4, 3):
+                self._lifted[op.result] = op.operands[0], axis
+            return False
+        axes = {self._lifted.get(x, (x, None))[1] for x in op.reads}
+        if op.type not in (*ACTIVATIONS, "elementwise_add") or len(axes) > 1:
+            return False
+        y, axis = op.result, axes.pop()
+        if axis is None:
+            return False
+        op.inputs = {slot: [self._lifted[x][0] for x in own] for slot, own in op.inputs.items()}
+        op.outputs["Out"] = [self.program.like(y, (*y.shape[:axis], 1, *y.shape[axis:]))]
+        result = op.result
+        self.add(op)
+        self._squeezed(result, y, axis)
+        return True
+
+    def _squeezed(self, lifted: Variable, y: Variable, axis: int) -> Variable:
+        return self._move("squeeze2", lifted, y, axes=[axis])
 
     def _add_as_convolution(self, op: Op) -> bool:
         """A Linear. Paddle's integer fc mixes up its weight's scales."""

@@ -106,6 +106,8 @@ class _Translator:
         if name in _RESHAPES and reads[0].data is not None and -1 not in results[0].shape:
             data = reads[0].data.reshape(results[0].shape).astype(results[0].dtype)
             return [self.program.constant(reads[0].name, data)]
+        if name in _RESHAPES and (weight := self.pairs.lifted_weight(reads[0], results[0].shape)):
+            return [weight]
         if special := getattr(self, f"_{name.removeprefix('builtin.')}", None):
             results[0] = special(reads, results[0], attributes)
         else:
