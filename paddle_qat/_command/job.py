@@ -22,6 +22,7 @@ from .._loading.model import Interface
 from .._pictures.api import load_pictures
 from .._pictures.config import Meaning
 from .._pictures.files import read_characters
+from .other_runtime import openvino_speed
 from .page import page_of
 from .progress import Progress
 from .report import Report
@@ -74,8 +75,12 @@ def write_folder(
             progress.stage("Check that each op can be written")
             export(route.model, staging / "float" / "model.onnx", metadata=settings.metadata)
         best, verdict = route.run(staging)
+        report, file = Report(route, best, verdict, out), best.result.files[0]
+        if settings.target == "onnxruntime":
+            feeds, scratch = split.reporting[0].feeds(), staging / "openvino"
+            report.openvino_speed = openvino_speed(route.program, file, feeds, scratch, progress)
         progress.stage("Write the reports")
-        report, home = Report(route, best, verdict, out), best.result.files[0].parent
+        home = file.parent
         facts = json.dumps(report.facts(), indent=2, ensure_ascii=False, allow_nan=False)
         for name, text in (("report.json", facts), ("report.html", page_of(report))):
             # A file's name need not be valid text.

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._judging.verdict import Verdict
 from .._pictures.examples import ArrayExample
+from .other_runtime import CLEARLY_FASTER
 from .route import Attempt, Route
 
 _USES = {
@@ -26,6 +27,8 @@ class Report:
     verdict: Verdict
     """On the held-out examples."""
     out: Path
+    openvino_speed: float | None = None
+    """Of the model quantized for OpenVINO, over this file's."""
 
     @property
     def file(self) -> Path:
@@ -51,6 +54,7 @@ class Report:
             "agreement": self.verdict.agreement,
             "floor": reference.floor.agreement,
             "speed": result.speed,
+            "openvino_speed": self.openvino_speed,
             "size": self.size,
             "met": self.is_met,
             "margin": self.verdict.margin,
@@ -129,8 +133,13 @@ class Report:
         return f"{result.speed:.2f} times float{verdict}, on one thread of {result.processor}"
 
     def notes(self) -> list[str]:
-        advice = self.best.result.advice or ""
-        return list(dict.fromkeys([*self.best.warnings, *advice.splitlines()]))
+        notes = [*self.best.warnings, *(self.best.result.advice or "").splitlines()]
+        if (self.openvino_speed or 0) >= CLEARLY_FASTER:
+            notes.append(
+                f"On this machine, OpenVINO runs the model {self.openvino_speed:.1f} times as fast "
+                "as ONNX Runtime runs this file. For its file, pass --target openvino."
+            )
+        return list(dict.fromkeys(notes))
 
     def __str__(self) -> str:
         rows = self.rows() | {"Report": str(self.out / "report.html")}

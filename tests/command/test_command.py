@@ -20,7 +20,7 @@ from saved_models import OPEN, blotches, operations, saved, write
 from target_models import session_of
 
 import paddle_qat
-from paddle_qat._command import route
+from paddle_qat._command import other_runtime, route
 from paddle_qat._command.cli import main
 
 MARKUP = "<b id=x>"
@@ -77,6 +77,21 @@ def test_its_figures_are_those_of_the_file(model, pictures, tmp_path, capsys):
     assert re.search(
         r"Agreement .*give or take.*Floor .*Speed .*Size .*Use ", capsys.readouterr().out, re.S
     )
+
+
+@pytest.mark.parametrize("factor", [1.1, 1.7])
+def test_it_says_if_openvino_is_clearly_faster(
+    factor, model, pictures, tmp_path, capsys, monkeypatch
+):
+    measured, run_apart = [], other_runtime.run_apart
+    monkeypatch.setattr(other_runtime, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(
+        other_runtime, "run_apart", lambda *x: measured.append(run_apart(*x)) or factor
+    )
+    _, report = run(model, pictures, tmp_path, "--quick")
+    assert report["openvino_speed"] == factor and measured[0] > 0
+    assert (f"OpenVINO runs the model {factor} times" in capsys.readouterr().out) == (factor > 1.2)
+    assert not any("openvino" in file.name for file in tmp_path.rglob("*"))
 
 
 class Page(HTMLParser):

@@ -141,6 +141,18 @@ def openvino_speed(files: list[str], feeds: dict[str, Any]) -> float:
     return speed_up(*(functools.partial(model, used) for model, used in compiled))
 
 
+def openvino_over_onnxruntime(file: str, other: str, feeds: dict[str, Any]) -> float:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(other, options, ["CPUExecutionProvider"])
+    own = {x.name: feeds[x.name] for x in session.get_inputs()}
+    model, used = _compiled(file, feeds, INFERENCE_NUM_THREADS=1)
+    return speed_up(functools.partial(model, used), functools.partial(session.run, None, own))
+
+
 def openvino_each(file: str, inputs: list[dict[str, Any]]) -> list[list[Any]]:
     model, used = _compiled(file, inputs[0])
     results = (model({name: feeds[name] for name in used}) for feeds in inputs)
