@@ -1,6 +1,7 @@
 """Speed in ONNX Runtime of LeNet and of each PP-OCR network, at small and at real sizes.
 
-FOLDER is what ``./run ppocr PICTURES`` wrote. The PP-OCR rows are over RapidOCR's float files.
+FOLDER is what ``./run ppocr PICTURES`` wrote. Speeds are over our float export, which is the
+fastest float file.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def files_of(name: str, folder: Path, scratch: Path) -> dict[str, Path]:
         paddle_qat.export(model, files["ours"], [x])
     else:
         paddle_qat.export(ppocr_files.load(name), own)
-        files = {"float": ppocr_files.rapidocr_file(name), "ours": folder / name / "inference.onnx"}
+        files = {"float": own, "ours": folder / name / "inference.onnx"}
     quantize_with_runtime(own, peer, [x])
     return files | {"peer": peer}
 

@@ -32,15 +32,17 @@ def main() -> None:
         ours = {
             k: (options.output or Path("ppocr_int8")) / k / "inference.onnx" for k in task.models
         }
+        floats = {kind: folder / f"{kind}.onnx" for kind in task.models}
         theirs, nncf = {}, Pipeline(task.float_files, task.line_shapes)
         for kind, model in task.models.items():
-            source, theirs[kind] = folder / f"{kind}.onnx", folder / f"{kind}_peer.onnx"
+            source, theirs[kind] = floats[kind], folder / f"{kind}_peer.onnx"
             paddle_qat.export(model, source, metadata=task.metadata[kind])
             batches = [batch for feeds in task.learning[kind] for batch in feeds.values()]
             quantize_with_runtime(source, theirs[kind], batches)
             predict = openvino_predictor(nncf_file(source, folder / f"{kind}.xml", batches))
             nncf.replace(kind, lambda batch, predict=predict: [predict(batch)])
-        files = {"Float": task.float_files, "paddle_qat": ours, "ONNX Runtime's quantizer": theirs}
+        files = {"Our float export": floats, "RapidOCR's float files": task.float_files}
+        files |= {"paddle_qat": ours, "ONNX Runtime's quantizer": theirs}
         pipelines = {name: Pipeline(each, task.line_shapes) for name, each in files.items()}
         print(processor())
         print(compare(pipelines | {"NNCF, in OpenVINO": nncf}, task.pictures, task.held_out["rec"]))

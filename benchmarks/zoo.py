@@ -2,6 +2,9 @@
 
 Each model runs in a process of its own. A draw takes other pictures to learn from, and all draws
 are judged on the same held-out ones. Float's pass over those is not in a draw's minutes.
+
+The column of speed is export's own, over the same graph in float with its folds. A second line has
+one interleaved run of the file, ONNX Runtime's quantizer and the float files that a user can have.
 """
 
 from __future__ import annotations
@@ -15,13 +18,14 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnx
-from timing import processor
+from timing import interleaved, processor, ratio
 from zoo_models import MODELS, Entry
 
 import paddle_qat
@@ -29,9 +33,13 @@ from paddle_qat._command.progress import Progress
 from paddle_qat._command.route import Attempt, Route, Settings
 from paddle_qat._command.split import split_examples
 from paddle_qat._config.targets import TARGETS
-from paddle_qat._export.onnx.files import optimized_graph
+from paddle_qat._export.onnx.files import optimized_graph, timed_session
 from paddle_qat._pictures.files import read_characters
 
+# This is found through the path that ``zoo_models`` adds.
+from runtime_peer import quantize_with_runtime  # isort: skip
+
+ROUNDS = 25
 HEADER = (
     f"{'model':14}draw  agreement   floor  speed   size  float Muls  minutes    GB  method; details"
 )
@@ -78,6 +86,21 @@ def float_muls(attempt: Attempt, target: str) -> str:
     return f"{written} ({sum(x.op_type == 'Mul' for x in optimized_graph(path).all_nodes())})"
 
 
+def speeds(route: Route, ours: Path, entry: Entry, scratch: Path) -> str:
+    feeds, files = route.split.reporting[0].feeds(), {"ours": ours}
+    files |= {"float": scratch / "float.onnx", "its quantizer": scratch / "peer.onnx"}
+    files |= {"published": entry.float_file} if entry.float_file else {}
+    paddle_qat.export(route.model, files["float"], inputs=feeds)
+    quantize_with_runtime(files["float"], files["its quantizer"], [feeds])
+    runs = {kind: partial(timed_session(path).run, None, feeds) for kind, path in files.items()}
+    seconds = interleaved(runs, ROUNDS)
+    found = [f"{x} {ratio(seconds['float'], seconds[x])}" for x in ("ours", "its quantizer")]
+    if entry.float_file:
+        found.append(f"ours over RapidOCR's file {ratio(seconds['published'], seconds['ours'])}")
+    shape = max((x.shape for x in feeds.values()), key=np.prod)
+    return f"{'':14}over our float export, at {'x'.join(map(str, shape))}: {'; '.join(found)}"
+
+
 def run_model(name: str, options: argparse.Namespace) -> None:
     entry = entry_of(name, options)
     model = paddle_qat.load_inference_model(entry.folder)
@@ -104,7 +127,9 @@ def run_model(name: str, options: argparse.Namespace) -> None:
                 start, label = time.monotonic(), Path(name).name
                 best, verdict = route.run(Path(options.keep or scratch, label, str(draw)))
                 minutes, muls = (time.monotonic() - start) / 60, float_muls(best, options.target)
-            result, peak = best.result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                result, peak = best.result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                is_timed = options.target == "onnxruntime" and not draw
+                timings = [speeds(route, result.files[0], entry, Path(scratch))] if is_timed else []
             details = (f"{key} {value:.3f}" for key, value in verdict.details.items())
             kernels = f"{len(result.integer_layers)} integer and {len(result.float_layers)} float"
             print(
@@ -113,6 +138,8 @@ def run_model(name: str, options: argparse.Namespace) -> None:
                 f"{result.size / result.float_size:7.2f}{muls:>12}{minutes:9.1f}"
                 f"{peak / (2**30 if sys.platform == 'darwin' else 2**20):6.1f}  "
                 + "; ".join((best.method, f"{kernels} layers", *details)),
+                *timings,
+                sep="\n",
                 flush=True,
             )
             agreements.append(verdict.agreement)

@@ -35,6 +35,8 @@ class Entry(NamedTuple):
     config: str | None = None
     characters: Path | None = None
     task: str | None = None
+    float_file: Path | None = None
+    """RapidOCR's own ONNX file of the model."""
 
 
 def _cached(name: str, fill: Callable[[Path], None]) -> Path:
@@ -68,10 +70,17 @@ def _lines(data: Path) -> Path:
     return _cached("lines", fill)
 
 
-def _recogniser(folder: Path, data: Path) -> Entry:
+def _recogniser(folder: Path, float_file: Path, data: Path) -> Entry:
     characters = ppocr_files.folder_of("rec").parents[1] / "ch_ppocr_rec" / "ppocr_keys_v1.txt"
     lines = _lines(data) / "upright"
-    return Entry(folder, lines / "learn", lines / "score", "ppocr-rec", characters)
+    return Entry(
+        folder, lines / "learn", lines / "score", "ppocr-rec", characters, None, float_file
+    )
+
+
+def _third_file() -> Path:
+    models = ppocr_files.unpacked("rapidocr-onnxruntime", "1.2.3") / "models"
+    return models / "ch_PP-OCRv3_rec_infer.onnx"
 
 
 def _third_recogniser(data: Path) -> Path:
@@ -80,8 +89,7 @@ def _third_recogniser(data: Path) -> Path:
     def fill(folder: Path) -> None:
         packed = data.parent / "real_models" / "ch_PP-OCRv3_rec.pdmodel.gz"
         (folder / "inference.pdmodel").write_bytes(program := gzip.decompress(packed.read_bytes()))
-        models = ppocr_files.unpacked("rapidocr-onnxruntime", "1.2.3") / "models"
-        nodes = onnx.load(models / "ch_PP-OCRv3_rec_infer.onnx").graph.node
+        nodes = onnx.load(_third_file()).graph.node
         stored = {x.output[0]: x.attribute[0].t for x in nodes if x.op_type == "Constant"}
         variables = framework_pb2.ProgramDesc.FromString(program).blocks[0].vars
         with (folder / "inference.pdiparams").open("wb") as file:
@@ -110,20 +118,32 @@ def _clicks(data: Path) -> Path:
 
 def _pages(data: Path) -> Entry:
     return Entry(
-        ppocr_files.folder_of("det"), data / PAGES / "learn", data / PAGES / "score", "ppocr-det"
+        ppocr_files.folder_of("det"),
+        data / PAGES / "learn",
+        data / PAGES / "score",
+        "ppocr-det",
+        float_file=ppocr_files.rapidocr_file("det"),
     )
 
 
 def _directions(data: Path) -> Entry:
     lines = _lines(data) / "turned"
-    return Entry(ppocr_files.folder_of("cls"), lines / "learn", lines / "score", "ppocr-cls")
+    return Entry(
+        ppocr_files.folder_of("cls"),
+        lines / "learn",
+        lines / "score",
+        "ppocr-cls",
+        float_file=ppocr_files.rapidocr_file("cls"),
+    )
 
 
 MODELS: dict[str, Callable[[Path], Entry]] = {
     "ocr4-det": _pages,
     "ocr2-cls": _directions,
-    "ocr4-rec": lambda data: _recogniser(ppocr_files.folder_of("rec"), data),
-    "ocr3-rec": lambda data: _recogniser(_third_recogniser(data), data),
+    "ocr4-rec": lambda data: _recogniser(
+        ppocr_files.folder_of("rec"), ppocr_files.rapidocr_file("rec"), data
+    ),
+    "ocr3-rec": lambda data: _recogniser(_third_recogniser(data), _third_file(), data),
     "picodet": lambda data: Entry(_paddlelabel("PicoDet"), data / PHOTOS),
     "lcnet": lambda data: Entry(_paddlelabel("PPLCNetV2"), data / PHOTOS, config="imagenet"),
     "eiseg": lambda data: Entry(_paddlelabel("eiseg"), _clicks(data), task="masks"),

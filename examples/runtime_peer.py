@@ -12,15 +12,15 @@ from onnxruntime import quantization
 
 
 class _Feeder(quantization.CalibrationDataReader):
-    def __init__(self, name: str, batches: Iterable[np.ndarray]) -> None:
-        self._feeds = ({name: batch} for batch in batches)
+    def __init__(self, name: str, batches: Iterable[np.ndarray | dict]) -> None:
+        self._feeds = (batch if isinstance(batch, dict) else {name: batch} for batch in batches)
 
     def get_next(self) -> dict | None:
         return next(self._feeds, None)
 
 
 def quantize_with_runtime(
-    source: Path, target: Path, batches: Iterable[np.ndarray], seven_bits: bool = False
+    source: Path, target: Path, batches: Iterable[np.ndarray | dict], seven_bits: bool = False
 ) -> None:
     """With the settings that its manual gives for x86, and a scale for each channel."""
     logging.disable(logging.WARNING)  # It warns of each tensor that it leaves alone.
