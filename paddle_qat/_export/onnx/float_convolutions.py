@@ -23,6 +23,11 @@ def run_in_float(editor: Editor, is_placed: bool) -> None:
         is_narrow = shape[1] == attributes_of(conv).get("group", 1) == 1
         if not (is_narrow if integer_shape(conv) else is_placed):
             continue
+        is_rounded = made_by(conv.inputs[0], _DEQUANTIZE) and _only_reader(
+            conv.outputs[0], _QUANTIZE
+        )
+        if is_rounded and not is_narrow:  # A plug-in's: the runtime rounds its float bias itself.
+            continue
         _pool_before_rounding(editor, conv)
         for index, x in list(enumerate(conv.inputs))[1:]:
             if made_by(x, _DEQUANTIZE):
