@@ -105,6 +105,10 @@ class Captured:
         return self.layers[op.id()]
 
 
+def op_name(op: Operation) -> str:
+    return op.name().removeprefix("pd_op.")
+
+
 def capture(
     model: nn.Layer, input_spec: Sequence[Any], output_names: Sequence[str] | None = None
 ) -> Captured:

@@ -26,7 +26,7 @@ from .._planning.target_checks import block_size
 from .._runtime.modes import disabled, sites_of
 from .._runtime.site import Site
 from ..quantizers._layouts import Blocks
-from .capture import MARKER_ATTRIBUTE, Captured
+from .capture import MARKER_ATTRIBUTE, Captured, op_name
 from .choices import operands_through
 from .distances import error_over_spread, largest, paired
 from .formats import Format, Probes, RuntimeFaultError
@@ -252,7 +252,7 @@ class Checker:
 
     def _ops_before(self, values: list[Any]) -> str:
         names = (
-            f"{op.name().removeprefix('pd_op.')} in {shown(self._captured.layer_of(op))}"
+            f"{op_name(op)} in {shown(self._captured.layer_of(op))}"
             for op in self._since_last_sites(values)
             if op.name().startswith("pd_op.") and not op.has_attr(MARKER_ATTRIBUTE)
             if op.num_operands() and depends_on_inputs(op.result(0))

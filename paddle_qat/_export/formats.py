@@ -16,6 +16,8 @@ from .emitters import PlainEmitter
 from .lowering import Probe
 
 Probes = dict[Probe, tuple[str, Any]]
+Refusal = tuple[str, str, str]
+"""An op, why it cannot be written, and its layer."""
 
 PADDLE_SUFFIXES = (".json", ".pdmodel", ".pdiparams", ".pdiparams.info")
 
@@ -33,13 +35,13 @@ class UnwritableError(ValueError):
 
 
 class RefusedOpsError(UnwritableError):
-    """``problems`` maps each op, with what is wrong with it, to the layers that have it."""
-
-    def __init__(
-        self, problems: dict[tuple[str, str], list[str]], heading: str, fix: str = ""
-    ) -> None:
-        super().__init__(problems, heading)
-        self.problems, self.heading, self.fix = problems, heading, fix
+    def __init__(self, refusals: list[Refusal], heading: str, fix: str = "") -> None:
+        super().__init__(refusals, heading)
+        self.heading, self.fix = heading, fix
+        self.problems: dict[tuple[str, str], list[str]] = {}
+        """The layers that have each op, with what is wrong with it."""
+        for op, reason, layer in dict.fromkeys(refusals):
+            self.problems.setdefault((op, reason), []).append(layer)
 
     def __str__(self) -> str:
         lines = [self.heading]

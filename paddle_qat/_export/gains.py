@@ -25,6 +25,7 @@ from .._runtime.ports import ports_of
 from .._runtime.repairs import GainGroup
 from .._runtime.site import Site
 from ..wrappers._weighted import WeightedWrapper
+from .capture import op_name
 
 _ELEMENTWISE = ("assign", "cast", "dropout", "leaky_relu", "relu")
 _SPATIAL = ("bicubic_interp", "bilinear_interp", "nearest_interp", "pool2d", "pool3d")
@@ -89,7 +90,7 @@ class Gains:
         op = x.get_defining_op()
         if op is None or not op.num_operands() or not op.result(0).is_same(x):
             return None
-        name, operands = op.name().removeprefix("pd_op."), op.operands_source()
+        name, operands = op_name(op), op.operands_source()
         if name == "concat":
             return self._concat(gains, axis, x, operands[0].get_defining_op().operands_source())
         if name in ("add", "subtract", "multiply"):

@@ -2,8 +2,8 @@
 
 import logging
 
+from .builder import MARKER_DOMAIN, MARKER_OP
 from .converter import UnsupportedOpsError, convert
-from .graph import MARKER_DOMAIN, MARKER_OP
 
 __all__ = ["MARKER_DOMAIN", "MARKER_OP", "UnsupportedOpsError", "convert"]
 

@@ -12,34 +12,34 @@ import onnx_ir as ir
 
 from ..emitters import BlockInput, BlockWeight, Marks
 from ..formats import UnwritableError
-from .editing import Editor, attributes_of, layer_of, made_by, operand
-from .graph import MARKER_OP
+from .builder import MARKER_OP, Builder
+from .values import attributes_of, layer_of, made_by, operand
 
 DOMAIN = "com.microsoft"
 _ON_INTEGERS, _IN_FLOAT = 4, 1
 """The kernel's ``accuracy_level``."""
 
 
-def write_blocks(editor: Editor, marks: Marks) -> dict[ir.Value, str]:
+def write_blocks(builder: Builder, marks: Marks) -> dict[ir.Value, str]:
     """Returns the layer of each weight that a kernel multiplies by integers."""
-    writer = _Writer(editor, marks)
-    for node in editor.nodes(MARKER_OP):
+    writer = _Writer(builder, marks)
+    for node in builder.nodes(MARKER_OP):
         if isinstance(weight := writer.mark_of(node), BlockWeight):
             writer.write(node, weight)
-    for node in editor.nodes(MARKER_OP):
+    for node in builder.nodes(MARKER_OP):
         if isinstance(writer.mark_of(node), BlockInput):
             if any(x.op_type != "Shape" for x in node.outputs[0].consumers()):
                 raise UnwritableError(
                     f"The input of {layer_of(node)!r} is rounded for a kernel that its product "
                     "cannot use. Nothing was written. Export the model in float32."
                 )
-            editor.bypass(node)
+            builder.bypass(node)
     return writer.layers
 
 
 class _Writer:
-    def __init__(self, editor: Editor, marks: Marks) -> None:
-        self._editor, self._marks = editor, marks
+    def __init__(self, builder: Builder, marks: Marks) -> None:
+        self._builder, self._marks = builder, marks
         self._stored: dict[int, tuple[ir.Value, ir.Value]] = {}
         self._zeros: dict[tuple[int, int], ir.Value] = {}
         self.layers: dict[ir.Value, str] = {}
@@ -48,13 +48,12 @@ class _Writer:
         return None if node is None else self._marks.get(node.attributes["key"].as_string())
 
     def write(self, marker: ir.Node, weight: BlockWeight) -> None:
-        editor, result = self._editor, marker.outputs[0]
+        builder, result = self._builder.at(marker), marker.outputs[0]
         if id(weight) not in self._stored:
             shape = ir.Shape([*weight.scales.shape, weight.block * weight.bits // 8])
             on_disk = ir.LazyTensor(lambda: ir.tensor(weight.packed()), ir.DataType.UINT8, shape)
-            parts = (("weight", on_disk), ("weight_scale", weight.scales))
-            packed, scales = (editor.constant(marker, *part) for part in parts)
-            self._stored[id(weight)] = packed, scales
+            packed = builder.store(on_disk, "weight")
+            self._stored[id(weight)] = packed, builder.store(weight.scales, "weight_scale")
         swaps = (node for node in result.consumers() if node.op_type == "Transpose")
         for value, is_swapped in [(result, False), *((node.outputs[0], True) for node in swaps)]:
             for node, index in list(value.uses()):
@@ -70,12 +69,12 @@ class _Writer:
                 ):
                     self._look_up(node, weight)
         # Anything else reads all of it, which the runtime unpacks when it loads.
-        every = editor.constant(marker, "rows", np.arange(len(weight.scales), dtype=np.int32))
+        every = builder.store(np.arange(len(weight.scales), dtype=np.int32), "rows")
         rows = self._rows(marker, weight, every)
-        editor.change(marker, "Transpose", [rows], perm=[0, 1] if weight.is_table else [1, 0])
+        builder.change(marker, "Transpose", rows, perm=[0, 1] if weight.is_table else [1, 0])
 
     def _multiply(self, node: ir.Node, weight: BlockWeight) -> None:
-        editor, x, (packed, scales) = self._editor, operand(node), self._stored[id(weight)]
+        builder, x, (packed, scales) = self._builder, operand(node), self._stored[id(weight)]
         rows = made_by(x, "Reshape")  # As Gemm wants them.
         rounding = made_by(operand(rows) if rows else x, MARKER_OP)
         is_rounded = isinstance(self.mark_of(rounding), BlockInput)
@@ -99,12 +98,12 @@ class _Writer:
             *([self._zero_points(node, weight)] if is_rounded and weight.bits == 4 else []),
         ]
         if len(node.inputs) > 2:
-            kernel = editor.add("MatMulNBits", operands, node, **attributes)
-            editor.change(node, "Add", [kernel, node.inputs[2]])
+            kernel = builder.at(node).add("MatMulNBits", *operands, **attributes)
+            builder.change(node, "Add", kernel, node.inputs[2])
         else:
-            kernel = editor.change(node, "MatMulNBits", operands, **attributes)
+            kernel = builder.change(node, "MatMulNBits", *operands, **attributes)
         kernel.producer().domain = DOMAIN  # type: ignore[union-attr]
-        editor.model.opset_imports[DOMAIN] = 1
+        builder.model.opset_imports[DOMAIN] = 1
 
     def _zero_points(self, like: ir.Node, weight: BlockWeight) -> ir.Value:
         """They are the default ones. Without them ARM takes KleidiAI's kernel, which rounds each
@@ -112,28 +111,24 @@ class _Writer:
         outputs, blocks = weight.scales.shape
         shape = outputs, (blocks + 1) // 2
         if shape not in self._zeros:
-            self._zeros[shape] = self._editor.constant(
-                like, "zero_points", np.full(shape, 0x88, np.uint8)
+            self._zeros[shape] = self._builder.at(like).store(
+                np.full(shape, 0x88, np.uint8), "zero_points"
             )
         return self._zeros[shape]
 
     def _look_up(self, node: ir.Node, weight: BlockWeight) -> None:
-        self._editor.change(node, "Identity", [self._rows(node, weight, operand(node, 1))])
+        self._builder.change(node, "Identity", self._rows(node, weight, operand(node, 1)))
 
     def _rows(self, like: ir.Node, weight: BlockWeight, ids: ir.Value) -> ir.Value:
-        editor, (packed, scales) = self._editor, self._stored[id(weight)]
-
-        def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-            return editor.emit(op_type, inputs, like, **attributes)
-
-        flat = emit("Reshape", ids, [-1])
-        levels = emit("Cast", emit("Gather", packed, flat), to=int(ir.DataType.FLOAT))
+        add, (packed, scales) = self._builder.at(like).add, self._stored[id(weight)]
+        flat = add("Reshape", ids, [-1])
+        levels = add("Cast", add("Gather", packed, flat), to=int(ir.DataType.FLOAT))
         if weight.bits == 4:
-            high = emit("Floor", emit("Div", levels, np.float32(16)))
-            low = emit("Sub", levels, emit("Mul", high, np.float32(16)))
-            pairs = emit("Concat", *(emit("Unsqueeze", x, [3]) for x in (low, high)), axis=3)
-            levels = emit("Reshape", pairs, [0, 0, weight.block])
-        levels = emit("Sub", levels, np.float32(2 ** (weight.bits - 1)))
-        rows = emit("Mul", levels, emit("Unsqueeze", emit("Gather", scales, flat), [2]))
-        rows = emit("Slice", emit("Flatten", rows), [0], [weight.inputs], [1])
-        return emit("Reshape", rows, emit("Concat", emit("Shape", ids), [weight.inputs], axis=0))
+            high = add("Floor", add("Div", levels, np.float32(16)))
+            low = add("Sub", levels, add("Mul", high, np.float32(16)))
+            pairs = add("Concat", *(add("Unsqueeze", x, [3]) for x in (low, high)), axis=3)
+            levels = add("Reshape", pairs, [0, 0, weight.block])
+        levels = add("Sub", levels, np.float32(2 ** (weight.bits - 1)))
+        rows = add("Mul", levels, add("Unsqueeze", add("Gather", scales, flat), [2]))
+        rows = add("Slice", add("Flatten", rows), [0], [weight.inputs], [1])
+        return add("Reshape", rows, add("Concat", add("Shape", ids), [weight.inputs], axis=0))

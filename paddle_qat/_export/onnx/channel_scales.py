@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy import ndarray
 
-from .editing import Editor, array_of, made_by, operand
+from .builder import Builder
 from .scalars import scalar_affine
+from .values import array_of, made_by, operand
 
 _DEQUANTIZE = "DequantizeLinear"
 _LEVELS = np.arange(64, 128)[:, None]
@@ -30,7 +31,7 @@ def channel_affine(node: ir.Node | None) -> tuple[ir.Value, ndarray, ndarray] | 
     return operand(node), values if node.op_type == "Mul" else 1 / values, np.zeros_like(values)
 
 
-def scale_channels_on_integers(editor: Editor, quantize: ir.Node) -> None:
+def scale_channels_on_integers(builder: Builder, quantize: ir.Node) -> None:
     """Rewrite such arithmetic, if any, between a DequantizeLinear and this node."""
     x, gain, shift = operand(quantize), np.ones(()), np.zeros(())
     while (node := x.producer()) and (affine := channel_affine(node) or scalar_affine(node)):
@@ -50,7 +51,7 @@ def scale_channels_on_integers(editor: Editor, quantize: ir.Node) -> None:
     scales = (gain.ravel() / levels).astype(np.float32)
     weight = levels.astype(np.int8).reshape(-1, *[1] * (gain.ndim - 1))
     operands = [
-        editor.emit(_DEQUANTIZE, [weight, scales, np.zeros(gain.size, np.int8)], quantize, axis=0),
-        editor.emit(_DEQUANTIZE, [bias.astype(np.int32), scales * scale], quantize, axis=0),
+        builder.add(_DEQUANTIZE, weight, scales, np.zeros(gain.size, np.int8), axis=0),
+        builder.add(_DEQUANTIZE, bias.astype(np.int32), scales * scale, axis=0),
     ]
-    quantize.replace_input_with(0, editor.add("Conv", [x, *operands], quantize, group=gain.size))
+    quantize.replace_input_with(0, builder.add("Conv", x, *operands, group=gain.size))

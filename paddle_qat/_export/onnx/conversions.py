@@ -6,8 +6,8 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from .editing import layer_of, operand
 from .qdq import keeps_grid
+from .values import layer_of, operand
 
 
 def count_conversions(graph: ir.Graph) -> dict[str, int]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,15 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from paddle.autograd.backward_utils import ValueDict, ValueSet
 from paddle.pir import Block, Operation, Value
 
-from ..._paddle.programs import Names, live_ops, needed_ops, operands, overwritten_value
-from ..capture import Captured
+from ..._paddle.programs import needed_ops, operands, overwritten_value
+from ..capture import Captured, op_name
 from ..formats import OnnxUnavailableError, RefusedOpsError
+from ..walk import Walk, require
 from . import ops  # noqa: F401
-from .graph import IR_VERSION, MARKER_DOMAIN, MARKER_OP, Graph, Tensor
+from .builder import MARKER_DOMAIN, MARKER_OP
+from .graph import Graph, Tensor
 from .ops.spectral import ON_BOTH_PARTS, ON_EACH_PART, Complex, on_both_parts
-from .registry import CONVERTERS, Unsupported, require
+from .registry import CONVERTERS
 
 _DTYPES = (
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
@@ -32,68 +33,41 @@ class UnsupportedOpsError(OnnxUnavailableError, RefusedOpsError):
 
 def convert(captured: Captured) -> ir.Model:
     """The captured model in ONNX, with one ``Marker`` node for each call of a marker."""
-    walk = _Walk(captured)
-    problems: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for op in walk.ops:
-        try:
-            walk.convert(op)
-        except Unsupported as refusal:
-            layers = problems[_short_name(op), str(refusal)]
-            if captured.layer_of(op) not in layers:
-                layers.append(captured.layer_of(op))
-            walk.skip(op)
+    walk = _Converter(captured)
+    refusals = walk.run()
     if any(map(_is_complex, captured.outputs)):
-        problems["a complex output", "return paddle.as_real of it"].append("")
-    if problems:
-        raise UnsupportedOpsError(dict(problems), "These ops cannot be exported to ONNX:")
+        refusals.append(("a complex output", "return paddle.as_real of it", ""))
+    if refusals:
+        raise UnsupportedOpsError(refusals, "These ops cannot be exported to ONNX:")
     inputs = [walk.inputs[name] for name in captured.input_names]
     results = dict(zip(captured.output_names, map(walk.read, captured.outputs)))
     return _assemble(walk.graph, inputs, results)
 
 
-@dataclass
-class _Memory:
-    """What a PIR value holds now. In-place ops change it for every later reader."""
-
-    content: Any
-
-
-class _Walk:
+class _Converter(Walk):
     def __init__(self, captured: Captured) -> None:
-        self.captured = captured
-        self.ops = live_ops(captured.program, [*captured.inputs, *captured.outputs])
-        self.graph = Graph()
-        self.graph.names = Names([*captured.input_names, *captured.output_names])
+        super().__init__(captured)
+        self.graph = Graph([*captured.input_names, *captured.output_names])
         self.inputs: dict[str, Tensor] = {}
-        self._memories = ValueDict()
         self._readers = ValueDict()
         for value in [*(value for op in self.ops for value in operands(op)), *captured.outputs]:
             self._readers[value] = self._count_readers(value) + 1
 
-    def read(self, value: Value) -> Any:
-        return self._memories[value].content if value.initialized() else None
-
-    def convert(self, op: Operation) -> None:
+    def translate(self, op: Operation) -> list[Any]:
         graph = self.graph
-        graph.layer, graph.op = self.captured.layer_of(op), _short_name(op)
+        graph.layer, graph.op = self.captured.layer_of(op), op_name(op)
         used = (index + 1 for index, value in enumerate(op.results()) if self._count_readers(value))
         graph.used_results = max(used, default=0)
         results = self._results(op)
         results = results if isinstance(results, tuple) else (results,)
-        for index, value in enumerate(op.results()):
-            if index < len(results) and results[index] is not None:
-                self._memories[value] = _Memory(self._typed(results[index], value))
-            else:
-                require(not self._count_readers(value), f"its result number {index} is used")
-        if (target := overwritten_value(op)) is not None:
-            self._memories[target].content = self.read(op.result(0))
-            self._memories[op.result(0)] = self._memories[target]
+        pairs = list(itertools.zip_longest(results[: op.num_results()], op.results()))
+        for index, (y, value) in enumerate(pairs):
+            is_missing = y is None and self._count_readers(value)
+            require(not is_missing, f"its result number {index} is used")
+        return [None if y is None else self._typed(y, value) for y, value in pairs]
 
-    def skip(self, op: Operation) -> None:
-        """Stand in for the results of a refused op, so that the ops after it are checked too."""
-        for value in op.results():
-            if self._count_readers(value):
-                self._memories[value] = _Memory(_placeholder(value.type()))
+    def placeholder(self, value: Value) -> Any:
+        return _placeholder(value.type()) if self._count_readers(value) else None
 
     def _results(self, op: Operation) -> Any:
         name, graph = self.graph.op, self.graph
@@ -144,7 +118,7 @@ class _Walk:
         inputs = [_placeholder(value.type()) for value in block.args()]
         require(all(isinstance(x, Tensor) for x in inputs), "a list of tensors grows in the loop")
         for tensor, value in zip(inputs, block.args()):
-            self._memories[value] = _Memory(tensor)
+            self.write(value, tensor)
         own = ValueSet(block.args())
         with graph.subgraph() as subgraph:
             for x in (*leading_inputs, *inputs):
@@ -153,9 +127,9 @@ class _Walk:
             for op in needed_ops(body, operands(last)):
                 target = overwritten_value(op)
                 is_own = target is None or target in own
-                is_alias = _short_name(op) == "share_data_"
+                is_alias = op_name(op) == "share_data_"
                 require(is_own or is_alias, "an in-place op inside it; use paddle.where")
-                self.convert(op)
+                self.visit(op)
                 for value in op.results() if is_own else ():
                     own.add(value)
             results = [self.read(value) for value in last.operands_source()]
@@ -178,10 +152,6 @@ class _Walk:
 
     def _count_readers(self, value: Value) -> int:
         return self._readers[value] if value in self._readers else 0  # noqa: SIM401
-
-
-def _short_name(op: Operation) -> str:
-    return op.name().removeprefix("pd_op.")
 
 
 def _dtype(value: Any) -> np.dtype:
@@ -211,7 +181,7 @@ def _placeholder(value_type: Any) -> Any:
 
 
 def _assemble(graph: Graph, inputs: list[Tensor], results: dict[str, Tensor]) -> ir.Model:
-    root, graph.layer = graph.root, ""
+    model, root, graph.layer = graph.model, graph.model.graph, ""
     root.inputs.extend(map(_with_named_sizes, inputs))
     for name, result in results.items():
         output = result
@@ -220,7 +190,6 @@ def _assemble(graph: Graph, inputs: list[Tensor], results: dict[str, Tensor]) ->
             output.shape = result.shape
         output.value.name = name
         root.outputs.append(_with_named_sizes(output))
-    model = ir.Model(root, ir_version=IR_VERSION, producer_name="paddle_qat")
     RemoveUnusedNodesPass()(model)
     if any(node.op_type == MARKER_OP for node in root.all_nodes()):
         root.opset_imports[MARKER_DOMAIN] = 1

@@ -9,34 +9,35 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, attributes_of, constant_of, is_private, made_by, operand
+from .builder import Builder
 from .padding import integer_shape, weight_shape
+from .values import attributes_of, constant_of, is_private, made_by, operand
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 
-def run_in_float(editor: Editor, is_placed: bool) -> None:
+def run_in_float(builder: Builder, is_placed: bool) -> None:
     """Unless a target has placed the sites, a float convolution keeps the form of any QDQ file."""
-    for conv in editor.nodes("Conv"):
+    for conv in builder.nodes("Conv"):
         if (shape := weight_shape(conv)) is None:
             continue
         is_narrow = shape[1] == attributes_of(conv).get("group", 1) == 1
         if not (is_narrow if integer_shape(conv) else is_placed):
             continue
-        is_rounded = made_by(conv.inputs[0], _DEQUANTIZE) and _only_reader(
-            conv.outputs[0], _QUANTIZE
-        )
-        if is_rounded and not is_narrow:  # A plug-in's: the runtime rounds its float bias itself.
-            continue
-        _pool_before_rounding(editor, conv)
+        is_rounded = _only_reader(conv.outputs[0], _QUANTIZE) is not None
+        if is_rounded and made_by(conv.inputs[0], _DEQUANTIZE) and not is_narrow:
+            continue  # A plug-in's: the runtime rounds its float bias itself.
+        _pool_before_rounding(builder, conv)
         for index, x in list(enumerate(conv.inputs))[1:]:
             if made_by(x, _DEQUANTIZE):
-                conv.replace_input_with(index, _worked_out(editor, conv, index, len(shape)))
+                conv.replace_input_with(
+                    index, _worked_out(builder.at(conv), conv, index, len(shape))
+                )
         if made_by(conv.inputs[0], _DEQUANTIZE):  # Or the runtime would round the weight again.
-            conv.replace_input_with(0, editor.fence(operand(conv), conv))
+            conv.replace_input_with(0, builder.at(conv).fence(operand(conv)))
 
 
-def _worked_out(editor: Editor, conv: ir.Node, index: int, rank: int) -> ir.Value:
+def _worked_out(builder: Builder, conv: ir.Node, index: int, rank: int) -> ir.Value:
     """A dequantized constant in plain ops, which the runtime computes once, when it loads."""
     source = operand(conv, index).producer()
     assert source is not None
@@ -44,10 +45,10 @@ def _worked_out(editor: Editor, conv: ir.Node, index: int, rank: int) -> ir.Valu
     scale, *zero = (
         constant_of(x).astype(np.float32).reshape(along) for x in source.inputs[1:] if x
     )
-    values = editor.add("Cast", [operand(source)], conv, to=int(ir.DataType.FLOAT))
+    values = builder.add("Cast", operand(source), to=int(ir.DataType.FLOAT))
     if np.any(zero):
-        values = editor.emit("Sub", [values, *zero], conv)
-    return editor.emit("Mul", [values, scale], conv)
+        values = builder.add("Sub", values, *zero)
+    return builder.add("Mul", values, scale)
 
 
 def _only_reader(x: ir.Value, op_type: str) -> ir.Node | None:
@@ -55,7 +56,7 @@ def _only_reader(x: ir.Value, op_type: str) -> ir.Node | None:
     return readers[0] if is_private(x) and readers[0].op_type == op_type else None
 
 
-def _pool_before_rounding(editor: Editor, conv: ir.Node) -> None:
+def _pool_before_rounding(builder: Builder, conv: ir.Node) -> None:
     """Rounding keeps the order of values, so only the largest of each window need it."""
     if (rounding := _only_reader(conv.outputs[0], _QUANTIZE)) is None:
         return
@@ -65,5 +66,5 @@ def _pool_before_rounding(editor: Editor, conv: ir.Node) -> None:
     again = pool and len(pool.outputs) == 1 and _only_reader(pool.outputs[0], _QUANTIZE)
     if pool and again and again.inputs[1:] == rounding.inputs[1:]:
         pool.replace_input_with(0, conv.outputs[0])
-        rounding.replace_input_with(0, editor.fence(pool.outputs[0], pool))
-        editor.change(again, "Identity", [levels])
+        rounding.replace_input_with(0, builder.at(pool).fence(pool.outputs[0]))
+        builder.change(again, "Identity", levels)

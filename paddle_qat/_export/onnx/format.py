@@ -18,13 +18,13 @@ from ..formats import Format, Probes, Speed
 from ..lowering import Probe
 from . import convert, files
 from .blocks import DOMAIN
-from .editing import with_outputs
 from .graph import OPSET
 from .opsets import lower_opset
 from .qdq import insert_qdq
 from .registry import CONVERTERS
 from .saturation import make_unsigned, saturating_weights
 from .speed import in_float
+from .values import with_outputs
 from .weights import Storage
 
 

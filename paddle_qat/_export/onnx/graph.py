@@ -1,8 +1,8 @@
-"""An ONNX graph under construction, and the small vocabulary that converters build it with."""
+"""The vocabulary of the converters: tensors whose types and sizes are known, and ops on them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Union
@@ -11,13 +11,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from ..._paddle.programs import Names
-from .registry import Unsupported
+from ..walk import Unsupported
+from .builder import Builder
 
 OPSET = 21
 IR_VERSION = 10
-MARKER_DOMAIN = "paddle_qat"
-MARKER_OP = "Marker"
 
 _RESULT_DTYPES = {
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), "bool"),
@@ -84,15 +82,14 @@ def channels_last(data_format: str) -> bool:
     return not data_format.startswith("NC")
 
 
-class Graph:
-    """Collects nodes. ``layer``, ``op`` and ``result_*`` describe the op being converted."""
+class Graph(Builder):
+    """``layer``, ``op`` and ``result_*`` describe the op being converted."""
 
-    def __init__(self) -> None:
-        self.root = self._block = ir.Graph(
-            [], [], nodes=[], opset_imports={"": OPSET}, name="model"
+    def __init__(self, reserved: Iterable[str]) -> None:
+        root = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="model")
+        super().__init__(
+            ir.Model(root, ir_version=IR_VERSION, producer_name="paddle_qat"), reserved
         )
-        self.names = Names()
-        self.layer = ""
         self.op = ""
         self.result_dtype: np.dtype = np.dtype("float32")
         self.result_rank = 0
@@ -103,11 +100,11 @@ class Graph:
     @contextmanager
     def subgraph(self) -> Iterator[ir.Graph]:
         """Nodes go into a branch or a loop's body meanwhile."""
-        outer, self._block = self._block, ir.Graph([], [], nodes=[], name=self.names.claim("block"))
+        outer, self.block = self.block, ir.Graph([], [], nodes=[], name=self.names.claim("block"))
         try:
-            yield self._block
+            yield self.block
         finally:
-            self._block = outer
+            self.block = outer
 
     def emit(self, op_type: str, *inputs: Any, **attributes: Any) -> Tensor:
         """Add a node. A number takes the dtype of the tensors beside it; a list is int64."""
@@ -117,16 +114,7 @@ class Graph:
         typed = inputs[1:] if op_type == "Where" else inputs
         dtype = next((x.dtype for x in typed if isinstance(x, Tensor)), np.dtype("int64"))
         tensors = [self._as_input(x, dtype) for x in inputs]
-        name = self.names.claim(f"{self.layer}/{op_type}")
-        node = ir.node(
-            op_type,
-            [None if x is None else x.value for x in tensors],
-            attributes,
-            domain=MARKER_DOMAIN if op_type == MARKER_OP else "",
-            outputs=[ir.val(self.names.claim(f"{name}:{index}")) for index in range(count)],
-            graph=self._block,
-            name=name,
-        )
+        node = self._node(op_type, [x and x.value for x in tensors], attributes, count)
         node.meta["rank"] = self.result_rank
         node.meta["dtype"] = dtype = np.dtype(_RESULT_DTYPES.get(op_type, dtype))
         return [Tensor(value, dtype, operands=tensors) for value in node.outputs]
@@ -150,9 +138,7 @@ class Graph:
         return tensor
 
     def stored(self, name: str, array: np.ndarray) -> Tensor:
-        value = ir.Value(name=self.names.claim(name), const_value=ir.tensor(array))
-        self.root.register_initializer(value)
-        return Tensor(value, array.dtype, array.shape, array)
+        return Tensor(self._initializer(name, array), array.dtype, array.shape, array)
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)

@@ -12,8 +12,9 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, made_by, operand, redirect, shape_of
+from .builder import Builder
 from .padding import channel_operands, integer_shape
+from .values import array_of, attributes_of, made_by, operand, redirect, shape_of
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
@@ -21,29 +22,29 @@ _DEPTHWISE, _LARGEST_WINDOW, _LONG_ROW, _FEW_PIXELS = 16, 16, 256, 100
 _LEAST_PROBABILITY = np.float32(1e-20)
 
 
-def shape_for_kernels(editor: Editor) -> None:
-    for node in editor.nodes("Conv"):
-        _repeat_channels_first(editor, node)
-    for node in editor.nodes("Add", "Mul"):
-        _repeat_gate_along_rows(editor, node)
-    for node in editor.nodes("Softmax"):
-        _avoid_denormals(editor, node)
-    for node in editor.nodes("Resize", "AveragePool", "MaxPool"):
+def shape_for_kernels(builder: Builder) -> None:
+    for node in builder.nodes("Conv"):
+        _repeat_channels_first(builder.at(node), node)
+    for node in builder.nodes("Add", "Mul"):
+        _repeat_gate_along_rows(builder.at(node), node)
+    for node in builder.nodes("Softmax"):
+        _avoid_denormals(builder.at(node), node)
+    for node in builder.nodes("Resize", "AveragePool", "MaxPool"):
         source, readers = made_by(node.inputs[0], _DEQUANTIZE), node.outputs[0].consumers()
         is_rounded = [each.op_type for each in readers] == [_QUANTIZE]
         if source is None or not is_rounded or node.outputs[0].is_graph_output():
             continue
         if node.op_type == "Resize":
-            _copy_whole_pixels(editor, node, source)
+            _copy_whole_pixels(builder.at(node), node, source)
         elif node.op_type == "AveragePool":
-            _average_as_convolution(editor, node)
+            _average_as_convolution(builder.at(node), node)
         elif not (_follows_convolution(node) or _leads_to_convolution(node.outputs[0])):
             # With channels first, its kernel for bytes is 25 times as slow as that for floats.
             for each in (node, *readers):
-                each.replace_input_with(0, editor.fence(operand(each), node))
+                each.replace_input_with(0, builder.at(node).fence(operand(each)))
 
 
-def _avoid_denormals(editor: Editor, softmax: ir.Node) -> None:
+def _avoid_denormals(builder: Builder, softmax: ir.Node) -> None:
     """Masked scores become denormal floats, on which Intel's products take 50 times as long."""
     source, y = operand(softmax).producer(), softmax.outputs[0]
     while source is not None and source.op_type == "Reshape":
@@ -51,27 +52,27 @@ def _avoid_denormals(editor: Editor, softmax: ir.Node) -> None:
     products = [node for node in y.consumers() if node.op_type == "MatMul"]
     is_masked = source is not None and source.op_type in ("Add", "Sub", "Where")
     if products and is_masked and softmax.meta.get("dtype") == np.float32:
-        redirect(y, editor.emit("Clip", [y, _LEAST_PROBABILITY], softmax), products)
+        redirect(y, builder.add("Clip", y, _LEAST_PROBABILITY), products)
 
 
-def _constant_weight(editor: Editor, like: ir.Node, levels: np.ndarray, scale: float) -> ir.Value:
-    return editor.emit(_DEQUANTIZE, [levels.astype(np.int8), np.float32(scale), np.int8(0)], like)
+def _constant_weight(builder: Builder, levels: np.ndarray, scale: float) -> ir.Value:
+    return builder.add(_DEQUANTIZE, levels.astype(np.int8), np.float32(scale), np.int8(0))
 
 
-def _repeat_channels_first(editor: Editor, conv: ir.Node) -> None:
+def _repeat_channels_first(builder: Builder, conv: ir.Node) -> None:
     """With several filters for each channel, the runtime makes one small product for each."""
     shape, groups = integer_shape(conv), attributes_of(conv).get("group", 1)
     if not shape or shape[1] > 1 or groups in (1, shape[0]) or shape[0] % _DEPTHWISE:
         return
     copies = np.eye(groups).repeat(shape[0] // groups, 0).reshape(-1, groups, *[1] * len(shape[2:]))
     grid = list(operand(conv).producer().inputs[1:])  # type: ignore[union-attr]
-    x = editor.add("Conv", [operand(conv), _constant_weight(editor, conv, copies, 1)], conv)
-    x = editor.add(_DEQUANTIZE, [editor.add(_QUANTIZE, [x, *grid], conv), *grid], conv)
+    x = builder.add("Conv", operand(conv), _constant_weight(builder, copies, 1))
+    x = builder.add(_DEQUANTIZE, builder.add(_QUANTIZE, x, *grid), *grid)
     conv.replace_input_with(0, x)
     conv.attributes["group"] = ir.AttrInt64("group", shape[0])
 
 
-def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
+def _repeat_gate_along_rows(builder: Builder, node: ir.Node) -> None:
     """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
     operands = sorted(channel_operands(node), key=lambda x: {*shape_of(x)[2:]} != {1})
     sources = [made_by(x, _DEQUANTIZE) for x in operands]
@@ -85,16 +86,13 @@ def _repeat_gate_along_rows(editor: Editor, node: ir.Node) -> None:
     if None not in large[2:] and math.prod(filter(None, large[2:])) < _FEW_PIXELS:
         return
 
-    def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return editor.emit(op_type, inputs, node, **attributes)
-
     rank, last = len(large), [0, *range(2, len(large)), 1]
     row: Any = [large[-1], 1]
     if large[-1] is None:
-        row = emit("Gather", emit("Shape", operand(other)), [rank - 1, 1])
-    repeated = emit("Expand", emit("Transpose", operand(gate), perm=last), row)
-    repeated = emit("Transpose", repeated, perm=np.argsort(last).tolist())
-    redirect(operands[0], emit(_DEQUANTIZE, repeated, *gate.inputs[1:]), [node])
+        row = builder.add("Gather", builder.add("Shape", operand(other)), [rank - 1, 1])
+    repeated = builder.add("Expand", builder.add("Transpose", operand(gate), perm=last), row)
+    repeated = builder.add("Transpose", repeated, perm=np.argsort(last).tolist())
+    redirect(operands[0], builder.add(_DEQUANTIZE, repeated, *gate.inputs[1:]), [node])
 
 
 def _follows_convolution(node: ir.Node | None) -> bool:
@@ -112,7 +110,7 @@ def _leads_to_convolution(x: ir.Value) -> bool:
     return any(node.op_type == "Conv" for node in seen)
 
 
-def _copy_whole_pixels(editor: Editor, node: ir.Node, source: ir.Node) -> None:
+def _copy_whole_pixels(builder: Builder, node: ir.Node, source: ir.Node) -> None:
     """The runtime's nearest Resize copies one byte at a time, and its Gather whole rows."""
     scales, attributes = array_of(node.inputs[2]), attributes_of(node)
     if attributes.get("mode") != "nearest" or scales is None or len(scales) != 4:
@@ -120,20 +118,18 @@ def _copy_whole_pixels(editor: Editor, node: ir.Node, source: ir.Node) -> None:
     if (scales % 1).any() or (scales[:2] != 1).any():
         return
 
-    def emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return editor.emit(op_type, inputs, node, **attributes)
-
-    y = emit("Transpose", operand(source), perm=[0, 2, 3, 1])
-    sizes = emit("Shape", y)
+    add = builder.add
+    y = add("Transpose", operand(source), perm=[0, 2, 3, 1])
+    sizes = add("Shape", y)
     for axis, scale in ((2, int(scales[3])), (1, int(scales[2]))):
-        places = emit("Range", 0, emit("Mul", emit("Gather", sizes, axis), scale), 1)
-        y = emit("Gather", y, emit("Div", places, scale), axis=axis)
-    y = emit("Transpose", y, perm=[0, 3, 1, 2])
+        places = add("Range", 0, add("Mul", add("Gather", sizes, axis), scale), 1)
+        y = add("Gather", y, add("Div", places, scale), axis=axis)
+    y = add("Transpose", y, perm=[0, 3, 1, 2])
     (rounding,) = node.outputs[0].consumers()
     if rounding.inputs[1:] == source.inputs[1:]:
-        editor.change(rounding, "Identity", [y])
+        builder.change(rounding, "Identity", y)
     else:
-        editor.change(node, _DEQUANTIZE, [y, *source.inputs[1:]])
+        builder.change(node, _DEQUANTIZE, y, *source.inputs[1:])
 
 
 def _channels(x: ir.Value, *also_through: str) -> int:
@@ -150,7 +146,7 @@ def _channels(x: ir.Value, *also_through: str) -> int:
     return max(found)
 
 
-def _average_as_convolution(editor: Editor, node: ir.Node) -> None:
+def _average_as_convolution(builder: Builder, node: ir.Node) -> None:
     """The depthwise kernel is several times as fast as the one for averages."""
     attributes, channels = attributes_of(node), _channels(operand(node))
     kernel, pads = attributes["kernel_shape"], attributes.get("pads", [])
@@ -159,6 +155,6 @@ def _average_as_convolution(editor: Editor, node: ir.Node) -> None:
         return
     if np.prod(kernel) > _LARGEST_WINDOW:
         return
-    weight = _constant_weight(editor, node, np.ones((channels, 1, *kernel)), 1 / np.prod(kernel))
+    weight = _constant_weight(builder, np.ones((channels, 1, *kernel)), 1 / np.prod(kernel))
     kept = {key: attributes[key] for key in ("pads", "strides", "auto_pad") if key in attributes}
-    editor.change(node, "Conv", [operand(node), weight], group=channels, **kept)
+    builder.change(node, "Conv", operand(node), weight, group=channels, **kept)

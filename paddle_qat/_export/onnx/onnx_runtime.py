@@ -11,9 +11,9 @@ from numpy import ndarray
 from ..formats import Kernels, Speed, UnwritableError
 from . import files, versions
 from .blocks import DOMAIN
+from .builder import Builder
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
-from .editing import Editor, with_outputs
 from .float_convolutions import run_in_float
 from .format import OnnxFormat
 from .graph import OPSET
@@ -22,6 +22,7 @@ from .opsets import lower_opset
 from .padding import pad_channels
 from .saturation import risky_products, with_exact_sums
 from .speed import speed_in_runtime
+from .values import with_outputs
 
 
 class OnnxRuntimeFormat(OnnxFormat):
@@ -30,10 +31,10 @@ class OnnxRuntimeFormat(OnnxFormat):
 
     def _tuned(self, model: ir.Model) -> ir.Model:
         """The same results, sooner."""
-        editor = Editor(model)
-        pad_channels(editor, self._graph.weights)
-        run_in_float(editor, self.is_models_own)
-        shape_for_kernels(editor)
+        builder = Builder(model)
+        pad_channels(builder, self._graph.weights)
+        run_in_float(builder, self.is_models_own)
+        shape_for_kernels(builder)
         model.graph.sort()
         model = with_outputs(model, self._graph.outputs)
         self.oldest_runtime = versions.oldest_runtime(model)

@@ -6,16 +6,16 @@ ONNX's own version converter has no way down for most of the ops that changed si
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx import defs, helper
 
+from .builder import Builder
 from .converter import UnsupportedOpsError
-from .editing import Editor, attributes_of, constant_of, layer_of, operand
 from .graph import OPSET
+from .values import attributes_of, constant_of, layer_of, operand
 
 # The opset from which on an attribute may have a value, where the schemas do not tell.
 _VALUES_SINCE = {
@@ -28,28 +28,28 @@ _TYPES_SINCE = {
     **dict.fromkeys((ir.DataType.INT16, ir.DataType.UINT16), 21),
 }
 _GRID_SAMPLE_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+_Add = Callable[..., ir.Value]
 
 
 def lower_opset(model: ir.Model, opset: int) -> None:
     """Change ``model`` in place, or name all that ``opset`` cannot hold."""
     if opset == OPSET:
         return
-    editor = Editor(model)
+    builder = Builder(model)
     for node in list(model.graph.all_nodes()):
         if defs.has(node.op_type, opset):
             _respell(node, opset)
-        elif expand := getattr(_Expansion(editor, node), node.op_type.lower(), None):
-            editor.change(node, *expand(*node.inputs, **attributes_of(node)))
+        elif expand := _EXPANSIONS.get(node.op_type):
+            here = builder.at(node)
+            here.change(node, *expand(here.add, *node.inputs, **attributes_of(node)))
     model.graph.sort()
-    problems: dict[tuple[str, str], list[str]] = defaultdict(list)
+    refusals = []
     for node in model.graph.all_nodes():
-        least = next((v for v in range(opset, OPSET) if _fits(node, v)), OPSET)
-        if least > opset:
-            layers = problems[node.op_type, f"it needs opset {least}"]
-            layers += [] if layer_of(node) in layers else [layer_of(node)]
-    if problems:
+        if (least := next((v for v in range(opset, OPSET) if _fits(node, v)), OPSET)) > opset:
+            refusals.append((node.op_type, f"it needs opset {least}", layer_of(node)))
+    if refusals:
         heading, fix = f"Opset {opset} cannot hold these ops:", "Pass a higher opset."
-        raise UnsupportedOpsError(dict(problems), heading, fix)
+        raise UnsupportedOpsError(refusals, heading, fix)
     model.opset_imports[""] = opset
     model.ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
 
@@ -92,40 +92,32 @@ def _respell(node: ir.Node, opset: int) -> None:
         node.attributes.add(ir.AttrString("mode", _GRID_SAMPLE_MODES[attributes["mode"]]))
 
 
-class _Expansion:
-    """Ops in terms of older ones. Each method returns the last op and its inputs."""
+def _hardswish(add: _Add, x: ir.Value) -> tuple[Any, ...]:
+    return "Mul", x, add("HardSigmoid", x, alpha=1 / 6, beta=0.5)
 
-    def __init__(self, editor: Editor, node: ir.Node) -> None:
-        self._editor, self._node = editor, node
 
-    def _emit(self, op_type: str, *inputs: ir.Value | float, **attributes: Any) -> ir.Value:
-        editor, node = self._editor, self._node
-        values = [
-            x
-            if isinstance(x, ir.Value)
-            else editor.constant(node, "constant", np.array(x, node.meta["dtype"]))
-            for x in inputs
-        ]
-        return editor.add(op_type, values, node, **attributes)
+def _gelu(add: _Add, x: ir.Value, approximate: str = "none") -> tuple[Any, ...]:
+    if approximate == "none":
+        curve = add("Erf", add("Div", x, math.sqrt(2)))
+    else:
+        cubic = add("Add", x, add("Mul", add("Pow", x, 3.0), 0.044715))
+        curve = add("Tanh", add("Mul", cubic, math.sqrt(2 / math.pi)))
+    return "Mul", add("Mul", x, add("Add", curve, 1.0)), 0.5
 
-    def hardswish(self, x: ir.Value) -> tuple[str, list[ir.Value]]:
-        return "Mul", [x, self._emit("HardSigmoid", x, alpha=1 / 6, beta=0.5)]
 
-    def gelu(self, x: ir.Value, approximate: str = "none") -> tuple[str, list[ir.Value]]:
-        emit = self._emit
-        if approximate == "none":
-            curve = emit("Erf", emit("Div", x, math.sqrt(2)))
-        else:
-            cubic = emit("Add", x, emit("Mul", emit("Pow", x, 3), 0.044715))
-            curve = emit("Tanh", emit("Mul", cubic, math.sqrt(2 / math.pi)))
-        half = self._editor.constant(self._node, "half", np.array(0.5, self._node.meta["dtype"]))
-        return "Mul", [emit("Mul", x, emit("Add", curve, 1)), half]
+def _layer_norm(
+    add: _Add, x: ir.Value, gain: ir.Value, shift: ir.Value, *, axis: int, epsilon: float
+) -> tuple[Any, ...]:
+    axes = list(range(axis, 0))
+    centred = add("Sub", x, add("ReduceMean", x, axes=axes))
+    variance = add("ReduceMean", add("Pow", centred, 2.0), axes=axes)
+    normal = add("Div", centred, add("Sqrt", add("Add", variance, epsilon)))
+    return "Add", add("Mul", normal, gain), shift
 
-    def layernormalization(
-        self, x: ir.Value, gain: ir.Value, shift: ir.Value, *, axis: int, epsilon: float
-    ) -> tuple[str, list[ir.Value]]:
-        emit, axes = self._emit, list(range(axis, 0))
-        centred = emit("Sub", x, emit("ReduceMean", x, axes=axes))
-        variance = emit("ReduceMean", emit("Pow", centred, 2), axes=axes)
-        normal = emit("Div", centred, emit("Sqrt", emit("Add", variance, epsilon)))
-        return "Add", [emit("Mul", normal, gain), shift]
+
+_EXPANSIONS: dict[str, Any] = {
+    "Gelu": _gelu,
+    "HardSwish": _hardswish,
+    "LayerNormalization": _layer_norm,
+}
+"""Ops in terms of older ones. Each returns the last op and its inputs."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 from numpy import ndarray
 
@@ -13,27 +12,22 @@ from ..capture import Captured
 from ..formats import Kernels, Speed
 from ..runners.isolated import run_apart
 from . import convert, files
-from .editing import Editor, attributes_of, operand, with_outputs
+from .builder import Builder
 from .format import OnnxFormat
 from .tensorrt_rules import check_tensorrt_rules
+from .values import attributes_of, operand, with_outputs
 
 
-def _count_padding_apart(editor: Editor, pool: ir.Node) -> None:
+def _count_padding_apart(builder: Builder, pool: ir.Node) -> None:
     """OpenVINO moves a shift behind an average, which is wrong if that counts its padding.
 
     So the average leaves the padding out, and is multiplied by the share of each window inside.
     """
-    x, attributes = operand(pool), attributes_of(pool)
-    zero, one, two, end = (editor.constant(pool, "index", np.array([n])) for n in (0, 1, 2, 9))
-    sizes = editor.add("Slice", [editor.add("Shape", [x], pool), two, end, zero], pool)
-    shape = editor.add("Concat", [one, one, sizes], pool, axis=0)
-    ones = editor.add(
-        "Expand", [editor.constant(pool, "one", np.ones((), pool.meta["dtype"])), shape], pool
-    )
-    shares = editor.add("AveragePool", [ones], pool, **attributes)
-    attributes["count_include_pad"] = 0
-    means = editor.add("AveragePool", [x], pool, **attributes)
-    editor.change(pool, "Mul", [means, shares])
+    x, attributes, add = operand(pool), attributes_of(pool), builder.add
+    shape = add("Concat", [1, 1], add("Slice", add("Shape", x), [2], [9], [0]), axis=0)
+    shares = add("AveragePool", add("Expand", 1.0, shape), **attributes)
+    means = add("AveragePool", x, **attributes | {"count_include_pad": 0})
+    builder.change(pool, "Mul", means, shares)
 
 
 class OpenVinoFormat(OnnxFormat):
@@ -41,11 +35,11 @@ class OpenVinoFormat(OnnxFormat):
 
     def _convert(self, captured: Captured) -> ir.Model:
         model = super()._convert(captured)
-        editor = Editor(model)
-        for node in editor.nodes("AveragePool"):
+        builder = Builder(model)
+        for node in builder.nodes("AveragePool"):
             attributes = attributes_of(node)
             if attributes.get("count_include_pad") and any(attributes.get("pads", [1])):
-                _count_padding_apart(editor, node)
+                _count_padding_apart(builder.at(node), node)
         model.graph.sort()
         return model
 

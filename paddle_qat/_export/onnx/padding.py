@@ -12,7 +12,8 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, constant_of, is_private, made_by, operand
+from .builder import Builder
+from .values import array_of, attributes_of, constant_of, is_private, made_by, operand, shape_of
 
 _INPUTS, _OUTPUTS, _DEPTHWISE = 4, 8, 16
 _DEQUANTIZE = "DequantizeLinear"
@@ -22,20 +23,20 @@ _ON_EACH_CHANNEL = {
 }
 
 
-def pad_channels(editor: Editor, layers: dict[str, str]) -> None:
+def pad_channels(builder: Builder, layers: dict[str, str]) -> None:
     """``layers`` has the layer of each integer weight, and gets those that replace them."""
-    shapes = {node: shape for node in editor.nodes("Conv") if (shape := weight_shape(node))}
-    widths = _widths(editor, shapes)
+    shapes = {node: shape for node in builder.nodes("Conv") if (shape := weight_shape(node))}
+    widths = _widths(builder, shapes)
     for node, shape in shapes.items():
         outputs = widths.get(node.outputs[0], shape[0])
         inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
         is_stem = 1 < inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
         is_stem = is_stem and integer_shape(node) is not None
         if is_stem:
-            _widen_input(editor, node, inputs)
+            _widen_input(builder.at(node), node, inputs)
         if is_stem or (outputs, inputs) != shape[:2]:
             new = outputs, _INPUTS if is_stem else inputs, *shape[2:]
-            _pad_weight(editor, node, shape, new, layers)
+            _pad_weight(builder.at(node), node, shape, new, layers)
 
 
 def integer_shape(conv: ir.Node) -> tuple[int, ...] | None:
@@ -50,11 +51,7 @@ def weight_shape(conv: ir.Node) -> tuple[int, ...] | None:
     weight, biases = made_by(conv.inputs[1], _DEQUANTIZE), conv.inputs[2:]
     if not weight or not all(made_by(x, _DEQUANTIZE) or array_of(x) is not None for x in biases):
         return None
-    levels = operand(weight)
-    while (node := levels.producer()) is not None and node.op_type != "Reshape":  # It is packed.
-        levels = operand(node)
-    shape = constant_of(operand(node, 1)).tolist() if node else constant_of(levels).shape
-    return tuple(shape)
+    return tuple(filter(None, shape_of(operand(conv, 1))))
 
 
 def _groups(conv: ir.Node) -> int:
@@ -81,7 +78,7 @@ def channel_operands(node: ir.Node) -> list[ir.Value]:
     return [x for x in node.inputs if x is not None and not _is_scalar(x)]
 
 
-def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.Value, int]:
+def _widths(builder: Builder, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.Value, int]:
     """For the tensors of integer convolutions that only such ops and convolutions make and read."""
     links: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     forms: dict[ir.Value, set[tuple[int, int]]] = defaultdict(set)
@@ -89,8 +86,8 @@ def _widths(editor: Editor, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir.V
     steps: dict[ir.Value, int] = defaultdict(int)
     """What integer kernels need a tensor's width to be a multiple of."""
     in_windows: set[ir.Value] = set()
-    fixed = {*editor.model.graph.outputs}
-    for node in editor.model.graph.all_nodes():
+    fixed = {*builder.model.graph.outputs}
+    for node in builder.model.graph.all_nodes():
         shape, y = shapes.get(node), node.outputs[0]
         shared = own = channel_operands(node)
         if shape and (_groups(node) == 1 or _is_depthwise(node, shape)):
@@ -128,12 +125,12 @@ def _inner_graphs(node: ir.Node) -> list[ir.Graph]:
     return [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
 
 
-def _widen_input(editor: Editor, conv: ir.Node, channels: int) -> None:
+def _widen_input(builder: Builder, conv: ir.Node, channels: int) -> None:
     source = operand(conv).producer()
     assert source is not None
     order = [*range(channels), *[channels // 2] * (_INPUTS - channels)]
-    wide = editor.emit("Gather", [operand(source), order], conv, axis=1)
-    conv.replace_input_with(0, editor.add(_DEQUANTIZE, [wide, *source.inputs[1:]], conv))
+    wide = builder.add("Gather", operand(source), order, axis=1)
+    conv.replace_input_with(0, builder.add(_DEQUANTIZE, wide, *source.inputs[1:]))
 
 
 def _keep_pairs_small(levels: np.ndarray, zero: int) -> None:
@@ -151,7 +148,7 @@ def _keep_pairs_small(levels: np.ndarray, zero: int) -> None:
 
 
 def _pad_weight(
-    editor: Editor,
+    builder: Builder,
     conv: ir.Node,
     old: tuple[int, ...],
     new: tuple[int, ...],
@@ -161,30 +158,24 @@ def _pad_weight(
     for index in range(1, len(conv.inputs)):
         if (source := operand(conv, index).producer()) is None:  # A float bias.
             bias = np.pad(constant_of(operand(conv, index)), (0, ends[0]))
-            conv.replace_input_with(index, editor.constant(conv, "bias", bias))
+            conv.replace_input_with(index, builder.store(bias, "bias"))
             continue
         levels, *grid = (operand(source, at) for at in range(len(source.inputs)))
         zero = constant_of(grid[1]).flat[0] if len(grid) > 1 else 0
         if (stored := array_of(levels)) is None:
-            pads = editor.constant(conv, "pads", np.concatenate([0 * ends, ends]).astype(np.int64))
-            fill = editor.constant(conv, "fill", np.array(zero))
-            padded = editor.add("Pad", [levels, pads, fill], conv, editor.model.graph)
+            padded = builder.at(conv, on_top=True).add("Pad", levels, [*0 * ends, *ends], zero)
+            padded.meta["shape"] = new
         else:
             longer = np.pad(stored, [(0, end) for end in ends[: stored.ndim]], constant_values=zero)
             if index == 1 and (old[1], new[1]) == (3, _INPUTS):
                 _keep_pairs_small(longer, int(zero))
             is_own = is_private(levels) and is_private(source.outputs[0])
-            padded = levels if is_own else editor.constant(conv, "weight", longer)
+            padded = levels if is_own else builder.store(longer, "weight")
             padded.const_value = ir.tensor(longer, name=padded.name)
         if str(levels.name) in layers:
             layers[str(padded.name)] = layers[str(levels.name)]
-        grid = [
-            editor.constant(conv, "padded", np.pad(values, (0, ends[0]), "edge"))
-            if (values := constant_of(part)).ndim
-            else part
-            for part in grid
-        ]
-        inputs, attributes = [padded, *grid], attributes_of(source)
-        conv.replace_input_with(index, editor.add(_DEQUANTIZE, inputs, conv, **attributes))
+        parts = (np.pad(y, (0, ends[0]), "edge") if (y := constant_of(x)).ndim else x for x in grid)
+        weight = builder.add(_DEQUANTIZE, padded, *parts, **attributes_of(source))
+        conv.replace_input_with(index, weight)
     if _is_depthwise(conv, old):
         conv.attributes["group"] = ir.AttrInt64("group", new[0])

@@ -18,10 +18,10 @@ from ..._config.ops import KEEPS_GRID, OPS, onnx_types
 from ..._config.targets import Target
 from ..emitters import AffineParams, BiasMark, Marks, WeightMark
 from .blocks import write_blocks
+from .builder import MARKER_DOMAIN, MARKER_OP, Builder
 from .channel_scales import channel_affine, scale_channels_on_integers
-from .editing import Editor, array_of, attributes_of, is_private, made_by, operand, redirect
-from .graph import MARKER_DOMAIN, MARKER_OP
 from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
+from .values import array_of, attributes_of, grid_of, is_private, made_by, operand, redirect
 from .weights import Storage, WeightWriter
 
 _KEEP_GRID = onnx_types(*KEEPS_GRID)
@@ -84,24 +84,23 @@ def _bounds(node: ir.Node) -> tuple[float, float] | None:
 
 class _Rewriter:
     def __init__(self, model: ir.Model, marks: Marks, storage: Storage, target: Target) -> None:
-        self._editor, self._marks, self._target = Editor(model), marks, target
-        self._weights = WeightWriter(self._editor, storage)
+        self._builder, self._marks, self._target = Builder(model), marks, target
+        self._weights = WeightWriter(self._builder, storage)
         self._pair_inputs: dict[AffineParams, list[ir.Value]] = {}
-        self._grids: dict[ir.Value, AffineParams] = {}
-        self._grids_by_scale: dict[ir.Value | None, AffineParams] = {}
         self._integer_ops = _WEIGHTED.union(*(OPS[op].onnx for op in target.integer_ops))
         self._sharing_ops = {name for op in target.shared_scales for name in OPS[op].onnx}
 
     def run(self) -> QuantizedGraph:
-        editor, graph = self._editor, self._editor.model.graph
-        markers = [(node, node.attributes["key"].as_string()) for node in editor.nodes(MARKER_OP)]
-        tensors = {key: editor.bypass(node) for node, key in markers if key not in self._marks}
-        self._weights.layers |= write_blocks(editor, self._marks)
+        builder, graph = self._builder, self._builder.model.graph
+        markers = [(node, node.attributes["key"].as_string()) for node in builder.nodes(MARKER_OP)]
+        tensors = {key: builder.bypass(node) for node, key in markers if key not in self._marks}
+        self._weights.layers |= write_blocks(builder, self._marks)
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), AffineParams):
                 self._quantize(node, mark)
-        for x, grid in list(self._grids.items()):
-            self._carry_forward(x, grid)
+        for node in builder.nodes(_DEQUANTIZE):
+            if grid := grid_of(node.outputs[0]):
+                self._carry_forward(node.outputs[0], grid)
         self._dequantize_inside_subgraphs()
         if self._target.rounds_outputs:
             self._stay_on_integers()
@@ -113,15 +112,15 @@ class _Rewriter:
         for node, key in markers:
             if isinstance(mark := self._marks.get(key), BiasMark):
                 self._place_bias(node, mark)
-        for node in editor.nodes(*_WEIGHTED - {"MatMul"}) if self._target.rounds_outputs else ():
+        for node in builder.nodes(*_WEIGHTED - {"MatMul"}) if self._target.rounds_outputs else ():
             self._keep_float_weight(node)
         graph.opset_imports.pop(MARKER_DOMAIN, None)
         outputs = [str(y.name) for y in graph.outputs]
         tensors = {key: x for key, x in tensors.items() if x.producer() and x.graph is graph}
         graph.outputs.extend(tensors.values())
-        editor.finish({*self._weights.layers})
+        builder.finish({*self._weights.layers})
         return QuantizedGraph(
-            editor.model,
+            builder.model,
             outputs,
             {key: str(x.name) for key, x in tensors.items()},
             {str(x.name): layer for x, layer in self._weights.layers.items()},
@@ -129,66 +128,60 @@ class _Rewriter:
 
     def _dequantize_inside_subgraphs(self) -> None:
         """A runtime fuses only what is in one graph."""
-        for node in self._editor.nodes(_DEQUANTIZE):
+        for node in self._builder.nodes(_DEQUANTIZE):
             for reader, index in node.outputs[0].uses():
                 if reader.graph is not node.graph:
-                    reader.replace_input_with(
-                        index, self._editor.add(_DEQUANTIZE, node.inputs, reader)
-                    )
+                    again = self._builder.at(reader).add(_DEQUANTIZE, *node.inputs)
+                    reader.replace_input_with(index, again)
 
     def _stay_on_integers(self) -> None:
-        editor = self._editor
-        for node in editor.nodes("QuantizeLinear"):
-            scale_channels_on_integers(editor, node)
-            keep_on_integers(editor, node)
-        for node in editor.nodes("Shape"):  # A size can be read from the integers.
+        builder = self._builder
+        for node in builder.nodes("QuantizeLinear"):
+            scale_channels_on_integers(builder.at(node), node)
+            keep_on_integers(builder.at(node), node)
+        for node in builder.nodes("Shape"):  # A size can be read from the integers.
             if source := made_by(node.inputs[0], _DEQUANTIZE):
                 node.replace_input_with(0, operand(source))
 
     def _pair(
         self, x: ir.Value, grid: AffineParams, like: ir.Node, clip: AffineParams | None = None
     ) -> ir.Value:
-        return self._editor.add(_DEQUANTIZE, self._quantized(x, grid, like, clip), like)
+        return self._builder.at(like).add(_DEQUANTIZE, *self._quantized(x, grid, like, clip))
 
     def _quantized(
         self, x: ir.Value, grid: AffineParams, like: ir.Node, clip: AffineParams | None = None
     ) -> list[ir.Value]:
         """What a DQ takes. It is unsigned if it can be: signed pairs break fusions on x86."""
-        editor, is_signed = self._editor, self._target.zero_points == "none"
+        builder, is_signed = self._builder.at(like), self._target.zero_points == "none"
         dtype = np.int8 if is_signed else np.uint8 if grid.high - grid.low <= 255 else np.uint16
         limits, zero_point = np.iinfo(dtype), 0 if is_signed else -grid.low
         if grid not in self._pair_inputs:
             self._pair_inputs[grid] = [
-                editor.constant(like, "scale", np.array(grid.scale, np.float32)),
-                editor.constant(like, "zero_point", np.array(zero_point, dtype)),
+                builder.store(np.array(grid.scale, np.float32), "scale"),
+                builder.store(np.array(zero_point, dtype), "zero_point"),
             ]
-            self._grids_by_scale[self._pair_inputs[grid][0]] = grid
+            self._pair_inputs[grid][0].meta["grid"] = grid
         parameters = self._pair_inputs[grid]
         levels = (clip.low, clip.high) if clip else (limits.min - zero_point, limits.max)
         needs_clip = levels[0] + zero_point > limits.min or levels[1] + zero_point < limits.max
         # Clip has no 16-bit kernel, and the other runtimes want nothing between Q and DQ.
         clips_integers = dtype is np.uint8 and self._target.rounds_outputs
         if needs_clip and not clips_integers:
-            x = self._clip(x, [np.array(end * grid.scale, "f4") for end in levels], like)
-        integers = editor.add("QuantizeLinear", [x, *parameters], like)
+            x = builder.add("Clip", x, *(np.float32(end * grid.scale) for end in levels))
+        integers = builder.add("QuantizeLinear", x, *parameters)
         if needs_clip and clips_integers:
-            ends = [np.array(end + zero_point, dtype) for end in levels]
-            integers = self._clip(integers, ends, like)
+            integers = builder.add("Clip", integers, *(dtype(end + zero_point) for end in levels))
         return [integers, *parameters]
-
-    def _clip(self, x: ir.Value, ends: list[np.ndarray], like: ir.Node) -> ir.Value:
-        limits = [self._editor.constant(like, "limit", end) for end in ends]
-        return self._editor.add("Clip", [x, *limits], like)
 
     def _quantize(self, marker: ir.Node, grid: AffineParams) -> None:
         """Put the pair right behind the op that made the tensor, absorbing clips on the way."""
-        editor, clip, passed = self._editor, grid, []
+        builder, clip, passed = self._builder, grid, []
         x = operand(marker)
         while is_private(x) and (node := x.producer()) is not None:
             is_gate = node.op_type == "HardSigmoid" and node.op_type in self._integer_ops
             divided = is_gate and channel_affine(operand(node).producer())
             if is_gate and self._is_on_grid(divided[0] if divided else operand(node)):
-                expand_hard_sigmoid(editor, node)
+                expand_hard_sigmoid(builder.at(node), node)
                 continue
             bounds = _bounds(node) if self._target.rounds_outputs else None
             if (bounds is None and not keeps_grid(node)) or len(node.outputs) > 1:
@@ -210,26 +203,24 @@ class _Rewriter:
                 for end in bounds
             )
             clip = dataclasses.replace(grid, low=low, high=high)
-            editor.bypass(node)
+            builder.bypass(node)
         if top is not marker:
-            earlier = self._pair(operand(top), grid, marker, clip)
-            top.replace_input_with(0, earlier)
-            self._grids[earlier] = grid
+            top.replace_input_with(0, self._pair(operand(top), grid, marker, clip))
         inputs = self._quantized(operand(marker), grid, marker, clip if top is marker else None)
-        self._grids[editor.change(marker, _DEQUANTIZE, inputs)] = grid
+        builder.change(marker, _DEQUANTIZE, *inputs)
 
     def _quantize_operands(self, op: ir.Node, grid: AffineParams) -> None:
         """Rounding a concat rounds its operands, whose own kernels can do that."""
         for x in dict.fromkeys(op.inputs):
             if x is not None and x.producer() and not self._is_on_grid(x):
-                marked = self._editor.add(MARKER_OP, [x], op)
+                marked = self._builder.at(op).add(MARKER_OP, x)
                 redirect(x, marked, [op])
                 self._quantize(cast(ir.Node, marked.producer()), grid)
 
     def _is_on_grid(self, x: ir.Value) -> bool:
         while (node := x.producer()) is not None and keeps_grid(node):
             x = operand(node)
-        return x in self._grids
+        return grid_of(x) is not None
 
     def _leads_to_integers(self, x: ir.Value) -> bool:
         users = (node.op_type for node in x.consumers())
@@ -279,32 +270,24 @@ class _Rewriter:
     def _has_only_float_kernel(self, op: ir.Node) -> bool:
         return op.op_type == "ConvTranspose" and self._target.rounds_outputs
 
-    def _grid_read_by(self, op: ir.Node) -> AffineParams | None:
-        source = made_by(op.inputs[0], _DEQUANTIZE)
-        return self._grids_by_scale.get(source.inputs[1]) if source else None
-
     def _reads_bytes(self, op: ir.Node) -> bool:
-        grid = self._grid_read_by(op)
+        grid = grid_of(op.inputs[0])
         is_wide = grid is not None and grid.high - grid.low > 255
         return made_by(op.inputs[0], _DEQUANTIZE) is not None and not is_wide
 
     def _place_bias(self, marker: ir.Node, mark: BiasMark) -> None:
-        editor, bias, weight = self._editor, mark.bias, mark.weight
+        builder, bias, weight = self._builder.at(marker), mark.bias, mark.weight
         readers = marker.outputs[0].consumers()
         op = readers[0] if len(readers) == 1 and readers[0].op_type in _WEIGHTED else None
-        grid = self._grid_read_by(op) if op else None
+        grid = grid_of(op.inputs[0]) if op else None
         has_kernel = op is not None and op.op_type != "ConvTranspose" and weight.fits_a_byte
         if has_kernel and bias.is_rounded and bias.input_scale:
             scale = np.float32(bias.input_scale) * weight.scale
             steps = np.rint(bias.values / scale.astype(np.float64)).astype(np.int32)
             scale = scale.reshape(()) if weight.axis is None else scale
-            inputs = [
-                editor.constant(marker, "bias", steps),
-                editor.constant(marker, "bias_scale", scale),
-            ]
-            editor.change(marker, _DEQUANTIZE, inputs, axis=0)
+            builder.change(marker, _DEQUANTIZE, builder.store(steps, "bias"), scale, axis=0)
             return
-        editor.bypass(marker)
+        builder.bypass(marker)
         if op is None or not self._target.rounds_bias or self._has_only_float_kernel(op):
             return
         if not made_by(op.inputs[0], _DEQUANTIZE):
@@ -318,14 +301,13 @@ class _Rewriter:
     def _keep_float_weight(self, op: ir.Node) -> None:
         """Between two pairs, ONNX Runtime would quantize a float weight of its own accord."""
         if made_by(op.inputs[0], _DEQUANTIZE) and not made_by(op.inputs[1], _DEQUANTIZE):
-            op.replace_input_with(0, self._editor.fence(operand(op), op))
+            op.replace_input_with(0, self._builder.at(op).fence(operand(op)))
 
     def _add_apart(self, op: ir.Node, values: np.ndarray, rank: int) -> None:
-        editor, attributes = self._editor, attributes_of(op)
+        builder, attributes = self._builder.at(op), attributes_of(op)
         if op.op_type == "Gemm" and not (attributes.get("transA") or attributes.get("transB")):
-            product = editor.add("MatMul", op.inputs[:2], op)
+            product = builder.add("MatMul", *op.inputs[:2])
         else:
-            product = editor.add(op.op_type, op.inputs[:2], op, **attributes)
+            product = builder.add(op.op_type, *op.inputs[:2], **attributes)
         # A subtraction, because the runtime would merge an addition into the product again.
-        minus = editor.constant(op, "minus_bias", -values.reshape(-1, *[1] * (rank - 2)))
-        editor.change(op, "Sub", [product, minus])
+        builder.change(op, "Sub", product, -values.reshape(-1, *[1] * (rank - 2)))

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..walk import Unsupported
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Attributes that describe an op without changing what it computes.
 _BOOKKEEPING = frozenset({"op_callstack", "persistable", "place", "stop_gradient", "struct_name"})
-
-
-class Unsupported(Exception):
-    """Raised by a converter, with the reason, for an op that it cannot express exactly."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,3 @@ def converts(*ops: str, ignoring: Iterable[str] = ()) -> Callable[[Function], Fu
         return function
 
     return register
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)

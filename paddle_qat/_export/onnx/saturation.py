@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy import ndarray
 
-from .editing import array_of, attributes_of, constant_of, made_by, operand
+from .values import array_of, attributes_of, constant_of, made_by, operand
 
 _POSITIONS = 512
 _WEIGHTS_TRIED = 1 << 19

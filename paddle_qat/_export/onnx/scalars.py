@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, array_of, attributes_of, is_private, made_by, operand
+from .builder import Builder
+from .values import array_of, attributes_of, is_private, made_by, operand
 
 _RELABEL_SLACK = 0.01
 """In steps. Float32 scales are this far from their exact ratio at most."""
@@ -32,18 +33,15 @@ def scalar_affine(node: ir.Node) -> tuple[ir.Value, float, float] | None:
     return operand(node, index), gain, shift
 
 
-def expand_hard_sigmoid(editor: Editor, node: ir.Node) -> None:
+def expand_hard_sigmoid(builder: Builder, node: ir.Node) -> None:
     """As a scale, a shift and a clip, it becomes one saturating integer addition."""
     attributes = attributes_of(node)
-    slope, offset, zero, one = (
-        editor.constant(node, "gate", np.array(number, np.float32))
-        for number in (attributes["alpha"], attributes["beta"], 0, 1)
-    )
-    scaled = editor.add("Mul", [operand(node), slope], node)
-    editor.change(node, "Clip", [editor.add("Add", [scaled, offset], node), zero, one])
+    scaled = builder.add("Mul", operand(node), np.float32(attributes["alpha"]))
+    shifted = builder.add("Add", scaled, np.float32(attributes["beta"]))
+    builder.change(node, "Clip", shifted, np.float32(0), np.float32(1))
 
 
-def keep_on_integers(editor: Editor, quantize: ir.Node) -> None:
+def keep_on_integers(builder: Builder, quantize: ir.Node) -> None:
     """Rewrite the scalar arithmetic, if any, between a DequantizeLinear and this node."""
     x, gain, shift = operand(quantize), 1.0, 0.0
     while (node := x.producer()) and is_private(x) and (affine := scalar_affine(node)):
@@ -61,17 +59,11 @@ def keep_on_integers(editor: Editor, quantize: ir.Node) -> None:
     if np.abs(new_ends - ends).max() < _RELABEL_SLACK:  # The integers stay as they are.
         quantize.outputs[0].replace_all_uses_with(operand(source))
         return
-
-    def dequantized(integers: ir.Value, step: float, zero: int) -> ir.Value:
-        grid = [
-            editor.constant(quantize, "scale", np.array(step, np.float32)),
-            editor.constant(quantize, "zero_point", np.array(zero, np.uint8)),
-        ]
-        return editor.add("DequantizeLinear", [integers, *grid], quantize)
-
-    level = editor.constant(quantize, "shift", np.array(1 + np.sign(shift), np.uint8))
-    operands = [
-        dequantized(operand(source), gain * scale, zero_point),
-        dequantized(level, abs(shift) or new_scale, 1),
-    ]
-    quantize.replace_input_with(0, editor.add("Add", operands, quantize))
+    level, step = np.uint8(1 + np.sign(shift)), np.float32(abs(shift) or new_scale)
+    operands = (
+        builder.add(
+            "DequantizeLinear", operand(source), np.float32(gain * scale), np.uint8(zero_point)
+        ),
+        builder.add("DequantizeLinear", level, step, np.uint8(1)),
+    )
+    quantize.replace_input_with(0, builder.add("Add", *operands))

@@ -16,21 +16,21 @@ from ..emitters import Marks, WeightMark
 from ..formats import Speed
 from ..runners.server import speed_up
 from . import files
-from .editing import Editor, with_outputs
-from .graph import MARKER_DOMAIN, MARKER_OP
+from .builder import MARKER_DOMAIN, MARKER_OP, Builder
+from .values import with_outputs
 
 _PROFILED_RUNS, _OPS_SHOWN = 3, 3
 
 
 def in_float(marked: ir.Model, marks: Marks) -> ir.Model:
     """``marked`` is changed in place. Its folds stay, so float gains by them too."""
-    editor = Editor(marked)
-    for node in editor.nodes(MARKER_OP):
+    builder = Builder(marked)
+    for node in builder.nodes(MARKER_OP):
         mark = marks.get(node.attributes["key"].as_string())
         if isinstance(mark, WeightMark):
             values = mark.weight.values().astype(np.float32)
-            node.replace_input_with(0, editor.constant(node, "weight", values))
-        editor.bypass(node)
+            node.replace_input_with(0, builder.at(node).store(values, "weight"))
+        builder.bypass(node)
     marked.graph.opset_imports.pop(MARKER_DOMAIN, None)
     return with_outputs(marked, [str(y.name) for y in marked.graph.outputs])
 

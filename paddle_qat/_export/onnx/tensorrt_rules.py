@@ -5,14 +5,13 @@ They are from "Explicit Quantization" in TensorRT's manual, and onnx-tensorrt's 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from .converter import UnsupportedOpsError
-from .editing import array_of, layer_of, made_by, operand
+from .values import array_of, layer_of, made_by, operand
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _NOT_PARSED = (
@@ -24,14 +23,8 @@ _BYTES_OR_LESS = ("int4", "int8", "uint4", "uint8")
 
 
 def check_tensorrt_rules(model: ir.Model) -> None:
-    problems: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node, rule in broken_rules(model):
-        problems[node.op_type, rule].append(layer_of(node))
-    if problems:
-        raise UnsupportedOpsError(
-            {key: list(dict.fromkeys(layers)) for key, layers in problems.items()},
-            "TensorRT cannot run these ops:",
-        )
+    if refusals := [(node.op_type, rule, layer_of(node)) for node, rule in broken_rules(model)]:
+        raise UnsupportedOpsError(refusals, "TensorRT cannot run these ops:")
 
 
 def broken_rules(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from .editing import made_by
 from .files import MissingKernelError
 from .runtime import onnxruntime
+from .values import made_by
 
 _SINCE_OPSET = {21: 18, 20: 17, 19: 16}
 """The minor version that reads each opset. Earlier opsets were tried from 1.15 on."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ..emitters import WeightMark
 from ..integers import IntegerWeight
-from .editing import Editor
+from .builder import Builder
 
 _FEWEST_TO_PACK = 2048
 """With fewer, the ops that unpack them take more bytes than it saves."""
@@ -24,8 +24,8 @@ class Storage(NamedTuple):
 
 
 class WeightWriter:
-    def __init__(self, editor: Editor, storage: Storage) -> None:
-        self._editor, self._storage = editor, storage
+    def __init__(self, builder: Builder, storage: Storage) -> None:
+        self._builder, self._storage = builder, storage
         self._tensors: dict[int, tuple[ir.Value, np.generic]] = {}
         self.layers: dict[ir.Value, str] = {}
         """The layer that each tensor of integers belongs to."""
@@ -36,24 +36,18 @@ class WeightWriter:
         The runtime works plain ops out once, when it loads. It would repeat a DequantizeLinear on
         each run, or take it as leave to quantize the float operand of a product too.
         """
-        editor, weight = self._editor, mark.weight
+        builder, weight = self._builder.at(marker), mark.weight
         integers, zero_point = self._store(marker, mark)
         self.layers[integers] = mark.layer
         if not for_integer_op or weight.float8:
-            values = editor.add("Cast", [integers], marker, to=int(ir.DataType.FLOAT))
-            if zero_point:
-                offset = editor.constant(marker, "weight_zero_point", np.array(zero_point, "f4"))
-                values = editor.add("Sub", [values, offset], marker)
-            scale = editor.constant(marker, "weight_scale", weight.along(weight.scale))
-            editor.change(marker, "Mul", [values, scale])
+            values = builder.add("Cast", integers, to=int(ir.DataType.FLOAT))
+            values = builder.add("Sub", values, np.float32(zero_point)) if zero_point else values
+            scales = builder.store(weight.along(weight.scale), "weight_scale")
+            builder.change(marker, "Mul", values, scales)
             return
-        scales = weight.scale.reshape(()) if weight.axis is None else weight.scale
-        inputs = [
-            integers,
-            editor.constant(marker, "weight_scale", scales),
-            editor.constant(marker, "weight_zero_point", np.full(scales.shape, zero_point)),
-        ]
-        editor.change(marker, "DequantizeLinear", inputs, axis=weight.axis)
+        scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
+        grid = builder.store(scale, "weight_scale"), np.full(scale.shape, zero_point)
+        builder.change(marker, "DequantizeLinear", integers, *grid, axis=weight.axis)
 
     def _store(self, marker: ir.Node, mark: WeightMark) -> tuple[ir.Value, np.generic]:
         key = id(mark.weight)
@@ -63,7 +57,7 @@ class WeightWriter:
             if is_small and self._storage.packed and stored.size >= _FEWEST_TO_PACK:
                 self._tensors[key] = self._packed(marker, stored), zero_point
             else:
-                self._tensors[key] = self._editor.constant(marker, "weight", stored), zero_point
+                self._tensors[key] = self._builder.at(marker).store(stored, "weight"), zero_point
         return self._tensors[key]
 
     def _packed(self, marker: ir.Node, levels: np.ndarray) -> ir.Value:
@@ -71,24 +65,15 @@ class WeightWriter:
 
         ONNX's own type for that cannot be cast in ONNX Runtime before 1.23.
         """
-        editor, count = self._editor, levels.size
+        builder, count, sixteen = self._builder.at(marker, on_top=True), levels.size, np.int32(16)
         halves = np.resize((levels.ravel() + 8).astype(np.uint8), (2, (count + 1) // 2))
-        stored = editor.constant(marker, "weight", halves[0] * 16 + halves[1])
-        top = editor.model.graph
-
-        def emit(op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
-            more = (
-                y if isinstance(y, ir.Value) else editor.constant(marker, "packing", y)
-                for y in others
-            )
-            return editor.add(op_type, [x, *more], marker, top, **attributes)
-
-        both, sixteen = emit("Cast", stored, to=int(ir.DataType.INT32)), np.array(16, np.int32)
-        high = emit("Div", both, sixteen)
-        flat = emit("Concat", high, emit("Sub", both, emit("Mul", high, sixteen)), axis=0)
-        flat = emit("Slice", flat, np.array([0]), np.array([count])) if count % 2 else flat
-        shifted = emit("Sub", emit("Reshape", flat, np.array(levels.shape)), np.array(8, np.int32))
-        return emit("Cast", shifted, to=int(ir.DataType.INT8))
+        stored, add = builder.store(halves[0] * 16 + halves[1], "weight"), builder.add
+        both = add("Cast", stored, to=int(ir.DataType.INT32))
+        high = add("Div", both, sixteen)
+        flat = add("Concat", high, add("Sub", both, add("Mul", high, sixteen)), axis=0)
+        flat = add("Slice", flat, [0], [count]) if count % 2 else flat
+        shifted = add("Sub", add("Reshape", flat, levels.shape), np.int32(8))
+        return add("Cast", shifted, to=int(ir.DataType.INT8))
 
 
 def _stored(weight: IntegerWeight, storage: Storage) -> tuple[np.ndarray, np.integer]:

@@ -13,6 +13,7 @@ import paddle
 from paddle.pir import Operation, Value
 
 from ..._paddle.programs import building, with_inner_ops
+from ..capture import op_name
 
 _CHANNELS_FIRST = {"NHWC": "NCHW", "NDHWC": "NCDHW"}
 _WITH_LAYOUT = (
@@ -34,14 +35,14 @@ def steer_round_onednn(program: paddle.static.Program, avoidance: Avoidance) -> 
     top = program.global_block()
     with building(program):
         for op in with_inner_ops(top.ops):
-            name, attributes = op.name().removeprefix("pd_op."), op.attrs()
+            name, attributes = op_name(op), op.attrs()
             is_last = name in _WITH_LAYOUT and attributes["data_format"] in _CHANNELS_FIRST
             if is_last and attributes.get("mode") != "element":
                 _with_channels_first(op)
             if name == "leaky_relu":
                 _spell_out_leaky_relu(op, attributes["negative_slope"])
         for op in with_inner_ops(top.ops):
-            name = op.name().removeprefix("pd_op.")
+            name = op_name(op)
             needed = Avoidance.ALL if op.get_parent_block() == top else Avoidance.INSIDE_BLOCKS
             if _is_faulty(name, op.attrs()) or (avoidance >= needed and name in _onednn_ops()):
                 _in_double_precision(op)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd.backward_utils import ValueDict
 from paddle.base.proto import framework_pb2
 from paddle.pir import Operation, Value
 
-from ..._paddle.programs import live_ops, overwritten_value
-from ..capture import MARKER_ATTRIBUTE, Captured
+from ..._paddle.programs import overwritten_value
+from ..capture import MARKER_ATTRIBUTE, Captured, op_name
 from ..emitters import Marks
 from ..formats import RefusedOpsError, UnwritableError
+from ..walk import Unsupported, Walk
 from .pairs import Pairs
 from .program import Op, Program, Variable, kind_of, proto_of
 from .spellings import SPELLINGS, Operand
@@ -23,10 +22,6 @@ from .steering import fence, steer
 _LISTS = (framework_pb2.INTS, framework_pb2.LONGS, framework_pb2.FLOATS)
 _RESHAPES = ("assign", "cast", "flatten", "reshape", "squeeze", "unsqueeze")
 _LARGEST_INDEX = 2**31 - 1
-
-
-class _Unspelled(Exception):
-    pass
 
 
 def _plain(name: str) -> str:
@@ -40,20 +35,11 @@ def has_legacy_form(op: str) -> bool:
 def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs:
     """The program, with what is known of its integers. One ``in_float`` is only for timing."""
     translator = _Translator(captured, marks, in_float)
-    problems: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for op in live_ops(captured.program, [*captured.inputs, *captured.outputs]):
-        try:
-            translator.translate(op)
-        except _Unspelled as reason:
-            layers = problems[op.name().removeprefix("pd_op."), str(reason)]
-            layers += [] if captured.layer_of(op) in layers else [captured.layer_of(op)]
-            for value in op.results():
-                translator.values[value] = translator.fresh(value)
-    if problems:
-        raise RefusedOpsError(dict(problems), "These ops cannot go into a .pdmodel file:")
+    if refusals := translator.run():
+        raise RefusedOpsError(refusals, "These ops cannot go into a .pdmodel file:")
     program = translator.program
-    program.inputs = [translator.values[value] for value in captured.inputs]
-    for name, y in zip(captured.output_names, (translator.values[y] for y in captured.outputs)):
+    program.inputs = [*map(translator.read, captured.inputs)]
+    for name, y in zip(captured.output_names, map(translator.read, captured.outputs)):
         is_own = y.maker and y.grid is None and y not in program.outputs
         y = y if is_own else program.add(fence(program, y)).result
         y.name = name
@@ -63,15 +49,13 @@ def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs
     return translator.pairs
 
 
-class _Translator:
+class _Translator(Walk):
     def __init__(self, captured: Captured, marks: Marks, in_float: bool) -> None:
-        self._captured, self.program = (
-            captured,
-            Program([*captured.input_names, *captured.output_names]),
-        )
-        self.values, self.pairs = ValueDict(), Pairs(self.program, marks, in_float)
+        super().__init__(captured)
+        self.program = Program([*captured.input_names, *captured.output_names])
+        self.pairs = Pairs(self.program, marks, in_float)
 
-    def fresh(self, value: Value) -> Any:
+    def placeholder(self, value: Value) -> Any:
         def of_type(kind: Any) -> Any:
             if (vector := kind.as_vec_type()) is not None:
                 return [of_type(item) for item in vector.as_list()]
@@ -83,26 +67,16 @@ class _Translator:
         is_tensor = value.initialized() and (value.is_dense_tensor_type() or value.is_combine())
         return of_type(value.type()) if is_tensor else None
 
-    def translate(self, op: Operation) -> None:
-        name = op.name().removeprefix("pd_op.")
-        reads = [self.values[x] if x.initialized() else None for x in op.operands_source()]
-        if (target := overwritten_value(op)) is not None:
-            name = name.removesuffix("_")
-        results = self._results(name, op, reads)
-        for value, result in zip(op.results(), results):
-            if value.initialized():
-                self.values[value] = result
-        if target is not None:
-            self.values[target] = results[0]
-
-    def _results(self, name: str, op: Operation, reads: list[Any]) -> list[Any]:
+    def translate(self, op: Operation) -> list[Any]:
+        name = op_name(op) if overwritten_value(op) is None else op_name(op).removesuffix("_")
+        reads = [self.read(x) for x in op.operands_source()]
         if op.has_attr(MARKER_ATTRIBUTE):
             return [self.pairs.mark(op.str_attr(MARKER_ATTRIBUTE), reads[0])]
         if name in ("builtin.combine", "builtin.split"):
             return [reads] if name == "builtin.combine" else reads[0]
         if not has_legacy_form(name):
-            raise _Unspelled("it has no legacy form here")
-        results, attributes = [self.fresh(value) for value in op.results()], op.attrs()
+            raise Unsupported("it has no legacy form here")
+        results, attributes = [self.placeholder(value) for value in op.results()], op.attrs()
         if name in _RESHAPES and reads[0].data is not None and -1 not in results[0].shape:
             data = reads[0].data.reshape(results[0].shape).astype(results[0].dtype)
             return [self.program.constant(reads[0].name, data)]
@@ -126,7 +100,7 @@ class _Translator:
             given = given | {"unpooling_type": "max"}
         proto, op = proto_of(spelling.type), Op(spelling.type, {}, {})
         if proto is None:
-            raise _Unspelled("this Paddle has no legacy form of it")
+            raise Unsupported("this Paddle has no legacy form of it")
         slots = {_plain(slot.name): slot.name for slot in proto.inputs}
         known = {attribute.name: attribute.type for attribute in proto.attrs}
         for key, value in given.items():
@@ -142,7 +116,7 @@ class _Translator:
             elif x is not None:
                 slot = slots.get(_plain(spelling.renamed.get(key, key)))
                 if slot is None:
-                    raise _Unspelled(f"the legacy form takes no {key}")
+                    raise Unsupported(f"the legacy form takes no {key}")
                 variables = [*x] if isinstance(x, list) else [x]
                 is_size = slot in ("OutSize", "SizeTensor")
                 op.inputs[slot] = [*map(self._index, variables)] if is_size else variables
@@ -172,7 +146,7 @@ class _Translator:
             return
         slot = operand.list_slot if isinstance(x, list) else operand.tensor_slot
         if not slot:
-            raise _Unspelled(f"its {operand.attribute} must be constant")
+            raise Unsupported(f"its {operand.attribute} must be constant")
         op.inputs[slot] = [*map(self._index, items)]
         if is_list:
             count = len(items) if isinstance(x, list) else max(x.shape[0], 1) if x.shape else 1
@@ -193,7 +167,7 @@ class _Translator:
 
     def _parameter(self, reads: list[Any], y: Variable, attributes: dict[str, Any]) -> Variable:
         name = attributes["parameter_name"]
-        return self.program.constant(name, self._captured.parameters[name])
+        return self.program.constant(name, self.captured.parameters[name])
 
     def _full(self, reads: list[Any], y: Variable, attributes: dict[str, Any]) -> Variable:
         values = np.array(attributes.get("value", attributes.get("values"))).astype(y.dtype)
@@ -212,7 +186,7 @@ class _Translator:
 
     def _dropout(self, reads: list[Any], y: Variable, attributes: dict[str, Any]) -> Variable:
         if not attributes["is_test"]:
-            raise _Unspelled("it is random even in evaluation")
+            raise Unsupported("it is random even in evaluation")
         if attributes["mode"] == "upscale_in_train":
             return reads[0]
         kept = 1 - (attributes["p"] if "p" in attributes else reads[-1].data.item())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..registry import require
+from ...walk import require
 
 Pads = list[tuple[int, int]]
 

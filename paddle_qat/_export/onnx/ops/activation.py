@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from ...walk import require
 from ..graph import (
     Graph,
     Tensor,
     channels_last,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 _PLAIN = {
     "hardswish": "HardSwish",

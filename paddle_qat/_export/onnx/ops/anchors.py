@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from ...walk import require
 from ..graph import Graph, Tensor
-from ..registry import converts, require
+from ..registry import converts
 from ._indices import count_up_to, part
 
 

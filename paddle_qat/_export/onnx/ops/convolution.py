@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...walk import Unsupported, require
 from ..graph import (
     BiasSlot,
     Graph,
@@ -15,7 +16,7 @@ from ..graph import (
     Tensor,
     channels_last,
 )
-from ..registry import Unsupported, converts, require
+from ..registry import converts
 from ._padding import Pads, onnx_order, pad_attribute, window_pads
 
 

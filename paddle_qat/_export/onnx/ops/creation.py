@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Int,
     Ints,
     Tensor,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 # Larger fills are made at run time, to keep the file small.
 _STORED_SIZE = 256

@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
+from ...walk import require
+from ..builder import MARKER_OP
 from ..graph import (
-    MARKER_OP,
     Graph,
     Tensor,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 _SAME_NAME = (
     *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf"),

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Int,
@@ -14,7 +15,7 @@ from ..graph import (
     Tensor,
     channels_last,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 
 @converts("slice", ignoring=["infer_flags"])

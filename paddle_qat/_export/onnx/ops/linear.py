@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...._config.ops import KEEPS_GRID, onnx_types
+from ..builder import MARKER_OP
 from ..graph import (
-    MARKER_OP,
     BiasSlot,
     Graph,
     Tensor,

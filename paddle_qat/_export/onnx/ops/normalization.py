@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Int,
     Tensor,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 
 def _or_filled(g: Graph, given: Tensor | None, x: Tensor, sizes: list[Int], fill: int) -> Tensor:

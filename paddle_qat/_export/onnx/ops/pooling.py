@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ...walk import Unsupported, require
 from ..graph import (
     Graph,
     Int,
     Ints,
     Tensor,
 )
-from ..registry import Unsupported, converts, require
+from ..registry import converts
 from ._padding import Pads, onnx_order, pad_attribute, window_pads
 
 

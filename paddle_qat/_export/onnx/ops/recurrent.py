@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Tensor,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 # The ONNX op, Paddle's gates in ONNX's order, and attributes.
 _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {

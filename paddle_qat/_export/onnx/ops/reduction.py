@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Int,
     Ints,
     Tensor,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 _REDUCTIONS = {
     "amax": "ReduceMax",

@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
+from ...walk import Unsupported, require
 from ..graph import (
     Graph,
     Int,
     Ints,
     Tensor,
 )
-from ..registry import Unsupported, converts, require
+from ..registry import converts
 
 _MODES = {"bicubic": "cubic", "bilinear": "linear", "linear": "linear", "trilinear": "linear"}
 # Up to this factor, Paddle's i * (1 / factor) and ONNX's i / factor pick the same pixel.

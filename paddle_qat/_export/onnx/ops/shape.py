@@ -7,13 +7,14 @@ import math
 
 import numpy as np
 
+from ...walk import require
 from ..graph import (
     Graph,
     Ints,
     Tensor,
     channels_last,
 )
-from ..registry import converts, require
+from ..registry import converts
 
 _PAD_MODES = {"circular": "wrap", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...walk import require
 from ..graph import Graph, Tensor
-from ..registry import converts, require
+from ..registry import converts
 
 _LONGEST_PRODUCT = 1024
 """Up to here a transform is a product with a matrix, which every runtime has."""

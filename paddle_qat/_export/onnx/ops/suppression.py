@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...walk import require
 from ..graph import Graph, Tensor
-from ..registry import converts, require
+from ..registry import converts
 from ._indices import count_up_to, part
 
 _ALL = 2**31 - 1
