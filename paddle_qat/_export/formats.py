@@ -101,7 +101,7 @@ class Format:
         """Raises ``RefusedOpsError`` where ``write`` would."""
 
     def write_more_plainly(self) -> bool:
-        """From now on, steer round more of the runtime, if there is more."""
+        """From now on, avoid more of the runtime, if there is more."""
         return False
 
     def is_right_unoptimised(self, is_right: Callable[[], bool]) -> bool:

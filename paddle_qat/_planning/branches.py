@@ -39,7 +39,7 @@ def merge_branches(flow: Trace, layers: dict[str, nn.Layer]) -> None:
     ordinals: Counter[str] = Counter()
     for node, found in reversed(sums.items()):
         is_container = isinstance(layers[node.layer], (nn.Sequential, nn.LayerList, nn.LayerDict))
-        if node in gone or is_container or (proxy := _twin_for(found.branches)) is None:
+        if node in gone or is_container or (proxy := _merged_proxy(found.branches)) is None:
             continue
         gone.update(found.nodes)
         label = f"merged_{ordinals[node.layer]}"
@@ -148,7 +148,7 @@ def _geometry(conv: nn.Layer) -> Any:
     return inputs, outputs, groups, tuple(stride), margins
 
 
-def _twin_for(branches: list[Branch]) -> MergedConv2D | None:
+def _merged_proxy(branches: list[Branch]) -> MergedConv2D | None:
     convs = [branch.conv for branch in branches if branch.conv is not None]
     geometries = {_geometry(conv) for conv in convs}
     if len(geometries) != 1:

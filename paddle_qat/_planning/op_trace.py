@@ -81,7 +81,7 @@ class _OpRecorder(Recorder):
         self._heads: dict[Port, str] = {}
         self._attending: set[str] = set()
         self._tables = {k: x.weight for k, x in layers.items() if isinstance(x, nn.Embedding)}
-        self._sightings: dict[tuple[str, int], list[TracedOp]] = defaultdict(list)
+        self._traced_ops: dict[tuple[str, int], list[TracedOp]] = defaultdict(list)
         self._ordinals: Counter[tuple[str, int, str]] = Counter()
         self._hosts = {name for name, layer in layers.items() if self._looks_into(layer)}
         self._parameters = {
@@ -106,7 +106,7 @@ class _OpRecorder(Recorder):
 
     def run(self, args: Any, kwargs: Any) -> Trace:
         flow = intercepting(self, super().run, args, kwargs)
-        flow.traced_ops, flow.proxies = dict(self._sightings), self._proxies
+        flow.traced_ops, flow.proxies = dict(self._traced_ops), self._proxies
         flow.heads, flow.tied_tables = self._heads, self._attending
         return flow
 
@@ -127,12 +127,12 @@ class _OpRecorder(Recorder):
             label = f"{op}_{self._ordinals[name, index, op]}"
             self._ordinals[name, index, op] += 1
             if proxy is not None:
-                y = self._call_twin(Port(name, index, (), label).name, proxy, call.operands[0])
+                y = self._call_proxy(Port(name, index, (), label).name, proxy, call.operands[0])
             else:
                 y = self._add_op(call, Node(OPS[op].kind, name, inputs, [], index, label=label))
             if proxy is None and call.op == "matmul" and inputs[1] is None:
                 self._note_head(call, Port(name, index, (), label), caller)
-        self._sightings[name, index].append(TracedOp(call.op, call.rank, place, label))
+        self._traced_ops[name, index].append(TracedOp(call.op, call.rank, place, label))
         return y
 
     def _note_head(self, call: OpCall, port: Port, caller: FrameType) -> None:
@@ -183,7 +183,7 @@ class _OpRecorder(Recorder):
             return None  # It would run a new sublayer as a stage.
         return twin_for(call, *self._parameters[id(call.operands[1])])
 
-    def _call_twin(self, name: str, proxy: nn.Layer, x: Tensor) -> Tensor:
+    def _call_proxy(self, name: str, proxy: nn.Layer, x: Tensor) -> Tensor:
         proxy = self._proxies.setdefault(name, proxy)
         with handled_by(None):
             args, _ = self.enter(name, proxy, (x,), {})

@@ -213,7 +213,7 @@ def test_only_a_smaller_file_is_called_smaller(width, words, tmp_path):
 
 def test_an_op_that_the_runtime_gets_wrong_ships_in_float(tmp_path, monkeypatch):
     """Without its fence, Paddle Inference clips the terms of an average to the average's range."""
-    monkeypatch.setattr(translator, "steer", lambda *_: None)
+    monkeypatch.setattr(translator, "apply_workarounds", lambda *_: None)
     layers = conv(), nn.ReLU(), conv(), nn.AvgPool2D(8), nn.Conv2D(4, 16, 1)
     model = calibrated(nn.Sequential(*layers), [x := images(64)], "paddle")
     before, expected = state_of(model), model(x)

@@ -113,7 +113,7 @@ def test_the_default_predictor_is_right(name, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(paddle.inference.Config, "enable_onednn"), reason="needs oneDNN")
-def test_a_fault_that_is_not_known_is_steered_round_too(tmp_path, monkeypatch):
+def test_a_fault_that_is_not_known_is_worked_around_too(tmp_path, monkeypatch):
     monkeypatch.setattr(onednn, "_is_faulty", lambda *_: False)
     model, x = nn.Sequential(FAULTY_UNDER_ONEDNN["average"](), batch_norm()).eval(), images(size=4)
     assert "double precision" in export(model, tmp_path / "m", [x]).advice
@@ -122,7 +122,7 @@ def test_a_fault_that_is_not_known_is_steered_round_too(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(paddle.inference.Config, "enable_onednn"), reason="needs oneDNN")
 def test_a_file_that_the_default_predictor_gets_wrong_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_format, "steer_round_onednn", lambda *_: None)
+    monkeypatch.setattr(json_format, "avoid_onednn_faults", lambda *_: None)
     with pytest.raises(ValueError, match=r"wrongly by default.*end the path in .onnx"):
         export(FAULTY_UNDER_ONEDNN["average"](), tmp_path / "m", [images(size=4)])
     assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ..emitters import BlockInput, BlockWeight, Marks
 from ..formats import UnwritableError
 from .builder import MARKER_OP, Builder
-from .values import attributes_of, layer_of, made_by, operand
+from .values import attributes_of, layer_of, operand, producer_of
 
 DOMAIN = "com.microsoft"
 _ON_INTEGERS, _IN_FLOAT = 4, 1
@@ -75,8 +75,8 @@ class _Writer:
 
     def _multiply(self, node: ir.Node, weight: BlockWeight) -> None:
         builder, x, (packed, scales) = self._builder, operand(node), self._stored[id(weight)]
-        rows = made_by(x, "Reshape")  # As Gemm wants them.
-        rounding = made_by(operand(rows) if rows else x, MARKER_OP)
+        rows = producer_of(x, "Reshape")  # As Gemm wants them.
+        rounding = producer_of(operand(rows) if rows else x, MARKER_OP)
         is_rounded = isinstance(self.mark_of(rounding), BlockInput)
         if rounding and is_rounded:
             self.layers[packed] = weight.layer

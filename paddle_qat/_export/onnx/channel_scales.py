@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from .builder import Builder
 from .scalars import scalar_affine
-from .values import array_of, made_by, operand
+from .values import array_of, operand, producer_of
 
 _DEQUANTIZE = "DequantizeLinear"
 _LEVELS = np.arange(64, 128)[:, None]
@@ -36,7 +36,7 @@ def scale_channels_on_integers(builder: Builder, quantize: ir.Node) -> None:
     x, gain, shift = operand(quantize), np.ones(()), np.zeros(())
     while (node := x.producer()) and (affine := channel_affine(node) or scalar_affine(node)):
         x, gain, shift = affine[0], gain * affine[1], gain * affine[2] + shift
-    source = made_by(x, _DEQUANTIZE)
+    source = producer_of(x, _DEQUANTIZE)
     if source is None or not gain.ndim or not (gain > 0).all():
         return
     scale, zero_point, new_zero_point = map(array_of, (*source.inputs[1:], quantize.inputs[2]))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from .builder import Builder
 from .padding import integer_shape, weight_shape
-from .values import attributes_of, constant_of, is_private, made_by, operand
+from .values import attributes_of, constant_of, is_private, operand, producer_of
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
@@ -25,15 +25,15 @@ def run_in_float(builder: Builder, is_placed: bool) -> None:
         if not (is_narrow if integer_shape(conv) else is_placed):
             continue
         is_rounded = _only_reader(conv.outputs[0], _QUANTIZE) is not None
-        if is_rounded and made_by(conv.inputs[0], _DEQUANTIZE) and not is_narrow:
+        if is_rounded and producer_of(conv.inputs[0], _DEQUANTIZE) and not is_narrow:
             continue  # A plug-in's: the runtime rounds its float bias itself.
         _pool_before_rounding(builder, conv)
         for index, x in list(enumerate(conv.inputs))[1:]:
-            if made_by(x, _DEQUANTIZE):
+            if producer_of(x, _DEQUANTIZE):
                 conv.replace_input_with(
                     index, _worked_out(builder.at(conv), conv, index, len(shape))
                 )
-        if made_by(conv.inputs[0], _DEQUANTIZE):  # Or the runtime would round the weight again.
+        if producer_of(conv.inputs[0], _DEQUANTIZE):  # Or the runtime would round the weight again.
             conv.replace_input_with(0, builder.at(conv).fence(operand(conv)))
 
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from .builder import Builder
 from .padding import channel_operands, integer_shape
-from .values import array_of, attributes_of, made_by, operand, redirect, shape_of
+from .values import array_of, attributes_of, operand, producer_of, redirect, shape_of
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _ELEMENTWISE = (_QUANTIZE, _DEQUANTIZE, "Add", "Clip", "LeakyRelu", "Mul", "Sigmoid")
@@ -30,7 +30,7 @@ def shape_for_kernels(builder: Builder) -> None:
     for node in builder.nodes("Softmax"):
         _avoid_denormals(builder.at(node), node)
     for node in builder.nodes("Resize", "AveragePool", "MaxPool"):
-        source, readers = made_by(node.inputs[0], _DEQUANTIZE), node.outputs[0].consumers()
+        source, readers = producer_of(node.inputs[0], _DEQUANTIZE), node.outputs[0].consumers()
         is_rounded = [each.op_type for each in readers] == [_QUANTIZE]
         if source is None or not is_rounded or node.outputs[0].is_graph_output():
             continue
@@ -75,7 +75,7 @@ def _repeat_channels_first(builder: Builder, conv: ir.Node) -> None:
 def _repeat_gate_along_rows(builder: Builder, node: ir.Node) -> None:
     """The runtime calls its kernel once for each pixel, unless the gate is as long as a row."""
     operands = sorted(channel_operands(node), key=lambda x: {*shape_of(x)[2:]} != {1})
-    sources = [made_by(x, _DEQUANTIZE) for x in operands]
+    sources = [producer_of(x, _DEQUANTIZE) for x in operands]
     if len(operands) != 2 or not all(sources) or not _channels(operands[1], "Concat"):
         return
     (gate, other), (small, large) = cast("list[ir.Node]", sources), map(shape_of, operands)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .builder import Builder
-from .values import array_of, attributes_of, constant_of, is_private, made_by, operand, shape_of
+from .values import array_of, attributes_of, constant_of, is_private, operand, producer_of, shape_of
 
 _INPUTS, _OUTPUTS, _DEPTHWISE = 4, 8, 16
 _DEQUANTIZE = "DequantizeLinear"
@@ -42,14 +42,16 @@ def pad_channels(builder: Builder, layers: dict[str, str]) -> None:
 def integer_shape(conv: ir.Node) -> tuple[int, ...] | None:
     """That of the weight, if the convolution is one on integers."""
     is_rounded = [node.op_type for node in conv.outputs[0].consumers()] == ["QuantizeLinear"]
-    is_integer = is_rounded and all(made_by(x, _DEQUANTIZE) for x in conv.inputs)
+    is_integer = is_rounded and all(producer_of(x, _DEQUANTIZE) for x in conv.inputs)
     return weight_shape(conv) if is_integer else None
 
 
 def weight_shape(conv: ir.Node) -> tuple[int, ...] | None:
     """If the weight is stored as integers, and any bias is stored too."""
-    weight, biases = made_by(conv.inputs[1], _DEQUANTIZE), conv.inputs[2:]
-    if not weight or not all(made_by(x, _DEQUANTIZE) or array_of(x) is not None for x in biases):
+    weight, biases = producer_of(conv.inputs[1], _DEQUANTIZE), conv.inputs[2:]
+    if not weight or not all(
+        producer_of(x, _DEQUANTIZE) or array_of(x) is not None for x in biases
+    ):
         return None
     return tuple(filter(None, shape_of(operand(conv, 1))))
 
@@ -63,7 +65,7 @@ def _is_depthwise(conv: ir.Node, shape: tuple[int, ...]) -> bool:
 
 
 def _is_scalar(value: ir.Value | None) -> bool:
-    source = made_by(value, _DEQUANTIZE)
+    source = producer_of(value, _DEQUANTIZE)
     constant = array_of(operand(source) if source else value)
     return value is None or (constant is not None and constant.size == 1)
 

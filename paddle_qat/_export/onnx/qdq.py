@@ -21,7 +21,7 @@ from .blocks import write_blocks
 from .builder import MARKER_DOMAIN, MARKER_OP, Builder
 from .channel_scales import channel_affine, scale_channels_on_integers
 from .scalars import expand_hard_sigmoid, keep_on_integers, scalar_affine
-from .values import array_of, attributes_of, grid_of, is_private, made_by, operand, redirect
+from .values import array_of, attributes_of, grid_of, is_private, operand, producer_of, redirect
 from .weights import Storage, WeightWriter
 
 _KEEP_GRID = onnx_types(*KEEPS_GRID)
@@ -43,8 +43,8 @@ class QuantizedGraph:
         """The layer of each node that multiplies a dequantized input and weight."""
         layers = {}
         for node in self.model.graph.all_nodes():
-            if node.op_type in _WEIGHTED and made_by(node.inputs[0], _DEQUANTIZE):
-                weight = made_by(node.inputs[1], _DEQUANTIZE)
+            if node.op_type in _WEIGHTED and producer_of(node.inputs[0], _DEQUANTIZE):
+                weight = producer_of(node.inputs[1], _DEQUANTIZE)
                 if weight and (layer := self.weights.get(str(operand(weight).name))) is not None:
                     layers[str(node.name)] = layers[str(node.outputs[0].name)] = layer
         return layers
@@ -140,7 +140,7 @@ class _Rewriter:
             scale_channels_on_integers(builder.at(node), node)
             keep_on_integers(builder.at(node), node)
         for node in builder.nodes("Shape"):  # A size can be read from the integers.
-            if source := made_by(node.inputs[0], _DEQUANTIZE):
+            if source := producer_of(node.inputs[0], _DEQUANTIZE):
                 node.replace_input_with(0, operand(source))
 
     def _pair(
@@ -251,7 +251,7 @@ class _Rewriter:
         for node in x.consumers():
             if keeps_grid(node) and any(map(self._is_operand, node.outputs)):
                 return True
-            is_layer = any(made_by(other, MARKER_OP) for other in node.inputs)
+            is_layer = any(producer_of(other, MARKER_OP) for other in node.inputs)
             if node.op_type in self._integer_ops and not is_layer and not scalar_affine(node):
                 return True
         return False
@@ -273,7 +273,7 @@ class _Rewriter:
     def _reads_bytes(self, op: ir.Node) -> bool:
         grid = grid_of(op.inputs[0])
         is_wide = grid is not None and grid.high - grid.low > 255
-        return made_by(op.inputs[0], _DEQUANTIZE) is not None and not is_wide
+        return producer_of(op.inputs[0], _DEQUANTIZE) is not None and not is_wide
 
     def _place_bias(self, marker: ir.Node, mark: BiasMark) -> None:
         builder, bias, weight = self._builder.at(marker), mark.bias, mark.weight
@@ -290,7 +290,7 @@ class _Rewriter:
         builder.bypass(marker)
         if op is None or not self._target.rounds_bias or self._has_only_float_kernel(op):
             return
-        if not made_by(op.inputs[0], _DEQUANTIZE):
+        if not producer_of(op.inputs[0], _DEQUANTIZE):
             return
         # A runtime rounds a float bias of its own accord. Where training did not, that is
         # harmless only on fine grids, and worth it only for a convolution.
@@ -300,7 +300,7 @@ class _Rewriter:
 
     def _keep_float_weight(self, op: ir.Node) -> None:
         """Between two pairs, ONNX Runtime would quantize a float weight of its own accord."""
-        if made_by(op.inputs[0], _DEQUANTIZE) and not made_by(op.inputs[1], _DEQUANTIZE):
+        if producer_of(op.inputs[0], _DEQUANTIZE) and not producer_of(op.inputs[1], _DEQUANTIZE):
             op.replace_input_with(0, self._builder.at(op).fence(operand(op)))
 
     def _add_apart(self, op: ir.Node, values: np.ndarray, rank: int) -> None:

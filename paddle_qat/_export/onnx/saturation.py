@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy import ndarray
 
-from .values import array_of, attributes_of, constant_of, made_by, operand
+from .values import array_of, attributes_of, constant_of, operand, producer_of
 
 _POSITIONS = 512
 _WEIGHTS_TRIED = 1 << 19
@@ -94,7 +94,7 @@ def _products(model: ir.Model) -> Iterator[_Product]:
     for node in model.graph.all_nodes():
         if node.op_type not in ("Conv", "Gemm", "MatMul"):
             continue
-        x, weight = (made_by(value, "DequantizeLinear") for value in node.inputs[:2])
+        x, weight = (producer_of(value, "DequantizeLinear") for value in node.inputs[:2])
         levels = array_of(operand(weight)) if weight else None
         if x is None or weight is None or levels is None or levels.dtype != np.int8:
             continue

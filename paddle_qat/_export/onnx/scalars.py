@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .builder import Builder
-from .values import array_of, attributes_of, is_private, made_by, operand
+from .values import array_of, attributes_of, is_private, operand, producer_of
 
 _RELABEL_SLACK = 0.01
 """In steps. Float32 scales are this far from their exact ratio at most."""
@@ -46,7 +46,7 @@ def keep_on_integers(builder: Builder, quantize: ir.Node) -> None:
     x, gain, shift = operand(quantize), 1.0, 0.0
     while (node := x.producer()) and is_private(x) and (affine := scalar_affine(node)):
         x, gain, shift = affine[0], gain * affine[1], gain * affine[2] + shift
-    source = made_by(x, "DequantizeLinear")
+    source = producer_of(x, "DequantizeLinear")
     if source is None or x is operand(quantize):
         return
     parameters = [array_of(each) for each in (*source.inputs[1:], *quantize.inputs[1:])]

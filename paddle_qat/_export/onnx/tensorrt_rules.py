@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .converter import UnsupportedOpsError
-from .values import array_of, layer_of, made_by, operand
+from .values import array_of, layer_of, operand, producer_of
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _NOT_PARSED = (
@@ -47,7 +47,7 @@ def broken_rules(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
         ):
             yield node, "it can only overwrite"
         axis = _output_axis(node)
-        if axis is not None and (weight := made_by(node.inputs[1], "DequantizeLinear")):
+        if axis is not None and (weight := producer_of(node.inputs[1], "DequantizeLinear")):
             scale = array_of(weight.inputs[1])
             if (
                 scale is not None
@@ -71,7 +71,7 @@ def _bound(count: ir.Value) -> int | None:
 def _is_quantized(value: ir.Value | None) -> bool:
     stored = array_of(value)
     is_small = stored is not None and stored.dtype.name in _BYTES_OR_LESS
-    return is_small or made_by(value, "QuantizeLinear") is not None
+    return is_small or producer_of(value, "QuantizeLinear") is not None
 
 
 def _pair_faults(node: ir.Node) -> Iterator[str]:

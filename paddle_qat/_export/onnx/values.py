@@ -44,7 +44,7 @@ def shape_of(value: ir.Value) -> tuple[int | None, ...]:
 
 def grid_of(value: ir.Value | None) -> AffineParams | None:
     """That of a dequantized activation. Its scale carries it, so each copy of the node does too."""
-    source = made_by(value, "DequantizeLinear")
+    source = producer_of(value, "DequantizeLinear")
     return operand(source, 1).meta.get("grid") if source else None
 
 
@@ -52,7 +52,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
-def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+def producer_of(value: ir.Value | None, op_type: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type == op_type else None
 

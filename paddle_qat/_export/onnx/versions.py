@@ -9,7 +9,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from .files import MissingKernelError
 from .runtime import onnxruntime
-from .values import made_by
+from .values import producer_of
 
 _SINCE_OPSET = {21: 18, 20: 17, 19: 16}
 """The minor version that reads each opset. Earlier opsets were tried from 1.15 on."""
@@ -41,7 +41,7 @@ _KERNELS_SINCE = {
 def has_integer_matmul(model: ir.Model) -> bool:
     """Older runtimes fuse such a product into a kernel that they lack for opset 21."""
     return any(
-        node.op_type == "MatMul" and all(made_by(x, "DequantizeLinear") for x in node.inputs)
+        node.op_type == "MatMul" and all(producer_of(x, "DequantizeLinear") for x in node.inputs)
         for node in model.graph.all_nodes()
     )
 

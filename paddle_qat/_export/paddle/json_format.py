@@ -22,7 +22,7 @@ from ..emitters import PlainEmitter
 from ..formats import Format, Probes
 from ..lowering import Probe
 from ..runners.isolated import run_apart
-from .onednn import Avoidance, steer_round_onednn
+from .onednn import Avoidance, avoid_onednn_faults
 
 
 class PaddleFormat(Format):
@@ -98,7 +98,7 @@ def save_paddle(
     """Write the program and its parameters, each in its own dtype, and return the files."""
     program_path, parameters_path = _paths(prefix)
     program = _inference_program(captured)
-    steer_round_onednn(program, avoidance)
+    avoid_onednn_faults(program, avoidance)
     values = captured.parameters | (unused or {})
     for name, array in (unused or {}).items():  # A loader refuses a file that holds more.
         with building(program):

@@ -22,10 +22,10 @@ from ..formats import Format, Kernels, Probes, Speed
 from ..lowering import Probe
 from ..runners.isolated import run_apart
 from .json_format import save_parameters
-from .pairs import CONVOLUTIONS
-from .program import Program, Variable
-from .steering import fence
+from .program import LegacyProgram, Variable
+from .qdq import CONVOLUTIONS
 from .translator import has_legacy_form, translate
+from .workarounds import fence
 
 _SUFFIXES = (".pdmodel", ".pdiparams")
 
@@ -49,7 +49,7 @@ def has_legacy_grids(model: nn.Layer) -> bool:
     return any(site.info.role != "weight" for site in sites)
 
 
-def _save(program: Program, prefix: Path, outputs: list[Variable]) -> list[str]:
+def _save(program: LegacyProgram, prefix: Path, outputs: list[Variable]) -> list[str]:
     files = [os.path.abspath(f"{prefix}{suffix}") for suffix in _SUFFIXES]
     parameters = {x.name: x.values for x in program.constants(outputs)}
     parameters = parameters or {"unused": np.zeros(1, np.float32)}  # The file must exist.
@@ -73,8 +73,8 @@ class LegacyFormat(Format):
         translate(captured, {}, in_float=True)
 
     def write(self, captured: Captured, path: Path, feeds: list[ndarray]) -> list[Path]:
-        self._pairs = translate(captured, self._emitter.marks)
-        self._program, self._prefix = self._pairs.program, path
+        self._qdq = translate(captured, self._emitter.marks)
+        self._program, self._prefix = self._qdq.program, path
         self._program.stamp = self.stamp
         self._files = self._save(path, self._program.outputs)
         self.remark = (
@@ -107,7 +107,7 @@ class LegacyFormat(Format):
     def run_probed(
         self, feeds: list[ndarray], probes: Probes
     ) -> tuple[list[ndarray], dict[Probe, ndarray]]:
-        outputs, tensors = self._program.outputs, self._pairs.tensors
+        outputs, tensors = self._program.outputs, self._qdq.tensors
         wanted = {key: tensors[mark] for key, (mark, _) in probes.items() if mark in tensors}
         fetched = list(dict.fromkeys([*outputs, *wanted.values()]))
         files = self._save(self._prefix.parent / "probed" / "model", fetched)
@@ -132,7 +132,7 @@ class LegacyFormat(Format):
 
     def run_deployed_until(self, feeds: list[ndarray], mark: str) -> ndarray:
         folder = self._prefix.absolute().parent / "probed"
-        last = self._program.add(fence(self._program, self._pairs.tensors[mark])).result
+        last = self._program.add(fence(self._program, self._qdq.tensors[mark])).result
         files = self._save(folder / "model", [last])
         return run_apart("paddle_on_integers", files, feeds, str(folder))[0][0]
 
@@ -140,10 +140,10 @@ class LegacyFormat(Format):
         """Read from the program that the runtime makes of the file."""
         if not self._optimized:
             ops = self._program.live_ops(self._program.outputs)
-            filters = (op.inputs["Filter"][0].maker for op in ops if op.type in CONVOLUTIONS)
+            filters = (op.inputs["Filter"][0].producer for op in ops if op.type in CONVOLUTIONS)
             stored = (op.reads[0] for op in filters if op and op.type == "dequantize_linear")
-            return Kernels({self._pairs.layers[x] for x in stored if x in self._pairs.layers}, {})
-        layers = {weight.name: layer for weight, layer in self._pairs.layers.items()}
+            return Kernels({self._qdq.layers[x] for x in stored if x in self._qdq.layers}, {})
+        layers = {weight.name: layer for weight, layer in self._qdq.layers.items()}
         programs = map(framework_pb2.ProgramDesc.FromString, self._optimized)
         names = (
             name

@@ -1,6 +1,6 @@
 """Forms of a ``.json`` program that the predictor computes right under oneDNN, its CPU default.
 
-The faults that are steered round here are those of Paddle 3.3.1. Each has a test.
+The faults that are worked around here are those of Paddle 3.3.1. Each has a test.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Avoidance(enum.IntEnum):
     ALL = 2
 
 
-def steer_round_onednn(program: paddle.static.Program, avoidance: Avoidance) -> None:
+def avoid_onednn_faults(program: paddle.static.Program, avoidance: Avoidance) -> None:
     top = program.global_block()
     with building(program):
         for op in with_inner_ops(top.ops):

@@ -35,7 +35,7 @@ class Variable:
     dtype: np.dtype
     shape: tuple[int, ...]
     data: ndarray | None = None
-    maker: Op | None = None
+    producer: LegacyOp | None = None
     grid: AffineParams | None = None
     """The one that its values are known to lie on."""
 
@@ -44,12 +44,12 @@ class Variable:
         assert self.data is not None
         return self.data
 
-    def made_by(self, *types: str) -> Op | None:
-        return self.maker if self.maker is not None and self.maker.type in types else None
+    def produced_by(self, *types: str) -> LegacyOp | None:
+        return self.producer if self.producer is not None and self.producer.type in types else None
 
 
 @dataclass(eq=False)
-class Op:
+class LegacyOp:
     type: str
     inputs: dict[str, list[Variable]]
     outputs: dict[str, list[Variable]]
@@ -84,9 +84,9 @@ def proto_of(op_type: str) -> Any:
     return OpProtoHolder.instance().op_proto_map.get(op_type)
 
 
-class Program:
+class LegacyProgram:
     def __init__(self, input_names: Iterable[str]) -> None:
-        self.ops: list[Op] = []
+        self.ops: list[LegacyOp] = []
         self.inputs: list[Variable] = []
         self.outputs: list[Variable] = []
         self.names = Names([*input_names, "feed", "fetch"])
@@ -99,23 +99,23 @@ class Program:
     def like(self, x: Variable, shape: tuple[int, ...] | None = None) -> Variable:
         return Variable(self.names.claim("t"), x.dtype, shape or x.shape)
 
-    def add(self, op: Op) -> Op:
+    def add(self, op: LegacyOp) -> LegacyOp:
         for y in op.results:
-            y.maker = op
+            y.producer = op
         self.ops.append(op)
         return op
 
     def cast(self, x: Variable, dtype: Any) -> Variable:
         y = Variable(self.names.claim("t"), np.dtype(dtype), x.shape)
         kinds = {"in_dtype": int(kind_of(x.dtype)), "out_dtype": int(kind_of(dtype))}
-        self.add(Op("cast", {"X": [x]}, {"Out": [y]}, kinds))
+        self.add(LegacyOp("cast", {"X": [x]}, {"Out": [y]}, kinds))
         return y
 
-    def live_ops(self, outputs: list[Variable]) -> list[Op]:
-        needed = {y.maker for y in outputs}
+    def live_ops(self, outputs: list[Variable]) -> list[LegacyOp]:
+        needed = {y.producer for y in outputs}
         for op in reversed(self.ops):
             if op in needed:
-                needed.update(x.maker for x in op.reads)
+                needed.update(x.producer for x in op.reads)
         return [op for op in self.ops if op in needed]
 
     def constants(self, outputs: list[Variable]) -> list[Variable]:
@@ -140,11 +140,11 @@ class Program:
             variable.set_persistable(True)
             ends[name] = [Variable(name, np.dtype("float32"), ())]
         feeds = (
-            Op("feed", {"X": ends["feed"]}, {"Out": [x]}, {"col": i})
+            LegacyOp("feed", {"X": ends["feed"]}, {"Out": [x]}, {"col": i})
             for i, x in enumerate(self.inputs)
         )
         fetches = (
-            Op("fetch", {"X": [y]}, {"Out": ends["fetch"]}, {"col": i})
+            LegacyOp("fetch", {"X": [y]}, {"Out": ends["fetch"]}, {"col": i})
             for i, y in enumerate(outputs)
         )
         for op in (*feeds, *ops, *fetches):
@@ -156,7 +156,7 @@ class Program:
         path.write_bytes(desc.serialize_to_string())
 
 
-def _append(block: Any, op: Op) -> None:
+def _append(block: Any, op: LegacyOp) -> None:
     desc, proto = block.append_op(), proto_of(op.type)
     desc.set_type(op.type)
     for slot in proto.inputs:

@@ -14,10 +14,10 @@ from ..capture import MARKER_ATTRIBUTE, Captured, op_name
 from ..emitters import Marks
 from ..formats import RefusedOpsError, UnwritableError
 from ..walk import Unsupported, Walk
-from .pairs import Pairs
-from .program import Op, Program, Variable, kind_of, proto_of
+from .program import LegacyOp, LegacyProgram, Variable, kind_of, proto_of
+from .qdq import QdqWriter
 from .spellings import SPELLINGS, Operand
-from .steering import fence, steer
+from .workarounds import apply_workarounds, fence
 
 _LISTS = (framework_pb2.INTS, framework_pb2.LONGS, framework_pb2.FLOATS)
 _RESHAPES = ("assign", "cast", "flatten", "reshape", "squeeze", "unsqueeze")
@@ -32,7 +32,7 @@ def has_legacy_form(op: str) -> bool:
     return op in SPELLINGS or hasattr(_Translator, f"_{op.removeprefix('builtin.')}")
 
 
-def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs:
+def translate(captured: Captured, marks: Marks, in_float: bool = False) -> QdqWriter:
     """The program, with what is known of its integers. One ``in_float`` is only for timing."""
     translator = _Translator(captured, marks, in_float)
     if refusals := translator.run():
@@ -40,20 +40,20 @@ def translate(captured: Captured, marks: Marks, in_float: bool = False) -> Pairs
     program = translator.program
     program.inputs = [*map(translator.read, captured.inputs)]
     for name, y in zip(captured.output_names, map(translator.read, captured.outputs)):
-        is_own = y.maker and y.grid is None and y not in program.outputs
+        is_own = y.producer and y.grid is None and y not in program.outputs
         y = y if is_own else program.add(fence(program, y)).result
         y.name = name
         program.outputs.append(y)
     if not in_float:
-        steer(translator.pairs)
-    return translator.pairs
+        apply_workarounds(translator.qdq)
+    return translator.qdq
 
 
 class _Translator(Walk):
     def __init__(self, captured: Captured, marks: Marks, in_float: bool) -> None:
         super().__init__(captured)
-        self.program = Program([*captured.input_names, *captured.output_names])
-        self.pairs = Pairs(self.program, marks, in_float)
+        self.program = LegacyProgram([*captured.input_names, *captured.output_names])
+        self.qdq = QdqWriter(self.program, marks, in_float)
 
     def placeholder(self, value: Value) -> Any:
         def of_type(kind: Any) -> Any:
@@ -71,7 +71,7 @@ class _Translator(Walk):
         name = op_name(op) if overwritten_value(op) is None else op_name(op).removesuffix("_")
         reads = [self.read(x) for x in op.operands_source()]
         if op.has_attr(MARKER_ATTRIBUTE):
-            return [self.pairs.mark(op.str_attr(MARKER_ATTRIBUTE), reads[0])]
+            return [self.qdq.mark(op.str_attr(MARKER_ATTRIBUTE), reads[0])]
         if name in ("builtin.combine", "builtin.split"):
             return [reads] if name == "builtin.combine" else reads[0]
         if not has_legacy_form(name):
@@ -80,7 +80,7 @@ class _Translator(Walk):
         if name in _RESHAPES and reads[0].data is not None and -1 not in results[0].shape:
             data = reads[0].data.reshape(results[0].shape).astype(results[0].dtype)
             return [self.program.constant(reads[0].name, data)]
-        if name in _RESHAPES and (weight := self.pairs.lifted_weight(reads[0], results[0].shape)):
+        if name in _RESHAPES and (weight := self.qdq.lifted_weight(reads[0], results[0].shape)):
             return [weight]
         if special := getattr(self, f"_{name.removeprefix('builtin.')}", None):
             results[0] = special(reads, results[0], attributes)
@@ -98,7 +98,7 @@ class _Translator(Walk):
             del reads["dropout_state_in"]
         if name == "unpool":
             given = given | {"unpooling_type": "max"}
-        proto, op = proto_of(spelling.type), Op(spelling.type, {}, {})
+        proto, op = proto_of(spelling.type), LegacyOp(spelling.type, {}, {})
         if proto is None:
             raise Unsupported("this Paddle has no legacy form of it")
         slots = {_plain(slot.name): slot.name for slot in proto.inputs}
@@ -134,9 +134,9 @@ class _Translator(Walk):
             op.attributes.setdefault("infer_flags", [1] * len(op.attributes["axes"]))
         if "reduce_all" in known:
             op.attributes["reduce_all"] = not op.attributes.get("dim")
-        self.pairs.add(op)
+        self.qdq.add(op)
 
-    def _place(self, op: Op, operand: Operand, x: Any, is_list: bool) -> None:
+    def _place(self, op: LegacyOp, operand: Operand, x: Any, is_list: bool) -> None:
         items = x if isinstance(x, list) else [x]
         if all(item.data is not None for item in items):
             numbers = [number for item in items for number in item.data.ravel().tolist()]

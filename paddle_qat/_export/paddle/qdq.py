@@ -12,7 +12,7 @@ import numpy as np
 
 from ..emitters import AffineParams, Marks, WeightMark
 from ..formats import UnwritableError
-from .program import Op, Program, Variable
+from .program import LegacyOp, LegacyProgram, Variable
 
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
 _KEEP_GRID = (
@@ -33,11 +33,11 @@ _LAYOUTS = ("data_format", "data_layout")
 _WEIGHT_LEVELS = 127
 
 
-def keeps_grid(op: Op) -> bool:
+def keeps_grid(op: LegacyOp) -> bool:
     return op.type in _KEEP_GRID or op.attributes.get("pooling_type") == "max"
 
 
-def _only_axis(op: Op) -> int | None:
+def _only_axis(op: LegacyOp) -> int | None:
     """That of four which a squeeze or an unsqueeze is about."""
     axes = op.attributes.get("axes", ())
     return axes[0] % 4 if len(axes) == 1 else None
@@ -45,23 +45,23 @@ def _only_axis(op: Op) -> int | None:
 
 def _before_idle_clip(x: Variable, grid: AffineParams) -> Variable:
     """PACT's clip would keep the kernel in front from writing integers."""
-    clip = x.made_by("clip")
+    clip = x.produced_by("clip")
     if clip is None or len(clip.reads) > 1:
         return x
-    if (relu := clip.reads[0].made_by("relu")) and clip.attributes["min"] <= 0:
+    if (relu := clip.reads[0].produced_by("relu")) and clip.attributes["min"] <= 0:
         clip.inputs["X"], clip.attributes["min"] = [relu.reads[0]], 0.0  # One activation of two.
     low, high = (np.rint(clip.attributes[end] / grid.scale) for end in ("min", "max"))
     return clip.reads[0] if low <= grid.low and grid.high <= high else x
 
 
-class Pairs:
-    def __init__(self, program: Program, marks: Marks, in_float: bool) -> None:
+class QdqWriter:
+    def __init__(self, program: LegacyProgram, marks: Marks, in_float: bool) -> None:
         self.program, self._marks, self._in_float = program, marks, in_float
         self.tensors: dict[str, Variable] = {}
         """The tensor of each marker that only labels one."""
         self.layers: dict[Variable, str] = {}
         """The layer that each weight belongs to."""
-        self.grids: dict[Op, AffineParams] = {}
+        self.grids: dict[LegacyOp, AffineParams] = {}
         """That of each ``quantize_linear``."""
         self._weight_marks: dict[Variable, WeightMark] = {}
         self._planes: dict[Variable, Variable] = {}
@@ -103,7 +103,7 @@ class Pairs:
         y = Variable(self.program.names.claim("t"), np.dtype("float32"), x.shape)
         inputs = {"X": [x], "Scale": [bound], "ZeroPoint": [zero]}
         attributes = {"quant_axis": -1, "bit_length": 8, "round_type": 0} | attributes
-        self.program.add(Op(op_type, inputs, {"Y": [y]}, attributes))
+        self.program.add(LegacyOp(op_type, inputs, {"Y": [y]}, attributes))
         return y
 
     def _pair(self, x: Variable, grid: AffineParams) -> Variable:
@@ -130,7 +130,7 @@ class Pairs:
         self.layers[stored], self._weight_marks[y] = mark.layer, mark
         return y
 
-    def add(self, op: Op) -> None:
+    def add(self, op: LegacyOp) -> None:
         if self._add_lifted(op) or self._add_as_convolution(op) or self._add_on_planes(op):
             return
         if op.type == "pool2d":
@@ -141,7 +141,7 @@ class Pairs:
             if not (is_convolution and slot == "Filter" and op.operands[0].grid is not None):
                 operands[:] = map(self._without_pair, operands)
         x = op.operands[0] if is_convolution else None
-        if x is not None and x.grid is not None and not x.made_by("dequantize_linear"):
+        if x is not None and x.grid is not None and not x.produced_by("dequantize_linear"):
             op.operands[0] = self._pair(x, x.grid)
         if op.type == "elementwise_add":
             self._flatten_bias(op)
@@ -149,9 +149,9 @@ class Pairs:
         for y in op.outputs["Out"] if keeps_grid(op) else ():
             y.grid = op.operands[0].grid
 
-    def _add_lifted(self, op: Op) -> bool:
+    def _add_lifted(self, op: LegacyOp) -> bool:
         """An activation or a sum behind a Conv1D. Between two of those, no axis comes or goes."""
-        if op.type in CONVOLUTIONS and (lift := op.operands[0].made_by("unsqueeze2")):
+        if op.type in CONVOLUTIONS and (lift := op.operands[0].produced_by("unsqueeze2")):
             lifted, axis = self._lifted.get(lift.operands[0], (None, None))
             if lifted is not None and _only_axis(lift) == axis:
                 op.operands[0] = lifted
@@ -175,7 +175,7 @@ class Pairs:
     def _squeezed(self, lifted: Variable, y: Variable, axis: int) -> Variable:
         return self._move("squeeze2", lifted, y, axes=[axis])
 
-    def _add_as_convolution(self, op: Op) -> bool:
+    def _add_as_convolution(self, op: LegacyOp) -> bool:
         """A Linear. Paddle's integer fc mixes up its weight's scales."""
         if op.type != "matmul_v2":
             return False
@@ -189,11 +189,11 @@ class Pairs:
         inputs = {"Input": [self._to_planes(x)], "Filter": [self._weight(mark, as_kernel=True)]}
         planes = self.program.like(inputs["Input"][0])
         planes.shape = (planes.shape[0], y.shape[-1], *planes.shape[2:])
-        self.add(Op("conv2d", inputs, {"Output": [planes]}))
+        self.add(LegacyOp("conv2d", inputs, {"Output": [planes]}))
         self._from_planes(planes, y)
         return True
 
-    def _add_on_planes(self, op: Op) -> bool:
+    def _add_on_planes(self, op: LegacyOp) -> bool:
         """An op on channels that come last, or what the convolution in front can take in."""
         key = next((key for key in _LAYOUTS if op.attributes.get(key) == "NHWC"), None)
         if key is not None and len(op.operands[0].shape) == 4:
@@ -224,7 +224,7 @@ class Pairs:
         self._from_planes(planes, y)
         return True
 
-    def _pad_apart(self, pool: Op) -> None:
+    def _pad_apart(self, pool: LegacyOp) -> None:
         """Under oneDNN an average that counts its padding counts what ceil_mode adds too."""
         attributes, x = pool.attributes, pool.operands[0]
         if (
@@ -247,12 +247,12 @@ class Pairs:
         deep, padded = (self.program.like(v, (*v.shape[:2], 1, *v.shape[2:])) for v in (x, y))
         self._move("unsqueeze2", x, deep, axes=[2])
         attributes = {"paddings": [columns, columns, rows, rows, 0, 0]}
-        self.program.add(Op("pad3d", {"X": [deep]}, {"Out": [padded]}, attributes))
+        self.program.add(LegacyOp("pad3d", {"X": [deep]}, {"Out": [padded]}, attributes))
         self._move("squeeze2", padded, y, axes=[2])
 
     def _move(self, op_type: str, x: Variable, y: Variable, **attributes: Any) -> Variable:
         outputs = {"Out": [y], "XShape": [self.program.like(x)]}
-        self.add(Op(op_type, {"X": [x]}, outputs, attributes))
+        self.add(LegacyOp(op_type, {"X": [x]}, outputs, attributes))
         return y
 
     def _to_planes(self, x: Variable) -> Variable:
@@ -282,7 +282,7 @@ class Pairs:
 
     def _without_pair(self, x: Variable) -> Variable:
         """Paddle takes ``dequantize_linear`` off any weight, and makes up for that in few ops."""
-        op, program = x.made_by("dequantize_linear"), self.program
+        op, program = x.produced_by("dequantize_linear"), self.program
         if op is None or op.reads[0] not in self.layers:
             return x
         stored, bounds, _ = op.reads
@@ -291,13 +291,13 @@ class Pairs:
             bounds.name, bounds.values.reshape(shape) / np.float32(_WEIGHT_LEVELS)
         )
         inputs, y = {"X": [program.cast(stored, "float32")], "Y": [steps]}, program.like(x)
-        program.add(Op("elementwise_mul", inputs, {"Out": [y]}))
+        program.add(LegacyOp("elementwise_mul", inputs, {"Out": [y]}))
         return y
 
-    def _flatten_bias(self, add: Op) -> None:
+    def _flatten_bias(self, add: LegacyOp) -> None:
         """Only a vector is taken into the convolution in front."""
         x, bias = add.inputs["X"][0], add.inputs["Y"][0]
-        is_bias = bias.data is not None and x.made_by(*CONVOLUTIONS)
+        is_bias = bias.data is not None and x.produced_by(*CONVOLUTIONS)
         if is_bias and bias.shape == (1, x.shape[1], 1, 1):
             add.inputs["Y"] = [self.program.constant(bias.name, bias.values.ravel())]
             add.attributes["axis"] = 1
