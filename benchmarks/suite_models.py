@@ -122,7 +122,7 @@ def give_gains(model: nn.Layer) -> None:
     """Random weights have no unlike channels, so ``calibrate`` would leave out the gains' ops."""
     for site in (site for site in sites_of(model) if site.tied and site.is_on):
         if not site.tied.group.float_ops:
-            site.repair("log_gains", site.tied.index % 2 / 8)
+            site.repair("log_gains", site.tied.places % 2 / 8)
 
 
 def write_files(name: str, folder: Path) -> None:
