@@ -121,7 +121,7 @@ def built(name: str, images: paddle.Tensor) -> nn.Layer:
 def give_gains(model: nn.Layer) -> None:
     """Random weights have no unlike channels, so ``calibrate`` would leave out the gains' ops."""
     for site in (site for site in sites_of(model) if site.tied and site.is_on):
-        if not site.tied.group.float_ops:
+        if not (site.tied.group.float_ops or site.tied.group.float_layers):
             site.repair("log_gains", site.tied.places % 2 / 8)
 
 
