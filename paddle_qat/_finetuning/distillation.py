@@ -30,7 +30,8 @@ class Distillation:
     Args:
         loss: ``"kl"`` for logits or a softmax: the KL divergence along ``axis`` at
             ``temperature``, times its square. ``"mse"`` for any other output. Several outputs
-            are summed.
+            are summed. Under ``"kl"``, a sigmoid's scores each count as a choice of two, and a
+            detector's boxes count as much as their best score.
 
     Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
@@ -67,12 +68,19 @@ class Distillation:
                 f"The output has shapes {shapes[0]}, but the float model in eval mode gives "
                 f"{shapes[1]}. Call distill(output, *inputs) with the same outputs."
             )
-        return sum(map(self._distance, outputs, targets))
+        pairs = [(y.astype("float32"), t.astype("float32")) for y, t in zip(outputs, targets)]
+        scores = [t for _, t in pairs if _are_shares(t) and t.ndim == 3]
+        return sum(self._distance(y, target, scores) for y, target in pairs)
 
-    def _distance(self, output: Tensor, target: Tensor) -> Tensor:
-        output, target = output.astype("float32"), target.astype("float32")
+    def _distance(self, output: Tensor, target: Tensor, scores: list[Tensor]) -> Tensor:
         if self._loss == "mse":
             return functional.mse_loss(output, target)
+        if (weights := _weights_of_boxes(target, scores)) is not None:
+            return _box_distance(output, target, weights)
+        if _are_shares(target) and (
+            target.shape[self._axis] == 1 or not are_probabilities(target, self._axis)
+        ):
+            return _binary_divergence(output, target)
         if are_probabilities(target, self._axis):
             output, target = ((y + _TINY).log() for y in (output, target))
         student, teacher = (
@@ -80,3 +88,27 @@ class Distillation:
             for logits in (output, target)
         )
         return (teacher.exp() * (teacher - student)).sum(self._axis).mean() * self._temperature**2
+
+
+def _are_shares(y: Tensor) -> bool:
+    return bool(y.min() >= 0) and bool(y.max() <= 1)
+
+
+def _binary_divergence(output: Tensor, target: Tensor) -> Tensor:
+    """Over the sum of the scores, since nearly all of a detector's are about zero."""
+    output, target = (y.clip(1e-6, 1 - 1e-6) for y in (output, target))
+    each = target * (target / output).log() + (1 - target) * ((1 - target) / (1 - output)).log()
+    return each.sum() / target.sum().clip(min=1)
+
+
+def _weights_of_boxes(boxes: Tensor, scores: list[Tensor]) -> Tensor | None:
+    """If they are ``[batch, boxes, 4]``, with scores as Paddle's NMS takes them."""
+    if boxes.ndim != 3 or boxes.shape[2] != 4:
+        return None
+    return next((x.max(1) for x in scores if x is not boxes and x.shape[2] == boxes.shape[1]), None)
+
+
+def _box_distance(output: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    sizes = (target[..., 2:] - target[..., :2]).abs().mean(-1, keepdim=True)
+    errors = ((output - target) / (sizes + sizes.mean() / 100 + _TINY)).abs().mean(-1)
+    return (errors * weights.square()).sum() / (weights.square().sum() + _TINY)
