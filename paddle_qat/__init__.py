@@ -18,6 +18,7 @@ from ._pictures.api import load_pictures
 from ._planning.quantize import Quantizable, quantize
 from ._report.search import search_bits
 from ._report.summary import summary
+from ._report.training import statistics
 from ._runtime.modes import disabled, freeze
 from ._runtime.padding import padding_mask
 from .wrappers._precision import reduce_precision
@@ -49,6 +50,7 @@ __all__ = [
     "reestimate_batch_norm",
     "search_bits",
     "slim",
+    "statistics",
     "summary",
     "wrappers",
 ]

@@ -138,7 +138,7 @@ class _Member:
 
 def choose_gains(
     observers: list[Observer], readers: list[Reader], passes: int, is_plain: bool
-) -> dict[Observer, Ends | None]:
+) -> dict[Observer, Ends]:
     """Set the gains and offsets, and return the ends that go with them.
 
     ``is_plain`` is for a user who has named another method: no gain then counts as free.
@@ -162,10 +162,9 @@ def choose_gains(
             log_gains, offsets, ends, _ = (choices if pays else plain)[observer]
             if offsets is not None and not is_plain:
                 site.repair("offsets", offsets)
-            elif offsets is not None or not pays:
-                ends = None
             site.repair("log_gains", log_gains)
-            found[observer] = ends
+            if not is_plain and (pays or offsets is not None):
+                found[observer] = ends
     return found
 
 

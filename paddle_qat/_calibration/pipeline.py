@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 from .._checks import first_few
 from .._runtime.modes import sites_of
 from .._runtime.seen_inputs import keep_inputs
+from .._runtime.training_watch import begin_anew
 from ..wrappers._weighted import WeightedWrapper
 from .bias_correction import BiasCorrection
 from .distance import FloatDistance
@@ -45,6 +46,7 @@ def run_steps(
         refit(model, fitted, sample.fitting)
         correction.apply()
         reached = distance.measure()
+    begin_anew(model)
     keep_inputs(model, sample.example, "calibration inputs")
     return reached
 

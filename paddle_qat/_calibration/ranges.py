@@ -8,7 +8,9 @@ import math
 import paddle
 from paddle import nn
 
-from .._paddle.overrides import override
+from .._kernels import plain
+from .._kernels.spec import LARGEST
+from .._paddle.overrides import observe, override
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._plugin import Plugin, Starter
@@ -17,6 +19,7 @@ from .._runtime.ports import ports_of
 from .._runtime.site import Site
 from .._runtime.sync import share_starts
 from ..quantizers import Quantizer
+from ..quantizers._ranges import StoredRange
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .batches import run_batch
@@ -60,7 +63,10 @@ class Ranges:
         self._layers = [x for x in model.sublayers(True) if isinstance(x, WeightedWrapper)]
 
     def set(self, sample: Sample, distance: FloatDistance, percentile: float) -> None:
-        self._count(sample)
+        clips = [x for x in sites_of(self._model) if getattr(x.preprocess, "is_calibrated", False)]
+        for site in clips:
+            site._sub_layers["preprocess"].set_alpha(LARGEST)
+        peaks = self._count(sample, clips)
         tied = {each.site for each in self.observers} - {None}
         readers = [Reader(x) for x in self._layers if ports_of(x).calls[0].source in tied]
         passes = self._weigh(sample, distance, readers)
@@ -76,10 +82,21 @@ class Ranges:
             observer.set_range(percentile, ends.get(observer))
         for reader in readers:
             self._follow_gains(reader.layer)
+        for site in clips:
+            _set_alpha(site, max(gather_objects(peaks[site], replica_groups())))
         end_observation(self._model)
 
-    def _count(self, sample: Sample) -> None:
-        """Eval mode for the model, training mode for its plug-ins, which keep what they learn."""
+    def _count(self, sample: Sample, clips: list[Site]) -> dict[Site, float]:
+        """Eval mode for the model, training mode for its plug-ins, which keep what they learn.
+
+        Returns the largest magnitude at each of the ``clips``.
+        """
+        peaks = dict.fromkeys(clips, 0.0)
+
+        def note(site: Site, x: paddle.Tensor, factor: object = None) -> None:
+            x = plain.finite_part(site._sub_layers["preprocess"].unpadded(x.astype("float32")))
+            peaks[site] = max(peaks[site], x.abs().max().item() if x.size else 0.0)
+
         model, groups = self._model, replica_groups()
         starters = [x for x in self._plugins if isinstance(x, Plugin) and isinstance(x, Starter)]
         waiting = [starter for starter in starters if groups and not starter.has_started()]
@@ -93,6 +110,8 @@ class Ranges:
             collecting({each.quantizer: each for each in self.observers}),
         ):
             let_quanters_observe(model)
+            for site in clips:
+                observe(site, "prepare_and_quantize", functools.partial(note, site))
             for plugin in self._plugins:
                 plugin.training = True
             for starter in waiting:
@@ -104,6 +123,7 @@ class Ranges:
                     self._pass_over_seen_weights()
         if waiting:
             share_starts(waiting, [starter.take_samples() for starter in waiting], groups)
+        return peaks
 
     def _pass_over_seen_weights(self) -> None:
         """Inside ``temporary_eval``. Their layers then compute as in float, which is quicker."""
@@ -136,3 +156,14 @@ class Ranges:
                 with paddle.no_grad(), collecting({site.quantizer: observer}):
                     math.weights(site)
                 observer.set_range(100)
+
+
+def _set_alpha(site: Site, peak: float) -> None:
+    """To the end of the range that was found behind it, or else to the largest value."""
+    source = getattr(site.quantizer, "range", None)
+    if isinstance(source, StoredRange) and not source.of_weight and source.is_known():
+        peak = max(end.abs().max().item() for end in source.ends(plain, None))
+    if peak > 0:
+        site._sub_layers["preprocess"].set_alpha(peak)
+    else:
+        site._sub_layers["preprocess"].clear()

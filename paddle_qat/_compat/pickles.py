@@ -33,6 +33,7 @@ from .._runtime import (
     site,
     steps,
     sync,
+    training_watch,
 )
 from ..quantizers import (
     _even,
@@ -129,6 +130,7 @@ STORED: dict[str, Any] = {
     "Program": steps.Program,
     "RangeSync": sync.RangeSync,
     "_Averages": sync._Averages,
+    "TrainingWatch": training_watch.TrainingWatch,
     "EvenLevels": _even.EvenLevels,
     "SignOrStepGrid": _grids.SignOrStepGrid,
     "Blocks": _layouts.Blocks,

@@ -14,7 +14,7 @@ from numpy import float32, ndarray
 from paddle import Tensor
 
 from .._paddle import autograd
-from . import loops, memory, ranges, threads
+from . import loops, memory, ranges, threads, weights
 from .host import *  # noqa: F403  (a backend has the range arithmetic too)
 from .memory import state_address  # noqa: F401
 from .spec import (
@@ -25,12 +25,15 @@ from .spec import (
     Learning,
     QParams,
     Rounding,
+    WeightChange,
     learned_clip,
 )
 
 NAME = "fused (numba)"
 
 _UNRANGED = np.zeros((3, 1), float32)
+_SHORTEST_RUN = 32
+"""A shorter run of one channel does not vectorise."""
 
 
 def as_tensor(values: ndarray) -> Tensor:
@@ -117,6 +120,9 @@ class Job:
         sums = memory.blank([math.prod(layout)])
         loops.add_pairs(self._data.data_ptr(), sums.data_ptr(), sums.shape[0], distance)
         return threads.run(loops.extremes, layout, sums.data_ptr(), False, merge=wider)
+
+    def input(self) -> Tensor:
+        return self._data.detach()
 
     def input_array(self) -> ndarray:
         values = self._data.numpy()
@@ -232,6 +238,11 @@ class GainedJob(Job):
     def __init__(self, x: Tensor, channels: ChannelGains, clip: Clip | None = None) -> None:
         super().__init__(x, channels.axis, clip)
         _, self._gains, self._offsets = channels
+        outer, count, inner = self._layout
+        if 1 < inner < _SHORTEST_RUN:  # Each position then counts as a channel.
+            self._layout = outer, count * inner, 1
+            self._gains = self._gains.repeat(inner)
+            self._offsets = None if self._offsets is None else self._offsets.repeat(inner)
 
     def extremes(self) -> ndarray:
         return self.extremes_within(-math.inf, math.inf)
@@ -249,6 +260,47 @@ class GainedJob(Job):
 
     def _range_gradient(self, learning: Learning, sums: ndarray) -> Tensor:
         return _range_gradient(learning, (sums / self._gains).sum(1, keepdims=True), self._qparams)
+
+
+class WeightJob(Job):
+    """To its range and the loops it is the changed weight. Its gradient is that of the weight."""
+
+    def __init__(self, x: Tensor, axis: int | None, change: WeightChange) -> None:
+        super().__init__(x, axis)
+        self._change = change
+        self._data = self._scaled(self._data, change.factors, change.offset)
+
+    def _scaled(
+        self, x: Tensor, factors: ndarray, offset: Tensor | None = None, in_place: bool = False
+    ) -> Tensor:
+        y, rows = x if in_place else memory.blank(self._shape), self._shape[0]
+        addresses = x.data_ptr(), None if offset is None else offset.data_ptr(), y.data_ptr()
+        weights.scale(*addresses, factors, rows, math.prod(self._shape) // rows)
+        return y
+
+    def quantize(self, qparams: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
+        y = super().quantize(qparams, rounding, learning)
+        return self._scaled(y, self._change.inverses, in_place=True)
+
+    def _split_gradient(self, gradient: Tensor) -> list[Tensor]:
+        found = super()._split_gradient(self._scaled(_as_float32(gradient), self._change.inverses))
+        if self._input_learns:
+            self._scaled(found[0], self._change.factors, in_place=True)
+        return found
+
+
+def job_for(x: Tensor, axis: int | None, clip: Clip | None, change: Any) -> Job:
+    if isinstance(change, ChannelGains):
+        return GainedJob(x, change, clip)
+    return Job(x, axis, clip) if change is None else WeightJob(x, axis, change)
+
+
+def mean_shifts(weight: Tensor, rounded: Tensor, means: ndarray, drifts: ndarray) -> Tensor:
+    rows, exact = weight.shape[0], memory.contiguous(weight)
+    shifts = memory.blank([rows])
+    addresses = exact.data_ptr(), rounded.data_ptr()
+    weights.mean_shifts(*addresses, means, drifts, means.shape[1], memory.view(shifts, [rows]))
+    return shifts
 
 
 def _whole_gradient(input_learns: bool, bound: Tensor, gradient: Tensor) -> list[Tensor]:

@@ -70,6 +70,15 @@ class ChannelGains(NamedTuple):
     offsets: Array | None
 
 
+class WeightChange(NamedTuple):
+    """A weight is rounded plus ``offset`` and times ``factors``, and is then divided by those."""
+
+    offset: paddle.Tensor | None
+    factors: Array
+    """As ``weights.scale`` takes them."""
+    inverses: Array
+
+
 class Learning(NamedTuple):
     """A parameter that moves the qparams: one row for both ends, or a row for each."""
 

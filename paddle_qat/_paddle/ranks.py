@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
 from paddle import Tensor, distributed
 from paddle.distributed import fleet
 
+_is_alone: ContextVar[bool] = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For what one rank may do without the others."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
 
 def replica_groups() -> list[Any]:
     """Under fleet, tensor and pipeline ranks hold other parts of the model, not copies of it."""
-    if not distributed.is_initialized() or distributed.get_world_size() == 1:
+    if not distributed.is_initialized() or distributed.get_world_size() == 1 or _is_alone.get():
         return []
     topology = getattr(fleet.fleet, "_hcg", None)
     if topology is None:

@@ -24,6 +24,7 @@ from .._runtime.ports import Ports
 from .._runtime.repairs import StatisticsHold
 from .._runtime.site import Site, SiteAlias, SiteBuilder, site_key
 from .._runtime.sync import RangeSync
+from .._runtime.training_watch import TrainingWatch, watch_of
 from ..quantizers import Quantizer
 from ..quantizers._saturation import SaturationBounds
 from ..wrappers._attention import Operand
@@ -97,6 +98,8 @@ class Applier:
             self._attach_pass(self._pass)
         if len(sites) >= _SITES_TO_BATCH:
             RangeBatching(sites).attach(model)
+        if watch_of(model) is None:
+            TrainingWatch().attach(model)
 
     def _attach_pass(self, forward_pass: ForwardPass) -> None:
         model = self._layers[""]

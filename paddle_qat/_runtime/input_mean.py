@@ -13,7 +13,7 @@ import paddle
 from numpy import ndarray
 from paddle import Tensor, nn
 
-from .._kernels import plain
+from .._kernels import fused_kernel_for, plain
 from .._paddle import places
 from .._paddle.compiling import live
 from .._paddle.layers import conv_settings
@@ -53,6 +53,11 @@ class InputMean(ExactState):
 
     def correction(self, weight: Tensor, rounded: Tensor) -> Tensor:
         """The mean of each output in float, less that with the rounded weight and input."""
+        kernel = None if self._is_linear else fused_kernel_for(weight)
+        if kernel and weight.dtype == rounded.dtype == paddle.float32 and rounded.is_contiguous():
+            state = {name: values.numpy() for name, values in self._buffers.items()}
+            means, drifts = (state[name][:, 0] / state["share"] for name in ("sums", "drift"))
+            return kernel.mean_shifts(weight, rounded, means, drifts)
         sums, drift, share = (live(self._buffers[name]) for name in ("sums", "drift", "share"))
         weight, rounded = (plain.detached(x).astype("float32") for x in (weight, rounded))
         return (self._response(weight - rounded, sums) + self._response(weight, drift)) / share

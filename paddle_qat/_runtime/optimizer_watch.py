@@ -42,12 +42,17 @@ class OptimizerWatch:
             )
 
 
-def _in_any_optimizer() -> set[int]:
+def has_stepped(parameters: list[Tensor]) -> bool:
+    """Whether an optimizer of any of them has. It notes its learning rate in its first step."""
+    return not _in_any_optimizer("_learning_rate_map").isdisjoint(map(id, parameters))
+
+
+def _in_any_optimizer(having: str = "_parameter_list") -> set[int]:
     classes = [Optimizer]
     for cls in classes:
         classes += cls.__subclasses__()
     optimizers = (each for each in gc.get_referrers(*classes) if type(each) in classes)
-    listed = (entry for each in optimizers for entry in get_own(each, "_parameter_list") or ())
+    listed = (x for each in optimizers if get_own(each, having) for x in each._parameter_list or ())
     return {
         id(p) for entry in listed for p in (entry["params"] if isinstance(entry, dict) else [entry])
     }

@@ -49,9 +49,11 @@ class Call:
     """The functional ops of a host."""
     cached: tuple[Any, Any] | None = None
     """In inference, a fingerprint of all that a weighted layer's operands come from, and those."""
+    factors: tuple[Any, Any, Any] | None = None
+    """In training, the gains of the source, and what they make of the weight on the host."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cached": None}
+        return vars(self) | {"cached": None, "factors": None}
 
 
 class Ports:

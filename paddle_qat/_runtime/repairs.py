@@ -136,9 +136,10 @@ class Repairable(nn.Layer):
         is_float, is_compensated = is_harmful or is_slow, "compensation" in used
         return Repairs(is_float, gains, is_compensated, holds, offsets, on_host, share, is_slow)
 
-    def compensated(self, prepared: Tensor, weight: Tensor) -> Tensor:
+    def compensated(self, prepared: Tensor, weight: Tensor, rows: Tensor | None = None) -> Tensor:
         """A weight that has since been pruned stays zero."""
-        offset = live(self._buffers["compensation"]).astype("float32")
+        offset = live(self._buffers["compensation"])
+        offset = (offset if rows is None else paddle.gather(offset, rows)).astype("float32")
         offset = offset if self.repairs.share == 1 else offset / self.repairs.share
         offset = offset * (weight.astype("float32") != 0).astype("float32")
         return (prepared.astype("float32") + offset).astype(prepared.dtype)

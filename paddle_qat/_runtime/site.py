@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
+from numpy import ndarray
 from paddle import Tensor, nn
 from paddle.quantization.factory import QuanterFactory
 
@@ -19,7 +20,7 @@ from .._config.ops import SIGMOID_GRID
 from .._config.settings import Settings, takes_a_layer
 from .._config.targets import Target
 from .._kernels import Clip, QParams, backend_for, fused_kernel_for, plain
-from .._kernels.spec import STRAIGHT_THROUGH
+from .._kernels.spec import STRAIGHT_THROUGH, WeightChange
 from .._paddle import places
 from .._paddle.attributes import has_own, set_own
 from .._paddle.compiling import entry_point, is_tracing, traceable
@@ -30,7 +31,7 @@ from .._paddle.quanters import quanter_for, with_old_scalars
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading, keys_being_loaded
 from .._paddle.structure import Path, has_data
-from .._plugin import Plugin, SiteInfo
+from .._plugin import Plugin, SiteInfo, Starter
 from .._recipes import QuantizerFactory
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
@@ -218,6 +219,30 @@ class Site(Repairable, Switch):
         if not self._suits_fused_kernel(x) or self._may_be_delayed():
             return None
         return plugins["quantizer"].fused(x, rectifier, gains)
+
+    def fused_weight(self, weight: Tensor, factors: ndarray, inverses: ndarray) -> Tensor | None:
+        """``Weights.unfolded``, if the fused kernel can make it. See ``WeightChange``."""
+        plugins, repairs = self._sub_layers, self.repairs
+        if "preprocess" in plugins or not self._suits_fused_kernel(weight) or repairs.share != 1:
+            return None
+        offset = self._buffers["compensation"] if repairs.is_compensated else None
+        if offset is not None and (offset.dtype != paddle.float32 or not places.is_on_cpu(offset)):
+            return None
+        if self._may_be_delayed() or plugins["quantizer"].layout is not None:
+            return None
+        self._follow_if_weight(weight)
+        return plugins["quantizer"].fused(weight, None, WeightChange(offset, factors, inverses))
+
+    def quantize_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """``quantize(table)[index]``, from ``rows``, which are ``table[index]``."""
+        quantizer = self.quantizer
+        if self._is_active() is False:
+            return rows
+        if isinstance(quantizer.range, Starter) and not quantizer.range.has_started():
+            self.quantize(table.detach())
+        if self.repairs.is_compensated:
+            rows = self.compensated(rows, rows, index)
+        return quantizer.of_rows(index)(rows)
 
     def quantize(self, x: Tensor) -> Tensor:
         """Preprocess and round, in one pass of the fused kernel if it can do both."""

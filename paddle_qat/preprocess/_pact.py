@@ -15,7 +15,13 @@ from .._paddle.overrides import overridable
 from .._plugin import Plugin, Starter, is_set, without_unstarted
 
 _SMALLEST_ALPHA = 1e-4
-_UNSTARTED = 20.0
+
+
+class _Unset(float):
+    """A default, which an equal number of the user's is not."""
+
+
+_UNSTARTED = _Unset(20)
 _LEAST_FLOAT32_ALPHA = float(np.float32(_SMALLEST_ALPHA))
 
 
@@ -27,7 +33,8 @@ class PACT(Plugin, Starter):
 
     Args:
         alpha: The initial bound, or ``None`` for the largest magnitude of the first training or
-            calibration batch. Until that batch nothing is clipped.
+            calibration batch. Until that batch nothing is clipped. If it is not given,
+            ``calibrate`` sets it to the end of the range that it finds.
         two_sided: ``False`` clips at 0 from below, like a ReLU.
         learning_rate: A multiplier on the optimizer's learning rate.
         regularizer: A Paddle regularizer for alpha, or a number for ``L2Decay`` of that strength.
@@ -37,9 +44,12 @@ class PACT(Plugin, Starter):
         [-2.0, 1.0, 2.0]
     """
 
+    is_calibrated = False
+    """Whether ``calibrate`` sets alpha."""
+
     def __init__(
         self,
-        alpha: float | None = 20.0,
+        alpha: float | None = _UNSTARTED,
         *,
         two_sided: bool = True,
         learning_rate: float = 1.0,
@@ -54,13 +64,24 @@ class PACT(Plugin, Starter):
         self.two_sided = check_flag("two_sided", two_sided)
         self.alpha = self.new_parameter(
             [1],
-            _UNSTARTED if alpha is None else float(alpha),
+            float(_UNSTARTED if alpha is None else alpha),
             learning_rate=check_number("learning_rate", learning_rate, "a number >= 0", 0),
             regularizer=regularizer,
         )
-        self.starts_from_data = alpha is None
+        self.starts_from_data, self.is_calibrated = alpha is None, alpha is _UNSTARTED
         if self.starts_from_data:
             self.register_buffer("started", paddle.zeros([1], "float32"))
+
+    def set_alpha(self, alpha: float) -> None:
+        self.alpha.set_value(np.array([max(alpha, _SMALLEST_ALPHA)], np.float32))
+
+    def clear(self) -> None:
+        """Forget an alpha that came from data."""
+        if self.starts_from_data or self.is_calibrated:
+            self.set_alpha(_UNSTARTED)
+        if self.starts_from_data:
+            self.started.set_value(np.zeros(1, np.float32))
+            self.host_copies.clear()
 
     def has_started(self) -> bool:
         return not self.starts_from_data or is_set(self, "_has_started", self.started)
@@ -68,7 +89,7 @@ class PACT(Plugin, Starter):
     def start_from(self, rows: np.ndarray) -> None:
         largest = (np.abs(rows) if self.two_sided else rows).max()
         if largest > 0:
-            self.alpha.set_value(np.array([max(largest, _SMALLEST_ALPHA)], np.float32))
+            self.set_alpha(largest)
             self.started.set_value(np.ones(1, np.float32))
             self.begin_trial()
 

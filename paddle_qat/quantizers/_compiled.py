@@ -42,7 +42,7 @@ def _tuned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     if distance := source.partner_distance(job.x.shape):
         ends = ops.wider(ends, job.pair_extremes(distance))
     else:
-        for sums in source.summands(job.x.detach()):
+        for sums in source.summands(job.input()):
             ends = ops.wider(ends, ops.extremes(sums, 0))
     ends *= ops.read(source._buffers["widening"]) + 1
     return ops.ranges.min_max(ends, 1.0, source.grid.numbers), None

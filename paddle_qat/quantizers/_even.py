@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor
 
 from .._kernels import Backend, Clip, QParams, plain
-from .._kernels.spec import ChannelGains
 from .._paddle.overrides import overridable
 from ._grids import IntGrid
 from ._quantizer import Quantizer
@@ -27,7 +28,7 @@ class EvenLevels(Quantizer):
     def scheme(self) -> str:
         return f"{super().scheme}, even levels"
 
-    def fused(self, x: Tensor, clip: Clip | None = None, gains: ChannelGains | None = None) -> None:
+    def fused(self, x: Tensor, clip: Clip | None = None, change: Any = None) -> None:
         return None
 
     @overridable

@@ -13,8 +13,9 @@ from paddle import Tensor
 
 from .._checks import check_choice, check_flag, check_integer
 from .._kernels import Backend, Clip, QParams, Rounding, fused_kernel_for, plain
-from .._kernels.spec import STRAIGHT_THROUGH, ChannelGains
+from .._kernels.spec import STRAIGHT_THROUGH, ChannelGains, WeightChange
 from .._paddle import release
+from .._paddle.attributes import set_own
 from .._paddle.compiling import is_tracing
 from .._paddle.overrides import overridable
 from .._paddle.recompute import as_in_first_run
@@ -216,27 +217,51 @@ class Quantizer(Plugin):
         return arranged if self.layout is None else self.layout.restore(arranged, like)
 
     def fused(
-        self, x: Tensor, clip: Clip | None = None, gains: ChannelGains | None = None
+        self, x: Tensor, clip: Clip | None = None, change: ChannelGains | WeightChange | None = None
     ) -> Tensor | None:
         """``transform`` of ``x`` behind ``clip``, if the fused kernel can do all of that itself."""
         source, ops = self._sub_layers["range"], fused_kernel_for(x)
         fit = COMPILED.get(type(source))
         if fit is None or ops is None or not self._suits_compiled_range(source):
             return None
-        if gains is None and self.window is not None and self.window.gains is not None:
+        if change is None and self.window is not None and self.window.gains is not None:
             return None  # The tensor is scaled already, and the window is not.
         if self.per_channel:
             self._check_channels(x)
-        job = (
-            ops.GainedJob(x, gains, clip) if gains else ops.Job(self.arrange(x), source.axis, clip)
-        )
+        job = ops.job_for(self.arrange(x), source.axis, clip, change)
         fitted = fit(ops, job, source, self)
         if fitted is None:
             return None
         y = job.quantize(fitted[0], self._rounding, fitted[1])
-        if source.of_weight and self.layout is None:
+        if source.of_weight and self.layout is None and change is None:
             release.allow(y, job.values)
         return self.restore(y, x)
+
+    @property
+    def rounds_rows_apart(self) -> bool:
+        """Whether some rows of a table can be rounded without the others."""
+        axis = self.layout.axis if isinstance(self.layout, Groups) else self.range.axis
+        return (
+            self.per_channel and axis == 0 and type(self.range) in (MinMax, MeanMagnitude, Learned)
+        )
+
+    def of_rows(self, rows: Tensor) -> Quantizer:
+        """A twin for those rows of its table. A learned range is a constant in it."""
+        twin, index = copy.copy(self), rows
+        if isinstance(self.layout, Groups):
+            count = self.range.channels // self.layout.shape[0]
+            index = (rows[:, None] * count + paddle.arange(count, dtype=rows.dtype)).flatten()
+            shape = rows.shape[0], *self.layout.shape[1:]
+            set_own(twin, layout=Groups(self.layout.size, 0, shape))
+        state = self.range._buffers | self.range._parameters
+        own = {
+            key: x.detach() if x.ndim == 1 else paddle.index_select(x.detach(), index, 1)
+            for key, x in state.items()
+        }
+        source = self.range.with_state(own)
+        set_own(source, channels=index.shape[0])
+        set_own(twin, _sub_layers={"range": source})
+        return twin
 
     def fused_hardswish(self, x: Tensor) -> Tensor | None:
         """``x * transform(hardsigmoid(x))``, if the fused kernel can do that in one pass."""

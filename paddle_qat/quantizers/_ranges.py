@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -81,6 +82,14 @@ class Range(ExactState):
     def has_seen_data(self) -> bool:
         """Whether a range that is not known is so because the data was all zeros."""
         return True
+
+    def with_state(self, state: dict[str, Tensor]) -> Range:
+        """A twin that reads these in place of its buffers and parameters."""
+        twin = copy.copy(self)
+        for kind in ("_buffers", "_parameters"):
+            set_own(twin, **{kind: {key: state[key] for key in getattr(self, kind)}})
+        set_own(twin, host_copies={})
+        return twin
 
     def _batch_ends(self, ops: Backend, x: Tensor) -> tuple[Array, Array]:
         return self.grid.cover(ops, *ops.extremes(x, self.axis))
@@ -319,6 +328,12 @@ class StoredRange(UpdatedRange):
     def set_ends(self, x: Tensor | None, low: ndarray, high: ndarray, batches: int) -> None:
         """Take calibrated ends. ``x`` is the weight that they were chosen for, if it is one."""
         self._store(*self.grid.cover(host, low, high), 1.0, batches)
+
+    def clear(self) -> None:
+        """Back to having seen no data."""
+        for tensor in (*self._buffers.values(), *self._parameters.values()):
+            tensor.set_value(paddle.zeros_like(tensor))
+        self.host_copies.clear()
 
     def _store(self, low: ndarray, high: ndarray, weight: float, batches: int) -> None:
         weights = np.where(high > low, weight, 0)

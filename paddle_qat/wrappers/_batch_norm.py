@@ -31,6 +31,8 @@ class FoldedOutput(NamedTuple):
     """In training, that of the float weights, for the statistics. In export, the folded one."""
     bias_change: Tensor | None = None
     """In evaluation, what rounding adds to the folded bias."""
+    missing_bias: Tensor | None = None
+    """In training with frozen statistics, what the layer has left for the BatchNorm to add."""
 
 
 class Fold:
@@ -108,10 +110,13 @@ class QuantizedBatchNorm(Wrapper):
 
     def _forward(self, args: Any, kwargs: Any) -> Tensor:
         x = first_argument(args, kwargs)
-        _, float_x, bias_change = (self._fold and self._fold.take(x)) or (x, None, None)
+        handover = self._fold and self._fold.take(x)
+        _, float_x, bias_change, missing_bias = handover or FoldedOutput(x, None)
         frozen = self._is_frozen()
         if frozen is True:
             shadows = held_settings(self) if self.training else {}
+            if missing_bias is not None:
+                shadows["_mean"] = self._mean.detach() - missing_bias.astype(self._mean.dtype)
             if bias_change is not None:
                 change = bias_change.astype(self._mean.dtype)
                 shadows["bias"] = change if self.bias is None else self.bias + change

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from paddle import Tensor, nn
 from .._paddle.compiling import entry_point, is_tracing
 from .._paddle.interception import OpCall
 from .._paddle.overrides import overridable
-from .._paddle.structure import Path, as_array
+from .._paddle.structure import Path, as_array, first_argument
 from .._paddle.threads import lock_of
 from .._runtime.padding import masking
 from .._runtime.site import Site
@@ -58,10 +59,31 @@ class QuantizedEmbedding(WeightedWrapper, nn.Embedding):
 
     @overridable
     def _compute(self, args: Any, kwargs: Any) -> Any:
-        # A sparse gradient cannot pass through a quantizer.
-        is_quantized = self.weight_site is not None and self.weight_site.is_on
-        shadows = {"weight": self._table(), "_sparse": False} if is_quantized else {}
-        return self._float_forward(shadows, args, kwargs)
+        site = self.weight_site
+        if site is None or not site.is_on:
+            return self._float_forward({}, args, kwargs)
+        wants_sparse = self._sparse and self.training and not self.weight.stop_gradient
+        if wants_sparse and not is_tracing() and paddle.is_grad_enabled():
+            if self._rounds_rows_apart(site):
+                return self._look_up_sparsely(site, first_argument(args, kwargs))
+            warnings.warn(
+                f"The gradient of {site.info} is dense despite sparse=True, since the whole table "
+                "goes through its plug-ins. Use a range for each row, as the default recipe does, "
+                "or skip the layer with a Rule.",
+                stacklevel=2,
+            )
+        return self._float_forward({"weight": self._table(), "_sparse": False}, args, kwargs)
+
+    def _rounds_rows_apart(self, site: Site) -> bool:
+        is_own = site.preprocess is None and site.has_only_builtin_plugins() and self._is_stock()
+        return is_own and site.quantizer.rounds_rows_apart
+
+    def _look_up_sparsely(self, site: Site, ids: Tensor) -> Tensor:
+        """The table's own gradient is sparse only if nothing lies between it and the look-up."""
+        index = ids.flatten()
+        rows = self._float_forward({}, (index,), {})
+        rows = site.quantize_rows(self.weight, index, rows) if index.size else rows
+        return rows.reshape([*ids.shape, rows.shape[1]])
 
     @entry_point
     def attend(self, query: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -94,6 +96,18 @@ class KernelMath:
         layer = self._layer
         factor = self.weight_factor()
         return Weights(*site.prepare_and_quantize(layer.weight, factor), factor)
+
+    def fused_weight(self, site: Site, source: Site | None) -> Tensor | None:
+        """``weights(site).unfolded`` in a few loops, where only gains are folded into it."""
+        layer, call = self._layer, self._layer._ports.current
+        weight, gains = layer.weight, source and source.repairs.on_host
+        if call.factors is None or call.factors[0] is not gains:
+            groups = weight.shape[0] if layer._weight_axis else layer._groups
+            inverses = gains.gains.reshape(groups, -1) if gains else np.ones((1, 1), np.float32)
+            if inverses.shape[1] > 1:
+                inverses = inverses.repeat(math.prod(weight.shape[2:]), axis=1)
+            call.factors = gains, 1 / inverses, inverses
+        return site.fused_weight(weight, *call.factors[1:])
 
     def weight_factor(self) -> Tensor | None:
         """What the weight is multiplied by before it is quantized."""

@@ -189,15 +189,13 @@ class WeightedWrapper(Wrapper):
         if (link := get_own(self, "_fold")) is not None:
             link.expect()
         affines, math = self._ports.current.affines, KernelMath(self)
-        is_plain = (affines is None or not affines.changes_training) and not math.corrects_bias()
-        is_plain = is_plain and math.equalised_source() is None
-        if (
-            self.training
-            and is_plain
-            and (fold is None or fold.commutes)
-            and not self._is_aqt_mode()
-        ):
-            return self._compute_and_release(site.quantize(self.weight), args, kwargs)
+        is_plain = (affines is None or not affines.changes_training) and not self._is_aqt_mode()
+        if self.training and is_plain and (fold is None or fold.commutes):
+            source, is_corrected = math.equalised_source(), math.corrects_bias()
+            if source is None and not is_corrected:
+                return self._compute_and_release(site.quantize(self.weight), args, kwargs)
+            if (weight := math.fused_weight(site, source)) is not None:
+                return self._compute_calibrated(weight, is_corrected, args, kwargs)
         weights, shadows, shift, grid, bias_rounding, chain_bias = cached(self, site, math.operands)
         inputs = args, kwargs
         if shift is not None:
@@ -211,6 +209,21 @@ class WeightedWrapper(Wrapper):
             float_y = self._float_forward({"weight": weights.prepared}, args, kwargs)
         if float_y is not None or bias_rounding is not None:
             fold.handover = FoldedOutput(y, float_y, bias_rounding)
+        return y
+
+    def _compute_calibrated(
+        self, weight: Tensor, is_corrected: bool, args: Any, kwargs: Any
+    ) -> Any:
+        self._ports.current.cached, fold, shadows = None, self._fold, {"weight": weight}
+        if not is_corrected:
+            return self._float_forward(shadows, args, kwargs)
+        shift = self._sub_layers["input_mean_site"].correction(self.weight, weight)
+        if fold is None or fold.norm._is_frozen() is not True:
+            shadows["bias"] = shift if self.bias is None else self.bias + shift
+            return self._float_forward(shadows, args, kwargs)
+        # Adding a bias takes a pass over the result, and the BatchNorm makes one anyway.
+        y = self._float_forward(shadows, args, kwargs)
+        fold.handover = FoldedOutput(y, None, missing_bias=shift)
         return y
 
     def _without_shift(self, x: Tensor, shift: Tensor, grid: QParams | None) -> Tensor:
