@@ -32,7 +32,8 @@ def test_the_pickle_computes_what_it_did_and_goes_on(stored, kernel, tmp_path):
     assert paddle_qat.summary(model, [x]).to_dict()["sites"]
     model.train()(x).sum().backward()
     assert model[0].weight.grad.numpy().any()
-    assert paddle_qat.finetune(model, [paddle.randn(x.shape) for _ in range(8)], steps=2).error <= 1
+    batches = [paddle.randn(x.shape) * 3 for _ in range(8)]  # Its ranges are too narrow for these.
+    assert paddle_qat.finetune(model, batches, steps=2).error < 1
 
 
 def test_the_checkpoint_opens_whole(stored):

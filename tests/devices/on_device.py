@@ -76,7 +76,7 @@ def test_the_other_entry_points(tmp_path):
     for each in (model, fresh):
         paddle_qat.quantize(each, x, target="onnxruntime", weight_bits=4)
     result = paddle_qat.finetune(model, data, steps=4)
-    assert result.error <= 1
+    assert result.error < 1
     assert paddle_qat.summary(model, [x]).to_dict()["sites"] and report(model, "sites")
     paddle.save(model.state_dict(), str(tmp_path / "state"))
     paddle_qat.load_state_dict(fresh, tmp_path / "state")

@@ -74,11 +74,11 @@ def test_both_builds_give_the_same_sites_keys_and_file(target, tmp_path):
 
 
 def test_finetune_and_summary():
-    model, data = network(), [images() for _ in range(3)]
+    model, data = network(), [images(32) + 1 for _ in range(6)]
     with cuda_build():
-        paddle_qat.quantize(model, data[0], target="onnxruntime", weight_bits=4)
+        paddle_qat.quantize(model, data[0], target="onnxruntime", weight_bits=2)
         result = paddle_qat.finetune(model, data, steps=3)
-        assert result.error <= 1
+        assert result.error < 1
         assert paddle_qat.summary(model, data).to_dict()["sites"]
 
 

@@ -113,6 +113,21 @@ def test_steps_serve_the_layers_that_cannot_be_solved_for():
     assert error_of(model, other, wanted) < 0.97 * before
 
 
+def test_steps_add_to_what_solving_has_gained():
+    """Norms and learned ranges are not solved for. Two draws gain 2% and 5% on other data."""
+    ratios = []
+    for seed in range(2):
+        paddle.seed(seed)
+        blocks = [[nn.Linear(size, 32), nn.LayerNorm(32), nn.GELU()] for size in (256, 32)]
+        model = nn.Sequential(nn.Flatten(), *blocks[0], *blocks[1], nn.Linear(32, 5))
+        batches, other = [smooth() for _ in range(20)], smooth(256)
+        wanted = output_of(model, other)
+        solved = copy.deepcopy(paddle_qat.quantize(model, batches[0], weight_bits=2))
+        assert finetune(model, batches, steps=100).error < finetune(solved, batches, steps=0).error
+        ratios.append(error_of(model, other, wanted) / error_of(solved, other, wanted))
+    assert np.mean(ratios) < 0.985
+
+
 def test_it_leaves_modes_gradients_randomness_and_pruning_alone():
     model, batches = cnn().train(), [smooth() for _ in range(4)]
     weight = model[3].weight

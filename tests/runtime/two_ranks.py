@@ -149,10 +149,14 @@ def finetuned():
     def closeness(other):
         return -np.linalg.norm(other(probe).numpy() - wanted) / np.linalg.norm(wanted)
 
+    # Unequal shares of features in unlike units, of which only one rank has an odd batch.
+    unlike = paddle_qat.quantize(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3)), probe)
+    sizes = np.logspace(-2, 2, 6, dtype="float32")
+    paddle_qat.calibrate(unlike, [x * sizes for x in batches + [batches[0] * 1e4] * RANK])
     paddle_qat.quantize(model, probe, target="onnxruntime", weight_bits=3)
     wrapped = paddle.DataParallel(model) if RANKS > 1 else model
     result = paddle_qat.finetune(wrapped, batches, steps=12, metric=closeness, max_drop=0.1)
-    state = {key: value.numpy() for key, value in model.state_dict().items()}
+    state = state_of(nn.LayerList([model, unlike]))
     return {"result": (result.error, result.budget_met, repr(result.rules)), "state": state}
 
 
