@@ -31,6 +31,8 @@ import paddle_qat
 from paddle_qat.preprocess import PACT
 
 BATCH_SIZE = 128
+STATISTICS = ("distance", "clipped", "drift", "flipped")
+History = dict[int, dict[str, float]]
 
 
 class Digits(NamedTuple):
@@ -128,8 +130,15 @@ def full_digits(folder: Path) -> tuple[Digits, Digits]:
 
 
 def train(
-    model: nn.Layer, digits: Digits, epochs: int, rate: float, seed: int, title: str
+    model: nn.Layer,
+    digits: Digits,
+    epochs: int,
+    rate: float,
+    seed: int,
+    title: str,
+    history: History | None = None,
 ) -> nn.Layer:
+    """``history`` gets the statistics of every tenth step."""
     steps = epochs * math.ceil(len(digits.labels) / BATCH_SIZE)
     schedule = paddle.optimizer.lr.CosineAnnealingDecay(rate, max(steps, 1))
     # After quantize, so that it also trains the parameters of quantizers and plug-ins.
@@ -150,8 +159,20 @@ def train(
                 optimizer.clear_grad()
                 schedule.step()
                 progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+                if history is not None and progress.n % 10 == 0:
+                    history[progress.n] = paddle_qat.statistics(model)
                 progress.update()
     return model
+
+
+def plot(history: History, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 2.8), layout="constrained")
+    for axes, kind in zip(figure.subplots(1, 4), STATISTICS):
+        axes.plot(list(history), [100 * each[kind] for each in history.values()])
+        axes.set(title=kind, xlabel="step", ylabel="%")
+    figure.savefig(path)
 
 
 @paddle.no_grad()
@@ -210,7 +231,10 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--custom-quantizer", action="store_true", help="use AbsMaxQuantizer for the weights")
     add("--output", type=Path, help="keep the exported model in this .onnx file")
     add("--report", type=Path, help="write a report to this .html or .json file")
+    add("--plot", type=Path, default=Path("build/lenet_training.png"), help="of the statistics")
     options = parser.parse_args(argv)
+    if options.plot.suffix not in (".png", ".svg", ".pdf"):
+        parser.error("--plot must end in .png, .svg or .pdf")
     if options.report and options.report.suffix not in (".html", ".json"):
         parser.error("--report must end in .html or .json")
     if options.output and options.output.suffix != ".onnx":
@@ -251,11 +275,18 @@ def main(argv: list[str] | None = None) -> None:
     print("calibrating; the first run on a machine also compiles the kernel", flush=True)
     paddle_qat.calibrate(model, [training.images[sample]])
     print(f"kernel: {paddle_qat.summary(model).to_dict()['kernel']}")
-    train(model, training, options.qat_epochs, 5e-4, options.seed + 1, "quantized")
+    history: History = {}
+    train(model, training, options.qat_epochs, 5e-4, options.seed + 1, "quantized", history)
     print(f"quantized accuracy: {accuracy(model, held_out):.2f}%")
 
     if paddle.distributed.get_rank() > 0:
         return
+    if history:
+        last = history[max(history)]
+        print("last statistics:", ", ".join(f"{kind} {last[kind]:.2%}" for kind in STATISTICS))
+        options.plot.parent.mkdir(parents=True, exist_ok=True)
+        plot(history, options.plot)
+        print(f"plot of the training: {options.plot}")
     if options.report:
         paddle_qat.summary(model, [training.images[sample]]).save(options.report)
         print(f"report: {options.report}")
