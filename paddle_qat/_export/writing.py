@@ -12,6 +12,7 @@ from paddle import nn
 
 from .._files import ascii_folder
 from .._loading.model import InferenceModel
+from .._paddle.attributes import set_own
 from .._paddle.programs import live_ops, with_inner_ops
 from .._paddle.snapshot import eager, temporary_eval
 from .._planning.plan import FLOAT_IS_FASTER
@@ -94,15 +95,31 @@ def _write_around_faults(job: Job, target: Format, path: Path) -> ExportResult:
     return result
 
 
+def _trace(job: Job, target: Format) -> tuple[Lowered, Captured]:
+    for order in call_orders(job.model):
+        order.begin()
+    with temporary_eval(job.model), by_statement() if job.by_statement else nullcontext():
+        lowered = lower(job.model, target.emitter)
+        with probing_choices(lowered.probes):
+            return lowered, capture(job.model, job.arguments, job.companions.output_names)
+
+
+def _baseline(job: Job, target: Format, captured: Captured) -> Captured:
+    """What the file is timed against. The ops that gains add would slow float down."""
+    sites = [site for site in sites_of(job.model) if site.info.role != "weight"]
+    groups = (x.tied.group for x in sites if x.tied and x.repairs.gains is not None)
+    if not any(group.integer_ops or group.float_ops or group.float_layers for group in groups):
+        return captured
+    with temporary_eval(job.model):
+        for site in sites:
+            set_own(site, _repairs=site.repairs._replace(is_float=True))
+        return _trace(job, target)[1]
+
+
 def _write(job: Job, target: Format, path: Path) -> ExportResult:
     model, companions = job.model, job.companions
-    for order in call_orders(model):
-        order.begin()
     try:
-        with temporary_eval(model), by_statement() if job.by_statement else nullcontext():
-            lowered = lower(model, target.emitter)
-            with probing_choices(lowered.probes):
-                captured = capture(model, job.arguments, companions.output_names)
+        lowered, captured = _trace(job, target)
     except CaptureError:
         if job.by_statement or not has_turns(model):
             raise
@@ -175,7 +192,7 @@ def _write_and_check(
     has_integers = integer or FLOAT_IS_FASTER in lowered.float_sites.values()
     if has_integers and float_size <= _MOST_BYTES_TO_TIME:
         with suppress(RunnerError):  # Only the float graph is new to the runtime.
-            speed = target.speed(captured, checks[0].feeds)
+            speed = target.speed(_baseline(job, target, captured), checks[0].feeds)
     return ExportResult(
         files=files,
         size=(size := sum(file.stat().st_size for file in files)),

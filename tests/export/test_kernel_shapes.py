@@ -141,6 +141,22 @@ def test_export_times_the_file_where_its_runtime_is_here(target, tmp_path):
     assert [file for file in tmp_path.iterdir() if file not in result.files] == []
 
 
+def test_the_float_that_a_file_is_timed_against_has_no_ops_for_gains(tmp_path, monkeypatch):
+    timed = []
+
+    def speed_over(self, float_path, feeds):
+        timed.extend(node.op_type for node in onnx.load(float_path).graph.node)
+
+    monkeypatch.setattr(OnnxRuntimeFormat, "_speed_over", speed_over)
+    model, x = nn.Sequential(conv(), nn.Hardswish(), conv()).eval(), paddle.randn([2, 4, 8, 8])
+    model[0].weight.set_value(model[0].weight * paddle.logspace(-2, 1, 4).reshape([4, 1, 1, 1]))
+    model[2].weight.set_value(model[2].weight / paddle.logspace(-2, 1, 4).reshape([4, 1, 1]))
+    expected = paddle_qat.calibrate(paddle_qat.quantize(model, x, target="onnxruntime"), [x])(x)
+    assert paddle_qat.export(model, tmp_path / "m.onnx", [x]).equalised_sites
+    assert timed == ["Conv", "HardSwish", "Conv"]
+    np.testing.assert_array_equal(model(x), expected)
+
+
 def test_a_slow_file_names_its_ops(tmp_path, monkeypatch):
     monkeypatch.setattr("paddle_qat._export.onnx.speed.speed_up", lambda *runs: 0.5)
     model, x = nn.Sequential(conv(), nn.ReLU(), conv()), paddle.randn([2, 4, 64, 64])
