@@ -19,6 +19,8 @@ from numpy import ndarray
 from paddle import Tensor, nn
 
 from .._checks import first_few, shown
+from .._config.ops import SIGMOID_GRID
+from .._paddle.overrides import original, override
 from .._paddle.programs import depends_on_inputs, live_ops, operands, ops_behind, with_inner_ops
 from .._paddle.snapshot import temporary_eval
 from .._paddle.structure import as_array
@@ -44,6 +46,8 @@ _SLACK = 2.0
 _DEPLOYED_TOLERANCE = 0.01
 _MANY_VALUES, _MOST_NAMED = 64, 5
 _ROUNDING_AT_A_SITE = 0.04
+_SIGMOID_STEP = SIGMOID_GRID[0] / 4
+"""The most that a sigmoid changes from one entry of its table to the next."""
 
 # Runtimes compute these to within 1e-6, however near to zero the result is.
 _APPROXIMATED = {f"pd_op.{name}" for name in ("erf", "gelu", "sigmoid", "softmax", "tanh")}
@@ -169,6 +173,7 @@ class Checker:
             follower.has_block_kernel = written.emitter.has_block_kernel
             for site in sites_of(model):
                 site.register_forward_post_hook(follower.follow)
+                override(site, "on_table_grid", functools.partial(follower.note_table, site))
             with operands_through(follower.follow_choice):
                 followed = run_model()
         if self._chooses:
@@ -306,7 +311,13 @@ class _Follower:
     ) -> None:
         self._results, self._tolerance, self._ops_before = results, tolerance, ops_before
         self._runs: Counter[Site] = Counter()
+        self._tables: set[Site] = set()
         self.last: Site | None = None
+
+    def note_table(self, gate: Site, x: Tensor) -> Tensor:
+        """No probe sees this rounding, so a tie in it may move the gate's input by a step."""
+        self._tables.add(gate)
+        return original(gate, "on_table_grid")(x)
 
     def follow_choice(self, key: Probe, x: Tensor) -> Tensor:
         shipped = self._results.get(key)
@@ -336,7 +347,7 @@ class _Follower:
             return self._follow_before_rounding(site, key, args[0], shipped)
         # The file's value must be one that the site gives for an input very near the model's.
         x = args[0]
-        slack = self._tolerance * largest(as_array(x))
+        slack = self._tolerance * largest(as_array(x)) + _SIGMOID_STEP * (site in self._tables)
         near = np.stack(
             [as_array(v) for v in (y, site.forward(x - slack), site.forward(x + slack))]
         )
