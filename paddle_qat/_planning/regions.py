@@ -69,7 +69,7 @@ class Regions:
 
     def _has_fixed_width(self, tensor: Node) -> bool:
         is_read_in_float = not all(x.is_integer for x in self._kernels.readers(tensor))
-        return is_read_in_float or any(_fixes_widths(tensor))
+        return is_read_in_float or any(reader.op in _FIX_WIDTHS for reader in _readers(tensor))
 
     def _is_chosen(self, kernel: FusionGroup) -> bool:
         name, scope = kernel.head.name, self._scope
@@ -89,10 +89,16 @@ class Regions:
         return self._costs.per_conversion + per_value * size
 
     def _quantizing(self, tensor: Node, relayouts: int) -> float:
-        """Export moves the rounding of a float tensor behind a max-pool."""
-        read = (self._size(use.node.inputs[use.operand]) for use in self._kernels.uses(tensor))
-        size = min(self._size(tensor), sum(read)) or self._size(tensor)
-        return self._conversion(self._costs.quantize + relayouts * self._costs.relayout, size)
+        """A max-pool behind a float op runs in float: before the rounding, if it alone reads."""
+        costs, size, readers = self._costs, self._size(tensor), list(_readers(tensor))
+        per_value = costs.quantize + relayouts * costs.relayout
+        pools = [reader for reader in readers if reader.op == "max_pool"]
+        if pools and pools == readers:
+            read = (use.node.inputs[use.operand] for use in self._kernels.uses(tensor))
+            size = min(size, sum(map(self._size, read))) or size
+        elif pools:
+            per_value += len(pools) * (costs.dequantize + costs.quantize + 2 * costs.relayout)
+        return self._conversion(per_value, size)
 
     def _add_layer(self, kernel: FusionGroup) -> None:
         costs, head = self._costs, kernel.head
@@ -196,6 +202,6 @@ def _product_of(layer: nn.Layer) -> Product:
     return Product(conv.in_channels, conv.out_channels, math.prod(conv.kernel_size), conv.groups)
 
 
-def _fixes_widths(node: Node) -> Iterator[bool]:
+def _readers(node: Node) -> Iterator[Node]:
     for reader in node.consumers:
-        yield from _fixes_widths(reader) if reader.kind in PORTS else [reader.op in _FIX_WIDTHS]
+        yield from _readers(reader) if reader.kind in PORTS else [reader]

@@ -11,6 +11,10 @@ from paddle.static import InputSpec
 from runtimes import run_file
 
 import paddle_qat
+from paddle_qat._command.other_runtime import take_rough_ranges
+from paddle_qat._config.ops import SIGMOID_GRID
+from paddle_qat._export import lowering
+from paddle_qat._export.onnx.files import optimized_graph
 from paddle_qat._export.onnx.onnx_runtime import OnnxRuntimeFormat
 
 
@@ -109,6 +113,29 @@ def test_a_float_convolution_is_pooled_before_it_is_rounded(
     graph = both_forms(model, [2, 1, 9, 8], tmp_path, monkeypatch, bits, floats=["0"])
     (pool,) = (node for node in graph.node if node.op_type == "MaxPool")
     assert [node.op_type for node in graph.node if node.output[0] == pool.input[0]] == ["Conv"]
+
+
+def test_no_byte_is_pooled_with_channels_first(tmp_path):
+    def forward(self, x):
+        y = F.relu(self.stem(x))
+        return self.last(paddle.concat([F.max_pool2d(y, 3, 1, 1), self.branch(y)], 1))
+
+    model = Net(forward, stem=conv(1, 8), branch=conv(8, 8), last=conv(16, 8))
+    x, rules = paddle.randn([2, 1, 8, 8]), [paddle_qat.Rule("*", activation_bits=8)]
+    calibrate_plainly(paddle_qat.quantize(model.eval(), x, target="onnxruntime", rules=rules), [x])
+    graph = optimized_graph(paddle_qat.export(model, tmp_path / "m.onnx", [x]).files[0])
+    (pool,) = (node for node in graph if node.op_type == "MaxPool")
+    assert pool.inputs[0].producer().op_type == "Sum"  # A float copy.
+
+
+def test_the_check_allows_for_ties_in_a_sigmoids_table(tmp_path, monkeypatch):
+    model, x = nn.Sequential(conv(), nn.Swish(), conv()).eval(), paddle.randn([2, 4, 8, 8])
+    paddle_qat.quantize(model, x, target="onnxruntime")
+    model[0].output_site.repair("log_gains", np.arange(4) / 8)
+    take_rough_ranges(model, x)
+    # The file's grid is a little coarser, so values near a tie fall the other way.
+    monkeypatch.setattr(lowering, "SIGMOID_GRID", (SIGMOID_GRID[0] * 1.002, *SIGMOID_GRID[1:]))
+    assert paddle_qat.export(model, tmp_path / "m.onnx", [x]).relative_difference > 1e-3
 
 
 def test_a_transposed_convolution_adds_its_own_unrounded_bias(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def shape_for_kernels(builder: Builder) -> None:
             _copy_whole_pixels(builder.at(node), node, source)
         elif node.op_type == "AveragePool":
             _average_as_convolution(builder.at(node), node)
-        elif not (_follows_convolution(node) or _leads_to_convolution(node.outputs[0])):
+        elif not _has_channels_last(node):
             # With channels first, its kernel for bytes is 25 times as slow as that for floats.
             for each in (node, *readers):
                 each.replace_input_with(0, builder.at(node).fence(operand(each)))
@@ -95,10 +95,14 @@ def _repeat_gate_along_rows(builder: Builder, node: ir.Node) -> None:
     redirect(operands[0], builder.add(_DEQUANTIZE, repeated, *gate.inputs[1:]), [node])
 
 
-def _follows_convolution(node: ir.Node | None) -> bool:
+def _has_channels_last(pool: ir.Node) -> bool:
+    """Integer convolutions bring that layout, and it does not reach back past a float op."""
+    node: ir.Node | None = pool
     while node is not None and node.op_type in (_QUANTIZE, _DEQUANTIZE, "Clip", "MaxPool"):
         node = operand(node).producer()
-    return node is not None and node.op_type == "Conv"
+    if node is None or not any(producer_of(x, _DEQUANTIZE) for x in node.inputs):
+        return False
+    return node.op_type == "Conv" or _leads_to_convolution(pool.outputs[0])
 
 
 def _leads_to_convolution(x: ir.Value) -> bool:
