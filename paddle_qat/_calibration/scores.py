@@ -18,9 +18,9 @@ from .._paddle.autograd import (
     earlier_nodes,
     fresh_node,
     node_name,
-    with_safe_grid_sample,
     without_saved_tensors,
 )
+from .._paddle.backward_faults import with_right_gradients
 from .._paddle.hooks import temporary_hooks
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import Path, is_float_tensor, tensors_in
@@ -70,7 +70,7 @@ class Scores:
                 found["layer", name, sum(path[1] == name for path in found)] = y.clone()
 
         layers = named_layers(model) if self.layers else {}
-        with temporary_hooks() as handles, with_safe_grid_sample():
+        with temporary_hooks() as handles, with_right_gradients():
             for name in filter(layers.__contains__, self.layers):
                 hook = functools.partial(note, name)
                 handles.append(layers[name].register_forward_post_hook(hook))

@@ -17,8 +17,6 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
-from .replacing import replaced
-
 Backward = Callable[[Tensor], list[Tensor]]
 
 
@@ -39,18 +37,6 @@ def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for parameter in learning:
             parameter.stop_gradient = False
-
-
-def with_safe_grid_sample() -> AbstractContextManager[None]:
-    """Its backward crashes the process if it wants the grid's gradient and not the picture's."""
-    grid_sample = _C_ops.grid_sample
-
-    def safe(x: Tensor, grid: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if requiring_grad(grid):
-            x = x + grid.flatten()[:0].sum().astype(x.dtype)
-        return grid_sample(x, grid, *args, **kwargs)
-
-    return replaced([(_C_ops, "grid_sample", safe)])
 
 
 @contextmanager
