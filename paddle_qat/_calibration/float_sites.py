@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from paddle import nn
 
 from .._runtime.modes import sites_of
@@ -15,6 +17,8 @@ _AILING = 0.1
 """A distance. A model that is nearer stays wholly on integers."""
 _OUTSIZE = 0.04**2
 """The harm that is worth a float site, which also makes the layers beside it float."""
+_SHARE_OF_WEIGHTS, _FEW_WEIGHTS = 0.02, 1 << 16
+"""A larger weight would swell the file, and stays on integers."""
 _PIECES = 3
 _MUCH_BETTER = 0.7
 """What the sites must multiply the distance by."""
@@ -30,6 +34,9 @@ def leave_float(
     sites = sites_of(model)
     coarse = [site for site in sites if site.info.bits < 8]
     suspects = [site for site in sites if site.can_repair("left_float") and not site.is_chosen]
+    sizes = {site: math.prod(site.info.weight_shape or ()) for site in sites if site.info.role == "weight"}
+    most = max(_SHARE_OF_WEIGHTS * sum(sizes.values()), _FEW_WEIGHTS)
+    suspects = [site for site in suspects if sizes.get(site, 0) <= most]
     if (before := distance.measure()) <= _AILING or len(suspects) < 2:
         return before
     harms = harm_by_site(model, pieces[:_PIECES], distance)
