@@ -8,6 +8,7 @@ from typing import Any
 
 from . import tables
 from .plots import histogram_svg
+from .verdict import verdict
 
 # Scoped, because a notebook puts it on a page with other things.
 _STYLE = """
@@ -46,6 +47,7 @@ def as_fragment(data: dict[str, Any], plots: str) -> str:
     parts = [
         f'<div class="qat-report"><style>{_STYLE}</style>',
         f"<h1>Quantization of {escape(data['model'])}</h1>",
+        *(f"<p>{escape(line)}</p>" for line in verdict(data)),
         note(_headline(data)),
         _advice(data["advice"]),
         _table(tables.sensitivity(data)),

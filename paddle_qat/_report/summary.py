@@ -26,7 +26,7 @@ from .text import as_text
 
 
 class Summary:
-    """A report on a model. ``str()`` gives tables, ``to_dict()`` plain data, ``save`` a file."""
+    """A report on a model. ``str()`` gives text, ``to_dict()`` plain data, ``save`` a file."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self._json = json.dumps(map_leaves(data, _finite_or_none), indent=2, allow_nan=False)

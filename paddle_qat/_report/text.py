@@ -6,23 +6,24 @@ import textwrap
 from typing import Any
 
 from . import tables
+from .verdict import verdict
 
 _WIDTH = 100
 
 
 def as_text(data: dict[str, Any]) -> str:
-    # What matters most comes last, where a terminal leaves it on the screen.
+    parts = ["\n".join(textwrap.fill(line, _WIDTH) for line in verdict(data))]
+    if data["advice"]:
+        parts.append("\n".join(["Advice", *map(_advice, data["advice"])]))
     builders = (
+        tables.sensitivity,
+        tables.skipped,
+        tables.cost,
         tables.sites,
         tables.folds,
         tables.ops,
-        tables.skipped,
-        tables.cost,
-        tables.sensitivity,
     )
-    parts = [_table(table) for build in builders if (table := build(data)).rows]
-    if data["advice"]:
-        parts.append("\n".join(["Advice", *map(_advice, data["advice"])]))
+    parts += [_table(table) for build in builders if (table := build(data)).rows]
     return "\n\n".join([*parts, f"Kernel: {data['kernel']}"])
 
 

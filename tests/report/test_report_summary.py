@@ -357,3 +357,15 @@ def test_a_model_that_returns_no_tensor_is_refused():
     model = paddle_qat.quantize(Net(lambda m, x: m.fc(x).tolist(), fc=nn.Linear(2, 2)))
     with pytest.raises(ValueError, match=r"returned no tensor.*or pass a metric"):
         measured(model, paddle.ones([1, 2]))
+
+
+def test_it_opens_with_a_verdict_and_then_the_advice():
+    x, rules = paddle.randn([64, 6]), [Rule("2", weight_bits=2)]
+    model = paddle_qat.quantize(mlp(), x, rules=rules)
+    assert "Not ready to ship" in str(paddle_qat.summary(model)).splitlines()[1]
+    with paddle_qat.disabled(paddle_qat.calibrate(model, [x])):
+        wanted = model(x)
+    first, second, *rest = str(paddle_qat.summary(model, [x])).splitlines()
+    assert first == "Sequential, no target: 2 weights at 2 or 8 bits and 2 activations at 8 bits."
+    assert f"the error is {relative_error(model.eval()(x), wanted):.1%}" in second
+    assert "Advice" in rest[:3]
