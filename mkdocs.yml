@@ -2,24 +2,21 @@ site_name: paddle_qat
 theme: readthedocs
 nav:
   - Start: index.md
-  - The command: command.md
-  - Tutorial: tutorial.md
-  - 教程: tutorial.zh-CN.md
-  - Concepts: concepts.md
-  - Troubleshooting: troubleshooting.md
-  - From a downloaded model: inference_models.md
-  - Calibration: calibration.md
+  - From a downloaded folder: downloaded.md
   - Training: training.md
+  - 训练: training.zh-CN.md
+  - Your own quantizer: plugins.md
+  - Concepts: concepts.md
+  - Results: results.md
+  - Troubleshooting: troubleshooting.md
+  - The command: command.md
+  - quantize: quantize.md
+  - calibrate and finetune: calibration.md
   - Targets: targets.md
-  - Other runtimes: runtimes.md
-  - Without labels: finetune.md
-  - The suites: suites.md
-  - Plug-ins: plugins.md
-  - Low bits: low_bits.md
-  - Transformers: transformers.md
   - Export: export.md
   - Reports: reports.md
-  - Training cost: performance.md
+  - Transformers: transformers.md
+  - The suites: suites.md
   - Migration: migration.md
   - API: api.md
   - Architecture: architecture.md

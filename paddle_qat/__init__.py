@@ -26,6 +26,8 @@ from .wrappers._precision import reduce_precision
 _give_stored_names()
 _accept_old_pickles()
 
+__version__ = "0.3.0"
+
 __all__ = [
     "PTQ",
     "QAT",

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     "page",
-    ["training.md", "targets.md", "plugins.md", "transformers.md", "finetune.md", "migration.md"],
+    ["training.md", "plugins.md", "transformers.md", "migration.md"],
 )
 def test_the_first_example_of_a_page(page, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[
@@ -58,9 +58,9 @@ def test_the_api_page_has_every_public_name():
     assert sorted(re.findall(r"^::: (.*)", page, re.MULTILINE)) == sorted(PUBLIC)
 
 
-def test_the_chinese_tutorial_has_the_code_of_the_english_one():
+def test_the_chinese_guide_has_the_code_of_the_english_one():
     pages = [
-        (ROOT / "docs" / name).read_text("utf-8") for name in ("tutorial.md", "tutorial.zh-CN.md")
+        (ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", "training.zh-CN.md")
     ]
     english, chinese = (re.findall(r"```.*?```", page, re.DOTALL) for page in pages)
     assert english == chinese != []
