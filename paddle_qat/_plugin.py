@@ -66,32 +66,32 @@ class SiteInfo:
         return f"the {self.role} of {shown(self.layer)}"
 
 
-class Starter:
+class DataInitialized:
     """State that starts from the first batch, which several ranks must then agree on.
 
-    That batch may be no real one, such as zeros to check a shape. So the start is on trial for the
-    next few, and is made again if they are of quite another size.
+    That batch may be no real one, such as zeros to check a shape. So the state starts again if
+    the next few are of quite another size.
     """
 
     _SAMPLE_SIZE = 1 << 16
-    _TRIAL_BATCHES = 8
+    _BATCHES_TO_RESTART_IN = 8
     _FEWEST_TO_JUDGE = 16
     _samples: list[np.ndarray] | None = None
     _batches_to_judge = 0
     _was_too_wide = False
 
     @property
-    def is_on_trial(self) -> bool:
+    def may_restart(self) -> bool:
         if self._batches_to_judge <= 0:
             return False
         # A step must not wait for a device, so there only passes without backward are in doubt.
         own = get_own(self, "_parameters").values()
         return all(places.is_on_cpu(parameter) or parameter.grad is None for parameter in own)
 
-    def begin_trial(self) -> None:
-        set_own(self, _batches_to_judge=self._TRIAL_BATCHES, _was_too_wide=False)
+    def allow_restart(self) -> None:
+        set_own(self, _batches_to_judge=self._BATCHES_TO_RESTART_IN, _was_too_wide=False)
 
-    def fails_trial(self, values: np.ndarray, reach: float) -> bool:
+    def needs_restart(self, values: np.ndarray, reach: float) -> bool:
         """``reach`` is the start's largest magnitude. Asking again gives the same failure."""
         magnitudes, is_too_wide = np.abs(values[(np.abs(values) < LARGEST) & (values != 0)]), False
         if magnitudes.size >= self._FEWEST_TO_JUDGE:

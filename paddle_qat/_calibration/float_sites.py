@@ -34,7 +34,11 @@ def leave_float(
     sites = sites_of(model)
     coarse = [site for site in sites if site.info.bits < 8]
     suspects = [site for site in sites if site.can_repair("left_float") and not site.is_chosen]
-    sizes = {site: math.prod(site.info.weight_shape or ()) for site in sites if site.info.role == "weight"}
+    sizes = {
+        site: math.prod(site.info.weight_shape or ())
+        for site in sites
+        if site.info.role == "weight"
+    }
     most = max(_SHARE_OF_WEIGHTS * sum(sizes.values()), _FEW_WEIGHTS)
     suspects = [site for site in suspects if sizes.get(site, 0) <= most]
     if (before := distance.measure()) <= _AILING or len(suspects) < 2:

@@ -186,6 +186,6 @@ def _taps(layer: ConvolutionWrapper, x: Tensor) -> ndarray:
         np.eye(count).reshape(-1, *settings.kernel_size), 1 - layer._weight_axis
     )
     numbers, pickers = (paddle.to_tensor(a, place=paddle.CPUPlace()) for a in (numbers, pickers))
-    shadows = {"weight": pickers, "bias": None} | ungrouped(layer)
-    y = layer._float_forward(shadows, (numbers,), {}).numpy()[0].astype(np.intp)
+    substitutes = {"weight": pickers, "bias": None} | ungrouped(layer)
+    y = layer._float_forward(substitutes, (numbers,), {}).numpy()[0].astype(np.intp)
     return (np.moveaxis(y, -1, 0) if is_channel_last else y).reshape(count, -1)

@@ -30,24 +30,24 @@ PIECE_COST = 8_000_000
 _SHORTEST_TILE, _TILE_STEP = 64, 32
 _MOST_PIECES, _MOST_BYTES = 256, 128 << 20
 
-Window = tuple[slice, ...]
+Region = tuple[slice, ...]
 """A part of a call's largest tensor."""
 
 
 class Piece(NamedTuple):
     batches: Spool
     number: int
-    window: Window
+    region: Region
     cost: float
 
     @property
     def call(self) -> Arguments:
-        return cut(self.batches[self.number], self.window)
+        return cut(self.batches[self.number], self.region)
 
     def examples(self, start: int, stop: int) -> Piece:
-        first, size = sum(at.start for at in self.window[:1]), main_shape(self.call)[0]
-        window = slice(first + start, first + stop), *self.window[1:]
-        return self._replace(window=window, cost=self.cost * (stop - start) / size)
+        first, size = sum(at.start for at in self.region[:1]), main_shape(self.call)[0]
+        region = slice(first + start, first + stop), *self.region[1:]
+        return self._replace(region=region, cost=self.cost * (stop - start) / size)
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def main_shape(call: Arguments) -> tuple[int, ...]:
     return max((tuple(x.shape) for x in tensors_in(call).values()), key=math.prod, default=())
 
 
-def cut(call: Arguments, window: Window) -> Arguments:
+def cut(call: Arguments, region: Region) -> Arguments:
     """A copy of that part. Other tensors lose the same where they have the same size."""
     shape = main_shape(call)
 
@@ -88,7 +88,7 @@ def cut(call: Arguments, window: Window) -> Arguments:
         if not isinstance(x, Tensor):
             return x
         own = (
-            at if size == main else slice(None) for at, size, main in zip(window, x.shape, shape)
+            at if size == main else slice(None) for at, size, main in zip(region, x.shape, shape)
         )
         index = tuple(own)
         return (x.detach()[index] if index else x.detach()).clone()
@@ -96,7 +96,7 @@ def cut(call: Arguments, window: Window) -> Arguments:
     return map_leaves(call, part)
 
 
-def tiles(shape: tuple[int, ...], sizes: list[int]) -> list[Window]:
+def tiles(shape: tuple[int, ...], sizes: list[int]) -> list[Region]:
     """Windows of those sizes that cover the shape. The last ones overlap, so that all are whole."""
     starts = (
         dict.fromkeys(min(start, size - own) for start in range(0, size, own))
@@ -117,7 +117,7 @@ class Cutter:
         # A padding mask has the shape of the whole batch.
         self.is_masked = any(isinstance(x, Plugin) and x.padding for x in model.sublayers(True))
 
-    def windows(self, call: Arguments, cost: float, most: float) -> tuple[list[Window], float]:
+    def regions(self, call: Arguments, cost: float, most: float) -> tuple[list[Region], float]:
         """Windows that cost at most ``most`` each if the model allows it, and what each costs."""
         shape = main_shape(call)
         if cost <= most or not shape or self.is_masked:
@@ -172,8 +172,8 @@ def joined(model: nn.Layer, pieces: list[Piece], cost: float) -> Arguments | Non
         shape = main_shape(call)
         is_larger = len(shape) == len(sizes) + 1 and all(map(operator.ge, shape[1:], sizes))
         if is_larger and cutter.takes(call, [shape[0], *sizes]):
-            windows = tiles(shape, [shape[0], *sizes])
-            part = cut(call, windows[index % len(windows)])
+            regions = tiles(shape, [shape[0], *sizes])
+            part = cut(call, regions[index % len(regions)])
             cost -= piece.cost * math.prod(sizes) / math.prod(shape[1:])
             if _form(part) == _form(usual) and (cost >= 0 or not parts):
                 parts.append(tensors_in(part))

@@ -13,7 +13,7 @@ from .._kernels.spec import LARGEST
 from .._paddle.overrides import observe, override
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
-from .._plugin import Plugin, Starter
+from .._plugin import DataInitialized, Plugin
 from .._runtime.modes import sites_of
 from .._runtime.ports import ports_of
 from .._runtime.site import Site
@@ -98,7 +98,9 @@ class Ranges:
             peaks[site] = max(peaks[site], x.abs().max().item() if x.size else 0.0)
 
         model, groups = self._model, replica_groups()
-        starters = [x for x in self._plugins if isinstance(x, Plugin) and isinstance(x, Starter)]
+        starters = [
+            x for x in self._plugins if isinstance(x, Plugin) and isinstance(x, DataInitialized)
+        ]
         waiting = [starter for starter in starters if groups and not starter.has_started()]
         share = min(_COST_TO_COUNT / max(sum(sample.costs), 1), 1)
         count = math.ceil(len(sample.batches) * (share if self._method in LEAST_ERROR else 1))

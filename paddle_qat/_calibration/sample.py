@@ -45,9 +45,9 @@ class Sample:
         pieces = []
         for index, call in enumerate(spool):
             self.costs.append(rate * bytes_of(call))
-            windows, cost = cutter.windows(call, self.costs[-1], piece_cost or PIECE_COST)
+            regions, cost = cutter.regions(call, self.costs[-1], piece_cost or PIECE_COST)
             is_empty = 0 in main_shape(call)
-            pieces += [] if is_empty else [Piece(spool, index, each, cost) for each in windows]
+            pieces += [] if is_empty else [Piece(spool, index, each, cost) for each in regions]
         self.pieces = [pieces[at] for at in np.random.default_rng(0).permutation(len(pieces))]
         """In random order, as are the two parts of them."""
         self.fitting, self.held_out = _hold_out(self.pieces, cutter)

@@ -128,13 +128,14 @@ def _add_zeros(state: State, name: str, like: str, rows: int | None = None) -> N
         buffers[name] = paddle.zeros_like(buffers[like][:rows])
 
 
-def _move_sole_maker(state: State) -> None:
+def _upgrade_call(state: State) -> None:
+    _rename(state, lent="applied_by_readers")
     if maker := state.pop("sole_maker", None):
         set_own(state["source"], _sole_maker=maker)
 
 
 _UPGRADES: dict[str, Callable[[State], None]] = {
-    "Call": _move_sole_maker,
+    "Call": _upgrade_call,
     "DSQ": functools.partial(_add_zeros, name="started", like="start", rows=1),
     "GetBounds": functools.partial(_add_zeros, name="started", like="bound"),
     "InputMean": functools.partial(_add_zeros, name="drift", like="sums"),

@@ -22,8 +22,8 @@ from .._paddle.overrides import override
 from .._paddle.programs import depends_on_inputs, is_same_value
 from .._paddle.structure import as_array
 from .._runtime.affine import AffineOp, Affines, Chain
+from .._runtime.op_specs import OpQuantSpec, Override
 from .._runtime.ports import ports_of
-from .._runtime.steps import OpQuantSpec, Override
 from ..wrappers._interceptor import OpInterceptor
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper

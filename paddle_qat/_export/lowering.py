@@ -315,7 +315,7 @@ def _lower_product(
         kernel_input = chains.kernel_input(layer, emitter, gains)
         unfolded = {}
         if layer._fold is not None or layer._affines.after is not None:
-            unfolded = {key: emitter.floats(as_array(x)) for key, x in operands.shadows.items()}
+            unfolded = {key: emitter.floats(as_array(x)) for key, x in operands.substitutes.items()}
             unfolded["weight"] = lowered.unfolded_weight(site, unfolded["weight"])
         shipped = ship(layer, site, operands.weights, calls, taken_in)
         weight = _weight_maker(name, site, shipped, layer.weight, emitter, lowered)

@@ -18,7 +18,7 @@ from .spec import LARGEST
 
 _IS_PADDLE_3_0 = paddle.__version__.startswith("3.0")
 
-Window = Callable[[Tensor], Tensor]
+GradientMask = Callable[[Tensor], Tensor]
 """Keeps a tensor's elements at some places, and makes the others zero."""
 
 
@@ -40,14 +40,14 @@ def along(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
     return values.reshape(_channel_shape(x.ndim, axis))
 
 
-def window_of(mask: Tensor) -> Window:
+def gradient_mask_of(mask: Tensor) -> GradientMask:
     return lambda x: paddle.where(mask, x, paddle.zeros_like(x))
 
 
 def finite_part(x: Tensor) -> Tensor:
     """``x`` with zero for NaN and for magnitudes that count as infinite."""
     if is_tracing():
-        return window_of(x.abs() < LARGEST)(x)
+        return gradient_mask_of(x.abs() < LARGEST)(x)
     bound = LARGEST * (1 - 2.0**-24)
     return _C_ops.clip_grad(x, x, -bound, bound)  # One op for the comparisons and the choice.
 
@@ -74,14 +74,16 @@ class Elementwise:
         y = paddle.minimum(paddle.maximum(x, self.spread(low)), self.spread(high))
         return paddle.where(x.isnan(), x, y) if _IS_PADDLE_3_0 else y  # Its maximum drops NaN.
 
-    def window(self, x: Tensor, low: Tensor | None, high: Tensor | None) -> Window:
+    def gradient_mask(self, x: Tensor, low: Tensor | None, high: Tensor | None) -> GradientMask:
         """Where ``x`` is between the ends or on them. NaN is nowhere."""
         if low is None or high is None:
-            return window_of(x <= self.spread(high) if low is None else x >= self.spread(low))
-        return window_of((x >= self.spread(low)) & (x <= self.spread(high)))
+            return gradient_mask_of(
+                x <= self.spread(high) if low is None else x >= self.spread(low)
+            )
+        return gradient_mask_of((x >= self.spread(low)) & (x <= self.spread(high)))
 
     def kept(self, x: Tensor) -> Tensor:
-        """``x`` for a window, safe from what the user does to it later."""
+        """``x`` for a gradient mask, safe from what the user does to it later."""
         return x
 
 
@@ -109,9 +111,9 @@ class _OnCpuPerTensor(_OnCpu):
     def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
         return _C_ops.clip(x, low, high)
 
-    def window(self, x: Tensor, low: Tensor | None, high: Tensor | None) -> Window:
+    def gradient_mask(self, x: Tensor, low: Tensor | None, high: Tensor | None) -> GradientMask:
         if not _clip_keeps_ends():
-            return super().window(x, low, high)
+            return super().gradient_mask(x, low, high)
         ends = -math.inf if low is None else low, math.inf if high is None else high
         return lambda other: _C_ops.clip_grad(x, other, *ends)
 

@@ -206,7 +206,7 @@ def _quantize_one(
 
 
 @inlined
-def _lattice_of(qparams: ndarray, c: int) -> tuple[float32, float32, float32]:
+def _qparams_of(qparams: ndarray, c: int) -> tuple[float32, float32, float32]:
     channel = np.uint64(c)  # A signed index is checked for counting from the end.
     return qparams[0, channel], qparams[1, channel], qparams[2, channel]
 
@@ -232,12 +232,12 @@ def quantize(
             flags = blocked[start : start + length]
         if _is_across(layout):
             for k in range(length):
-                own = _lattice_of(qparams, k)
+                own = _qparams_of(qparams, k)
                 target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
                 if blocked is not None:
                     flags[k] = is_blocked
         else:
-            own = _lattice_of(qparams, c)
+            own = _qparams_of(qparams, c)
             for k in range(length):
                 target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
                 if blocked is not None:
@@ -326,7 +326,7 @@ def split_gradient(
             target = words(passed, start, length, float32)
         if _is_across(layout):
             for k in range(length):
-                own = _lattice_of(qparams, k)
+                own = _qparams_of(qparams, k)
                 terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
                 if passed is not None:
                     target[k] = terms[0]
@@ -336,7 +336,7 @@ def split_gradient(
                 if clip is not None:
                     fourth[k] += terms[4]
             continue
-        own = _lattice_of(qparams, c)
+        own = _qparams_of(qparams, c)
         below = above = error = bound = ZERO
         for k in range(length):
             terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)

@@ -15,12 +15,12 @@ from .._paddle.compiling import is_tracing
 from .._paddle.precision import without_auto_cast
 from .elementwise import (
     Elementwise,
-    Window,
+    GradientMask,
     along,
     elementwise_for,
     finite_part,
+    gradient_mask_of,
     round_to_even,  # noqa: F401
-    window_of,
 )
 from .reductions import reduce
 from .spec import EDGE_TOLERANCE, LARGEST, Learning, QParams, Rounding
@@ -151,27 +151,29 @@ class _Slopes(NamedTuple):
 
 def straight_through(y: Tensor, x: Tensor, passes: Tensor | None = None) -> Tensor:
     """The values of ``y`` with the gradient of ``x``, everywhere or where ``passes``."""
-    return with_gradients(y, x, None if passes is None else window_of(passes), None)
+    return with_gradients(y, x, None if passes is None else gradient_mask_of(passes), None)
 
 
 def with_gradients(
-    y: Tensor, x: Tensor, window: Window | None, slopes: _Slopes | None = None
+    y: Tensor, x: Tensor, gradient_mask: GradientMask | None, slopes: _Slopes | None = None
 ) -> Tensor:
     sources = autograd.requiring_grad(x, slopes and slopes.parameter)
     if not sources:
         return y
     if is_tracing() or not autograd.is_as_assumed():
         carrier = x.clip(-LARGEST, LARGEST)  # Infinity minus itself would be NaN.
-        carrier = carrier if window is None else window(carrier)
+        carrier = carrier if gradient_mask is None else gradient_mask(carrier)
         y = y + (carrier - detached(carrier))
         return y if slopes is None else y + slopes.zeros_with_gradient(x)
-    if window is None and slopes is None:
+    if gradient_mask is None and slopes is None:
         return autograd.with_gradient_of(y, x)
     input_learns = sources[0] is x
 
     def backward(gradient: Tensor) -> list[Tensor]:
         gradient = gradient.detach()
-        passed = [gradient if window is None else window(gradient)] if input_learns else []
+        passed = (
+            [gradient if gradient_mask is None else gradient_mask(gradient)] if input_learns else []
+        )
         return passed if slopes is None else [*passed, slopes.gradient(gradient)]
 
     return autograd.with_gradients(y, x, sources, functools.partial(without_auto_cast, backward))
@@ -209,8 +211,8 @@ def quantize(
     margin = rounding.margin or 0.0
     edges = low.scale(EDGE_TOLERANCE, -margin), high.scale(EDGE_TOLERANCE, margin)
     if learning is None:
-        return with_gradients(y, x, ops.window(steps, *edges), None)
-    inside, has_two_ends = ops.window(steps, *edges), learning.parameter.shape[0] == 2
+        return with_gradients(y, x, ops.gradient_mask(steps, *edges), None)
+    inside, has_two_ends = ops.gradient_mask(steps, *edges), learning.parameter.shape[0] == 2
 
     def parts(gradient: Tensor) -> list[Tensor]:
         # Only ``steps`` is kept until backward: the user may have changed ``x`` or ``y`` by then.
@@ -218,7 +220,7 @@ def quantize(
         if not has_two_ends:
             return [error]
         low_share = qparams.low / (qparams.low - qparams.high)
-        below = error - ops.window(steps, edges[0], None)(error)
+        below = error - ops.gradient_mask(steps, edges[0], None)(error)
         low_end = below + ops.multiply(inside(error), low_share)
         return [low_end, error - low_end]
 
@@ -258,9 +260,9 @@ def clip(x: Tensor, bound: Tensor, parameter: Tensor, two_sided: bool) -> Tensor
         return y
     within = bound * (1 - 2.0**-24)  # The next float32 below.
     value = ops.kept(value)
-    inside = ops.window(value, -within if two_sided else zero, within)
-    above = ops.window(value, bound, None)
-    below = ops.window(value, None, -bound) if two_sided else None
+    inside = ops.gradient_mask(value, -within if two_sided else zero, within)
+    above = ops.gradient_mask(value, bound, None)
+    below = ops.gradient_mask(value, None, -bound) if two_sided else None
 
     def parts(gradient: Tensor) -> list[Tensor]:
         return [above(gradient) if below is None else above(gradient) - below(gradient)]

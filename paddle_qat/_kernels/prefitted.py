@@ -15,7 +15,7 @@ from paddle import Tensor, _C_ops
 from .._paddle import autograd, places
 from .._paddle.precision import without_auto_cast
 from . import plain
-from .elementwise import Window, elementwise_for, finite_part, round_to_even, window_of
+from .elementwise import GradientMask, elementwise_for, finite_part, gradient_mask_of, round_to_even
 from .reductions import reduce
 from .spec import EDGE_TOLERANCE, SMALLEST_UNIT
 
@@ -60,20 +60,22 @@ def largest_magnitude(x: Tensor) -> Tensor:
 
 def quantize(x: Tensor, fitted: Fitted, margin: float | None) -> Tensor:
     ops, (scale, low, high, first, last, _) = elementwise_for(x, None), fitted
-    window: Window | None
+    gradient_mask: GradientMask | None
     steps = ops.divide(x.detach(), scale)
-    needs_window = margin is not None and autograd.requiring_grad(x)
+    needs_mask = margin is not None and autograd.requiring_grad(x)
     if isinstance(low, float):
         level = ops.round(steps.clip(low, high))
-        window = functools.partial(_between, steps, first, last)
-    elif needs_window and margin == 0.5 and not places.is_on_cpu(x):
+        gradient_mask = functools.partial(_between, steps, first, last)
+    elif needs_mask and margin == 0.5 and not places.is_on_cpu(x):
         nearest = round_to_even(steps)
         level = ops.clamp(nearest, low, high)
-        window = window_of(level == nearest)
+        gradient_mask = gradient_mask_of(level == nearest)
     else:
         level = ops.round(ops.clamp(steps, low, high))
-        window = ops.window(steps, first, last) if needs_window else None
-    return plain.with_gradients(ops.multiply(level, scale), x, window if needs_window else None)
+        gradient_mask = ops.gradient_mask(steps, first, last) if needs_mask else None
+    return plain.with_gradients(
+        ops.multiply(level, scale), x, gradient_mask if needs_mask else None
+    )
 
 
 def _between(steps: Tensor, first: Limit, last: Limit, x: Tensor) -> Tensor:
@@ -125,7 +127,7 @@ def quantize_learned(x: Tensor, fitted: Fitted, stretch: Tensor, masks: bool) ->
     level = ops.round(ops.clamp(steps, low, high))
     is_not_low = steps >= ops.spread(first)
     is_inside = is_not_low & (steps <= ops.spread(last))
-    slope = finite_part(level - window_of(is_inside)(steps))
+    slope = finite_part(level - gradient_mask_of(is_inside)(steps))
 
     def gradients(gradient: Tensor) -> tuple[Tensor, Tensor]:
         error, zeros = slope * gradient, paddle.zeros_like(gradient)

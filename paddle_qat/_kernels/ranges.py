@@ -102,7 +102,7 @@ _updated = inlined(
 
 @inlined
 def _in_window(low: float32, high: float32, window: Any, grid: Any) -> tuple[float32, float32]:
-    """``Window.fit``, given ``Window.numbers()``."""
+    """``SaturationBounds.fit``, given ``SaturationBounds.numbers()``."""
     bottom, top = float32(window[0]), float32(window[1])
     low, high = min(max(low, bottom), ZERO), min(max(high, ZERO), top)
     if high > low:

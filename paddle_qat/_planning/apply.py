@@ -201,7 +201,7 @@ class Applier:
         if planned.readers:
             if not has_own(host, "_ports"):
                 self._add_ports(owner.layer)
-            host._ports.calls[owner.call].lent += (site,)
+            host._ports.calls[owner.call].applied_by_readers += (site,)
         if owner.op or planned.readers:
             self._op_sites.bind(planned, site)
         elif planned.role == "input" and owner.layer not in self._plan.calls and wrapper_for(host):

@@ -8,9 +8,9 @@ from paddle import nn
 
 from .._paddle.attributes import set_own
 from .._runtime.affine import Affines, Chain
+from .._runtime.op_specs import Event, OpQuantSpec, OpSequence
 from .._runtime.ports import Ports
 from .._runtime.site import Site
-from .._runtime.steps import Event, OpQuantSpec, Program
 from ..quantizers._saturation import SaturationBounds
 from ..wrappers._embedding import TiedHead
 from ..wrappers._interceptor import OpInterceptor
@@ -48,7 +48,7 @@ class OpSites:
                 if not isinstance(layers[name], OpInterceptor):
                     ports = new_ports(name)
                     set_own(OpInterceptor._wrap(layers[name]), _ports=ports)
-                layers[name]._ports.calls[call].program = Program(events)
+                layers[name]._ports.calls[call].program = OpSequence(events)
 
     def bind(self, planned: PlannedSite, site: Site) -> None:
         if planned.readers:

@@ -27,7 +27,7 @@ from ..wrappers._attention import is_stock_attention
 from ..wrappers._embedding import attend_in_float, is_product_with
 from ..wrappers._functional import functional_op
 from ..wrappers._interceptor import can_intercept
-from ..wrappers._proxies import twin_for
+from ..wrappers._proxies import proxy_for
 from .branches import merge_branches
 from .graph import Node, Trace, TracedOp
 from .plan import Port
@@ -181,7 +181,7 @@ class _OpRecorder(Recorder):
         host = self.layers[self._open[-1][0]]
         if isinstance(host, (nn.Sequential, nn.LayerList, nn.LayerDict)):
             return None  # It would run a new sublayer as a stage.
-        return twin_for(call, *self._parameters[id(call.operands[1])])
+        return proxy_for(call, *self._parameters[id(call.operands[1])])
 
     def _call_proxy(self, name: str, proxy: nn.Layer, x: Tensor) -> Tensor:
         proxy = self._proxies.setdefault(name, proxy)

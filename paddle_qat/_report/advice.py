@@ -9,7 +9,7 @@ from typing import Any
 from .._checks import first_few, shown
 from .._runtime.site import Site
 from ..quantizers import Fixed
-from .inventory import Switch, has_lattice, op_name, rule_for
+from .inventory import Switch, has_int_grid, op_name, rule_for
 
 Row = dict[str, Any]
 
@@ -90,7 +90,7 @@ def _remedy(site: Site, row: Row) -> Row:
     is_weight, quantizer = row["role"] == "weight", site.quantizer
     bits, prefix = ("weight_bits", "weight") if is_weight else ("activation_bits", "act")
     is_plugged_in = (
-        not has_lattice(quantizer)
+        not has_int_grid(quantizer)
         or (isinstance(quantizer.range, Fixed) and site.info.bounds is None)
         or row["bits"] != site.info.bits
         or f"{prefix}_quantize_layer" in (row["rule"] or "")

@@ -18,9 +18,9 @@ from .._paddle.interception import OpCall
 from .._paddle.layers import conv_settings
 from .._paddle.overrides import original, overriding
 from .._paddle.structure import tensors_in
+from .._runtime.op_specs import OpQuantSpec
 from .._runtime.ports import has_ports, ports_of
 from .._runtime.site import Site
-from .._runtime.steps import OpQuantSpec
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._dense import ConvolutionWrapper, QuantizedLinear, TransposeWrapper
 from ..wrappers._embedding import QuantizedEmbedding

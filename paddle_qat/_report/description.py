@@ -11,9 +11,9 @@ from paddle import Tensor, nn
 from .._kernels import kernel_name, plain
 from .._paddle.attributes import get_own
 from .._planning.plan import FLOAT_IS_FASTER, FUSED_STATES, NOT_REACHED
+from .._runtime.op_specs import OpQuantSpec
 from .._runtime.ports import ports_of
 from .._runtime.site import Site
-from .._runtime.steps import OpQuantSpec
 from ..preprocess import PACT
 from ..quantizers import DSQ, Quantizer
 from ..quantizers._paddle_quanter import PaddleQuanter
@@ -21,7 +21,7 @@ from ..quantizers._ranges import StoredRange
 from ..wrappers._catalog import wrapper_for
 from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
-from .inventory import bits_of, granularity_of, has_lattice, named_sites, steps_of, weights_of
+from .inventory import bits_of, granularity_of, has_int_grid, named_sites, steps_of, weights_of
 
 
 def describe_site(name: str, layer: nn.Layer, site: Site) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _is_unseen(site: Site) -> bool:
 def _range(layer: nn.Layer, site: Site) -> list[float] | None:
     """The ends of the grid, over all channels, if they are known without data."""
     quantizer, weight = site.quantizer, None
-    if not has_lattice(quantizer) or not quantizer._prepared:
+    if not has_int_grid(quantizer) or not quantizer._prepared:
         return None
     if isinstance(quantizer.range, StoredRange) and not quantizer.range.has_seen_data():
         return None

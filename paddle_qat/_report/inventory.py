@@ -11,9 +11,9 @@ from paddle import Tensor, nn
 
 from .._config.rules import Rule
 from .._paddle.attributes import has_own
+from .._runtime.op_specs import OpQuantSpec
 from .._runtime.ports import has_ports, ports_of
 from .._runtime.site import Site
-from .._runtime.steps import OpQuantSpec
 from ..quantizers import IntGrid, Quantizer
 from ..wrappers._precision import Precision
 from ..wrappers._proxies import FunctionalProxy
@@ -86,12 +86,12 @@ def weights_of(layer: nn.Layer) -> list[Weight]:
     ):  # Their block's kernel counts.
         return []
     unmatched = {k: p for k, p in layer._parameters.items() if p is not None and p.ndim > 1}
-    lent = {
+    borrowed = {
         id(proxy.weight)
         for proxy in layer._sub_layers.values()
         if isinstance(proxy, FunctionalProxy)
     }
-    unmatched = {k: p for k, p in unmatched.items() if id(p) not in lent}
+    unmatched = {k: p for k, p in unmatched.items() if id(p) not in borrowed}
     unmatched |= (
         {"weight": layer.weight}
         if isinstance(layer, FunctionalProxy) and has_own(layer, "_owner")
@@ -112,7 +112,7 @@ def bits_of(site: Site | None) -> int:
     return bits if isinstance(bits, int) else site.info.bits
 
 
-def has_lattice(quantizer: nn.Layer) -> bool:
+def has_int_grid(quantizer: nn.Layer) -> bool:
     return isinstance(quantizer, Quantizer) and isinstance(quantizer.grid, IntGrid)
 
 

@@ -15,8 +15,8 @@ from .._paddle.overrides import overriding
 from .._paddle.snapshot import Snapshot
 from .._runtime.input_mean import InputMean
 from .._runtime.modes import sites_of
+from .._runtime.op_specs import OpQuantSpec
 from .._runtime.site import Site
-from .._runtime.steps import OpQuantSpec
 from .cost import CostCounter
 from .float_reads import read_in_float
 from .inventory import Switch
@@ -41,7 +41,7 @@ def measure(
     batches: Any,
     metric: Metric | None,
 ) -> Measurements:
-    """The model, ``layers[""]``, must be ``lent``."""
+    """The model, ``layers[""]``, must be in ``probe_mode``."""
     prober, costs = Prober(layers[""]), CostCounter(layers)
     statistics = {site: SiteStatistics(site) for site in sites_of(prober.model)}
     model_error = OutputError()

@@ -16,7 +16,7 @@ from .._runtime.site import Site
 from ..preprocess import PACT
 from ..quantizers import Quantizer
 from ..quantizers._histogram import Histogram
-from .inventory import bits_of, granularity_of, has_lattice
+from .inventory import bits_of, granularity_of, has_int_grid
 
 OUTLIER_RATIO = 10
 """A channel is an outlier if its peak is this many times that of the median channel."""
@@ -88,8 +88,8 @@ class SiteStatistics:
         # A user's preprocess may change the units, so only its result can be held against the grid.
         is_pact = isinstance(site.preprocess, PACT)
         incoming = x if is_pact else rounded
-        if has_lattice(site.quantizer):
-            clipped, drawn = self._on_lattice(incoming, y, prepared)
+        if has_int_grid(site.quantizer):
+            clipped, drawn = self._on_grid(incoming, y, prepared)
         else:
             clipped, drawn = self._from_outputs(incoming, y), incoming
         if is_pact:
@@ -105,7 +105,7 @@ class SiteStatistics:
         self._histogram.count(drawn[usable & np.isfinite(drawn)][None])
         self._add_peaks(np.abs(x))
 
-    def _on_lattice(self, x: ndarray, y: ndarray, prepared: Tensor) -> tuple[ndarray, ndarray]:
+    def _on_grid(self, x: ndarray, y: ndarray, prepared: Tensor) -> tuple[ndarray, ndarray]:
         """Which values are clipped, and the values in the histogram's unit."""
         quantizer = self._site.quantizer
         qparams = quantizer.qparams(plain, prepared)

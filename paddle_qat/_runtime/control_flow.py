@@ -21,7 +21,7 @@ from paddle.jit import dy2static
 from .._paddle.interception import CallSite, OpCall, locate
 from .._paddle.replacing import replaced
 from .._paddle.statements import leads_to, statements
-from .steps import Event, OpQuantSpec, Program
+from .op_specs import Event, OpQuantSpec, OpSequence
 
 Item = TypeVar("Item")
 
@@ -90,7 +90,7 @@ def _turn_by_turn(loop: Callable[..., None]) -> Callable[..., None]:
 class ByStatement:
     """Finds the steps of a traced pass."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: OpSequence) -> None:
         self._program = program
         self._turns: Counter[tuple[tuple[str, CallSite], ...]] = Counter()
         self.script: list[Event] = []

@@ -20,10 +20,10 @@ from .._paddle.structure import Path, is_float_tensor, made_by, positional_names
 from .._paddle.threads import PerThread
 from .affine import Affines
 from .call_order import CallOrder
+from .op_specs import OpQuantSpec, OpSequence
 from .passes import ForwardPass
 from .repairs import TiedChannels
 from .site import Site
-from .steps import OpQuantSpec, Program
 
 # Paddle's layers take their input under either keyword.
 _INPUT_KEYWORDS = ("x", "input")
@@ -40,12 +40,12 @@ class Call:
     """The same for each operand of a matmul layer."""
     result_channels: TiedChannels | None = None
     """Where a weighted layer can take in the gains of the sites that follow it."""
-    lent: tuple[Site, ...] = ()
+    applied_by_readers: tuple[Site, ...] = ()
     """Sites of its results that the ops which read those apply."""
     inner: Site | None = None
     """Of a BatchNorm with an activation inside, the site between the two."""
     affines: Affines | None = None
-    program: Program | None = None
+    program: OpSequence | None = None
     """The functional ops of a host."""
     cached: tuple[Any, Any] | None = None
     """In inference, a fingerprint of all that a weighted layer's operands come from, and those."""
@@ -89,7 +89,9 @@ class Ports:
 
     def sites(self) -> list[Site]:
         own = [site for c in self.calls for _, site in (*c.inputs, *c.outputs)]
-        own += [site for call in self.calls for site in (*call.lent, call.inner) if site]
+        own += [
+            site for call in self.calls for site in (*call.applied_by_readers, call.inner) if site
+        ]
         return own + [site for step in self.steps() for site in step.sites()]
 
     def steps(self) -> list[OpQuantSpec]:

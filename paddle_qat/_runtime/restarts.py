@@ -28,7 +28,7 @@ _BATCHES = 3
 """One batch may be silence."""
 
 
-class DataTrial:
+class RangeCheck:
     """It holds the first training batches against the range of the model's first activation."""
 
     def __init__(self, model: nn.Layer, site: Site) -> None:
@@ -38,7 +38,7 @@ class DataTrial:
         self._hook: Any = None
 
     @classmethod
-    def of(cls, model: nn.Layer) -> DataTrial | None:
+    def of(cls, model: nn.Layer) -> RangeCheck | None:
         sites = [x for x in sites_of(model) if x.info.role != "weight" and x.is_on]
         site = min(sites, key=lambda x: int(x.key or 0), default=None)
         if site is None or not isinstance(quantizer := site.quantizer, Quantizer):
@@ -68,7 +68,7 @@ class DataTrial:
             self._sizes = values.max() / self._reach, typical / self._reach
 
     def end(self) -> bool:
-        """Whether the trial is over."""
+        """Whether the check is over."""
         self._hook.remove()
         found = [sizes for sizes in gather_objects(self._sizes, replica_groups()) if sizes]
         if any(peak > _TOO_SMALL and typical < _TOO_LARGE for peak, typical in found):

@@ -31,7 +31,7 @@ from .._paddle.quanters import quanter_for, with_old_scalars
 from .._paddle.recompute import as_in_first_run, is_in_recompute, is_recomputing
 from .._paddle.state import is_loading, keys_being_loaded
 from .._paddle.structure import Path, has_data
-from .._plugin import Plugin, SiteInfo, Starter
+from .._plugin import DataInitialized, Plugin, SiteInfo
 from .._recipes import QuantizerFactory
 from ..preprocess import PACT
 from ..quantizers import DSQ, Binary, Fixed, IntGrid, Quantizer
@@ -238,7 +238,7 @@ class Site(Repairable, Switch):
         quantizer = self.quantizer
         if self._is_active() is False:
             return rows
-        if isinstance(quantizer.range, Starter) and not quantizer.range.has_started():
+        if isinstance(quantizer.range, DataInitialized) and not quantizer.range.has_started():
             self.quantize(table.detach())
         if self.repairs.is_compensated:
             rows = self.compensated(rows, rows, index)

@@ -18,7 +18,7 @@ from paddle import nn
 from .._kernels import Array, backend_for, plain
 from .._paddle.attributes import set_own
 from .._paddle.ranks import gather, gather_objects, replica_groups
-from .._plugin import Plugin, Starter
+from .._plugin import DataInitialized, Plugin
 from ..quantizers._batched import states_of
 from ..quantizers._ranges import MovingAverage, Range
 
@@ -26,7 +26,7 @@ from ..quantizers._ranges import MovingAverage, Range
 class RangeSync:
     def __init__(self, model: nn.Layer) -> None:
         self._shared: list[tuple[Plugin, Any]] = []
-        self._starters: list[Starter] = []
+        self._starters: list[DataInitialized] = []
         for plugin in model.sublayers():
             # Replicas have the same weights, so what comes from weights agrees already.
             if not isinstance(plugin, Plugin) or (plugin.site and plugin.site.role == "weight"):
@@ -35,12 +35,12 @@ class RangeSync:
                 plugin.is_synced = True
                 parts = plugin.sublayers(include_self=True)
                 self._shared += [(plugin, p) for p in parts if isinstance(p, Range) and p.share()]
-                self._starters += [part for part in parts if isinstance(part, Starter)]
+                self._starters += [part for part in parts if isinstance(part, DataInitialized)]
         self._ranges: list[Any] = []
         self._averages: list[_Averages] = []
         self._groups: list[Any] = []
         self._before: list[Any] = []
-        self._waiting: list[Starter] = []
+        self._waiting: list[DataInitialized] = []
 
     @functools.cached_property
     def _kinds(self) -> list[int | None]:
@@ -65,7 +65,7 @@ class RangeSync:
         self._averages = [_Averages(ranges) for ranges in alike.values()]
         self._before = [source.begin_pass() for source in self._ranges]
         self._waiting = [
-            each for each in self._starters if each.is_on_trial or not each.has_started()
+            each for each in self._starters if each.may_restart or not each.has_started()
         ]
         for starter in self._waiting:
             starter.keep_samples()
@@ -134,7 +134,7 @@ class _Averages:
 
 
 def share_starts(
-    starters: list[Starter], samples: list[list[np.ndarray]], groups: list[Any]
+    starters: list[DataInitialized], samples: list[list[np.ndarray]], groups: list[Any]
 ) -> None:
     """Start again from the first batches of all ranks. This seldom happens twice to one of them."""
     everyone = gather_objects(samples, groups)

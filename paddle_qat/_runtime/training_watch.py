@@ -15,7 +15,7 @@ from .._paddle.recompute import is_recomputing
 from .._paddle.structure import is_float_tensor, tensors_in
 from .landmarks import Landmarks
 from .optimizer_watch import has_stepped
-from .restarts import DataTrial
+from .restarts import RangeCheck
 
 _PASSES_TO_LOOK_AT = (3, 30, 300)
 """Finding the optimizer takes a while."""
@@ -26,7 +26,7 @@ class TrainingWatch:
         self.landmarks = Landmarks()
         self.last_call: tuple[Any, Any] | None = None
         self._passes, self._is_watching = 0, False
-        self._trial: DataTrial | None = None
+        self._range_check: RangeCheck | None = None
         self._expects_gradients = True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,11 +46,11 @@ class TrainingWatch:
         self.last_call, self._is_watching = (args, kwargs or {}), True
         self._passes += 1
         if self._passes == 1:
-            self._trial = DataTrial.of(model)
+            self._range_check = RangeCheck.of(model)
         if self._passes <= 2:
             self.landmarks.note(model)
-        if self._trial is not None:
-            self._trial.begin()
+        if self._range_check is not None:
+            self._range_check.begin()
         if self._expects_gradients and self._passes in _PASSES_TO_LOOK_AT:
             self._look_for_gradients(model)
 
@@ -59,8 +59,8 @@ class TrainingWatch:
         if not self._is_watching or is_tracing():
             return
         self._is_watching = False
-        if self._trial is not None and self._trial.end():
-            self._trial = None
+        if self._range_check is not None and self._range_check.end():
+            self._range_check = None
         if self._expects_gradients and self._passes < _PASSES_TO_LOOK_AT[0]:
             outputs = [y for y in tensors_in(output).values() if is_float_tensor(y)]
             is_cut_off = outputs and all(y.stop_gradient for y in outputs)

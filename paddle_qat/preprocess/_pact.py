@@ -12,7 +12,7 @@ from .._kernels import Array, Backend, Clip, backend_for, plain
 from .._kernels.spec import LARGEST, learned_clip
 from .._paddle.compiling import is_tracing
 from .._paddle.overrides import overridable
-from .._plugin import Plugin, Starter, is_set, without_unstarted
+from .._plugin import DataInitialized, Plugin, is_set, without_unstarted
 
 _SMALLEST_ALPHA = 1e-4
 
@@ -25,7 +25,7 @@ _UNSTARTED = _Unset(20)
 _LEAST_FLOAT32_ALPHA = float(np.float32(_SMALLEST_ALPHA))
 
 
-class PACT(Plugin, Starter):
+class PACT(Plugin, DataInitialized):
     """``clip(x, -alpha, alpha)``, or ``clip(x, 0, alpha)``, with ``alpha`` a parameter.
 
     ``x`` gets the gradient inside the clip. ``alpha`` gets it, times ``sign(x)``, where
@@ -91,7 +91,7 @@ class PACT(Plugin, Starter):
         if largest > 0:
             self.set_alpha(largest)
             self.started.set_value(np.ones(1, np.float32))
-            self.begin_trial()
+            self.allow_restart()
 
     def bound(self, ops: Backend) -> Array:
         alpha = ops.read(self.alpha)
@@ -110,7 +110,7 @@ class PACT(Plugin, Starter):
 
     def as_clip(self, x: Tensor, rectifier: Clip | None) -> Clip | None:
         """The layer behind ``rectifier``, for the fused kernel, unless it has state to update."""
-        if self.is_on_trial and self.is_updating():
+        if self.may_restart and self.is_updating():
             values = self.unpadded(x).numpy()
             self._start_if_due(values if rectifier is None else rectifier.of(values))
         alpha = self._parameters["alpha"]
@@ -130,13 +130,13 @@ class PACT(Plugin, Starter):
             begin = (started == 0) & (largest > 0)
             ops.write(self.alpha, [ops.where(begin, largest, ops.read(self.alpha))])
             ops.write(self.started, [ops.where(begin, 1.0, started)])
-        elif self.is_on_trial or not self.has_started():
+        elif self.may_restart or not self.has_started():
             self._start_if_due(self.unpadded(x).numpy())
         ops.write(self.alpha, [ops.at_least(ops.read(self.alpha), _SMALLEST_ALPHA)])
 
     def _start_if_due(self, values: np.ndarray) -> None:
         values = values if self.two_sided else values.clip(min=0)
-        if self.has_started() and not self.fails_trial(values, self.bound(plain).item()):
+        if self.has_started() and not self.needs_restart(values, self.bound(plain).item()):
             return
         finite = values[np.abs(values) < LARGEST]
         ends = np.array([[finite.min(initial=0), finite.max(initial=0)]], np.float32)

@@ -223,8 +223,8 @@ class _BatchedLearned(BatchedRanges):
         source = self._ranges[index]
         if self._learns and self._stretches[index].stop_gradient:  # Its weight has been frozen.
             return False
-        is_judged = self._updates and source.is_on_trial
-        return not (is_judged and source.is_refuted_by(x.detach().numpy()))
+        is_judged = self._updates and source.may_restart
+        return not (is_judged and source.needs_restart_for(x.detach().numpy()))
 
     def quantize(self, index: int, x: Tensor) -> Tensor:
         source, fitted, stretch = self._ranges[index], self._fitted[index], self._stretches[index]

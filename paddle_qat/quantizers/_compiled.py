@@ -91,7 +91,11 @@ def _learned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
         return None
     if source.of_weight and job.clip is not None:
         return None
-    if source.is_on_trial and quantizer.is_updating() and source.is_refuted_by(job.input_array()):
+    if (
+        source.may_restart
+        and quantizer.is_updating()
+        and source.needs_restart_for(job.input_array())
+    ):
         return None
     magnitudes = job.mean_magnitude() if source.of_weight else None
     qparams = ops.ranges.learned(

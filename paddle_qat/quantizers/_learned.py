@@ -13,14 +13,14 @@ from paddle import Tensor
 from .._kernels import Array, Backend, Learning, host
 from .._kernels.spec import SMALLEST_SHARE, SMALLEST_UNIT
 from .._paddle.compiling import is_tracing
-from .._plugin import Starter, is_set, warn_if_unstarted
+from .._plugin import DataInitialized, is_set, warn_if_unstarted
 from ._grids import Grid, IntGrid
 from ._histogram import by_channel, least_error_range
 from ._ranges import StoredRange
 from ._shards import AcrossShards
 
 
-class Learned(StoredRange, Starter):
+class Learned(StoredRange, DataInitialized):
     """Ends that are trained by gradient descent, with the gradients of LSQ and LSQ+.
 
     It starts on the first training batch, or in ``calibrate``, from the range with the least
@@ -59,7 +59,7 @@ class Learned(StoredRange, Starter):
 
     def start_from(self, rows: ndarray) -> None:
         self.set_ends(None, *self._starting_ends(rows), batches=1)
-        self.begin_trial()
+        self.allow_restart()
 
     def _rows(self, ops: Backend, x: Tensor) -> ndarray:
         rows = by_channel(x, self.axis)
@@ -70,7 +70,7 @@ class Learned(StoredRange, Starter):
         self.note_sample(rows)
         self._set_ends(self._unit(ops, x), *self._starting_ends(rows), batches=1)
         if not self.of_weight:
-            self.begin_trial()
+            self.allow_restart()
 
     def _starting_ends(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         return least_error_range(self.grid, rows)
@@ -84,12 +84,12 @@ class Learned(StoredRange, Starter):
                 self._start(ops, x)
             elif not self.of_weight:
                 super().observe(ops, x, quantizing)
-        elif self.is_on_trial and self.is_refuted_by(self._rows(ops, x)):
+        elif self.may_restart and self.needs_restart_for(self._rows(ops, x)):
             self._start(ops, x)
 
-    def is_refuted_by(self, values: ndarray) -> bool:
+    def needs_restart_for(self, values: ndarray) -> bool:
         state = self.state.numpy()
-        return self.fails_trial(
+        return self.needs_restart(
             values, np.abs(state[:2]).max() / max(state[2].max(), SMALLEST_SHARE)
         )
 

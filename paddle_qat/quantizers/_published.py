@@ -12,7 +12,7 @@ from .._checks import check_bits, check_choice, check_number
 from .._kernels import host, plain
 from .._paddle.compiling import is_tracing
 from .._paddle.overrides import overridable
-from .._plugin import Plugin, Starter, is_set, warn_if_unstarted, without_unstarted
+from .._plugin import DataInitialized, Plugin, is_set, warn_if_unstarted, without_unstarted
 from ._grids import IntGrid
 from ._histogram import by_channel, least_error_range
 from ._learned import Learned
@@ -29,7 +29,7 @@ class _SiteBits(Plugin):
         return self._bits or (self.site.bits if self.site else 8)
 
 
-class DSQ(_SiteBits, Starter):
+class DSQ(_SiteBits, DataInitialized):
     """Differentiable soft quantization: it rounds, and backpropagates through a tanh staircase.
 
     ``x`` is clipped to learned ends ``[low, high]`` and rounded to ``2**bits`` even levels. In a
@@ -78,7 +78,7 @@ class DSQ(_SiteBits, Starter):
         self.start.set_value(start)
         self.started.set_value(np.array([start[1] > 0], np.float32))
         if self.site is None or self.site.role != "weight":
-            self.begin_trial()
+            self.allow_restart()
 
     def _start(self) -> Tensor:
         return without_unstarted(plain, self.start, self.started, 0.0)
@@ -103,9 +103,9 @@ class DSQ(_SiteBits, Starter):
                 start = paddle.to_tensor(self._best_start(rows), place=x.place)
             else:
                 self.notice.warn_unseen(f"DSQ on {self.site}" if self.site else "This DSQ")
-        elif self.is_on_trial and self.is_updating():
+        elif self.may_restart and self.is_updating():
             rows, (low, span) = by_channel(self.unpadded(x), None), self._start().tolist()
-            if self.fails_trial(rows, max(-low, low + span)):
+            if self.needs_restart(rows, max(-low, low + span)):
                 self.note_sample(rows)
                 self.start_from(rows)
         start = self._start() if start is None else start

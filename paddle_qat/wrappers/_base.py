@@ -38,11 +38,11 @@ class Wrapper(nn.Layer):
             cls._adopt(layer, type(layer))
         return layer
 
-    def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        """The user's own ``forward``, which reads ``shadows`` in place of those attributes."""
+    def _float_forward(self, substitutes: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        """The user's own ``forward``, which reads ``substitutes`` in place of those attributes."""
         attributes = self.__dict__
-        hidden = {name: attributes.get(name, _ABSENT) for name in shadows}
-        attributes.update(shadows)
+        hidden = {name: attributes.get(name, _ABSENT) for name in substitutes}
+        attributes.update(substitutes)
         try:
             return traceable(super(Wrapper, self).forward)(*args, **kwargs)  # noqa: UP008
         finally:

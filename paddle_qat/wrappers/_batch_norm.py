@@ -114,21 +114,21 @@ class QuantizedBatchNorm(Wrapper):
         _, float_x, bias_change, missing_bias = handover or FoldedOutput(x, None)
         frozen = self._is_frozen()
         if frozen is True:
-            shadows = held_settings(self) if self.training else {}
+            substitutes = held_settings(self) if self.training else {}
             if missing_bias is not None:
-                shadows["_mean"] = self._mean.detach() - missing_bias.astype(self._mean.dtype)
+                substitutes["_mean"] = self._mean.detach() - missing_bias.astype(self._mean.dtype)
             if bias_change is not None:
                 change = bias_change.astype(self._mean.dtype)
-                shadows["bias"] = change if self.bias is None else self.bias + change
-            return self._own_forward(shadows, args, kwargs)
+                substitutes["bias"] = change if self.bias is None else self.bias + change
+            return self._own_forward(substitutes, args, kwargs)
         if frozen is False and float_x is None:
             return self._own_forward({}, args, kwargs)
         return self._activate(self._normalise(x, x if float_x is None else float_x, frozen))
 
-    def _own_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Tensor:
+    def _own_forward(self, substitutes: dict[str, Any], args: Any, kwargs: Any) -> Tensor:
         if not (has_own(self, "_ports") and self._ports.current.inner):
-            return self._float_forward(shadows, args, kwargs)
-        return self._activate(self._float_forward(shadows | {"_act": None}, args, kwargs))
+            return self._float_forward(substitutes, args, kwargs)
+        return self._activate(self._float_forward(substitutes | {"_act": None}, args, kwargs))
 
     def _activate(self, y: Tensor) -> Tensor:
         site = self._ports.current.inner if has_own(self, "_ports") else None

@@ -53,10 +53,12 @@ class QuantizedLinear(WeightedWrapper, nn.Linear):
         )
         return adapter.in_float(x)
 
-    def _float_forward(self, shadows: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    def _float_forward(self, substitutes: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if not has_own(self, "_adapter"):
-            return Wrapper._float_forward(self, shadows, args, kwargs)
-        weight, bias = (live(shadows.get(key, getattr(self, key))) for key in ("weight", "bias"))
+            return Wrapper._float_forward(self, substitutes, args, kwargs)
+        weight, bias = (
+            live(substitutes.get(key, getattr(self, key))) for key in ("weight", "bias")
+        )
         return nn.functional.linear(first_argument(args, kwargs), weight, bias)
 
 

@@ -30,8 +30,8 @@ from .._paddle.overrides import overridable
 from .._paddle.recompute import is_in_recompute
 from .._paddle.structure import made_by
 from .._runtime.control_flow import ByStatement, finds_by_statement
+from .._runtime.op_specs import ByCallSite, ByScript, Event, OpQuantSpec, OpSequence, Override
 from .._runtime.ports import Ports
-from .._runtime.steps import ByCallSite, ByScript, Event, OpQuantSpec, Override, Program
 from ._base import Wrapper
 from ._merged import MergedConv2D
 
@@ -88,7 +88,7 @@ class OpInterceptor(Wrapper):
         return self._intercepted(part, finder, bound, args, kwargs)
 
     def _intercepted(
-        self, program: Program, finder: Finder, function: Any, args: Any, kwargs: Any
+        self, program: OpSequence, finder: Finder, function: Any, args: Any, kwargs: Any
     ) -> Any:
         ports = self._ports
         was_running, ports.is_running = ports.is_running, True
@@ -129,7 +129,7 @@ def _as_entrance(method: Any) -> Any:
     return paddle.jit.not_to_static(entrance)
 
 
-def _part_in(program: Program, method: str) -> Program | None:
+def _part_in(program: OpSequence, method: str) -> OpSequence | None:
     """The ops of a method that ``forward`` calls once. Else no range is surely its own."""
     part, callers = copy.copy(program), set()
     part.by_place, part.traced = {}, []
@@ -162,7 +162,7 @@ def can_intercept(layer: nn.Layer) -> bool:
 class _Visit:
     """One call of a layer whose ops are intercepted."""
 
-    def __init__(self, parent: OpInterceptor, program: Program, finder: Finder) -> None:
+    def __init__(self, parent: OpInterceptor, program: OpSequence, finder: Finder) -> None:
         self._parent, self._program, self._finder = parent, program, finder
         self._outer = 0
 

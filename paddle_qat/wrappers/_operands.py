@@ -50,7 +50,7 @@ class Operands(NamedTuple):
     """All that a call works out before it reads its input."""
 
     weights: Weights
-    shadows: dict[str, Tensor]
+    substitutes: dict[str, Tensor]
     """The weight to compute with and, if it is not the layer's own, the bias."""
     input_shift: Tensor | None
     """The padding is a level of the input's grid, which misses zero by this much."""
@@ -86,11 +86,11 @@ class KernelMath:
             additions.append(self.response(weight, shift))
         if self.corrects_bias():
             additions.append(self.bias_correction(weights))
-        shadows = {"weight": weight}
+        substitutes = {"weight": weight}
         for addition in additions:
-            bias, addition = shadows.get("bias", layer.bias), addition.astype(weight.dtype)
-            shadows["bias"] = addition if bias is None else bias + addition
-        return Operands(weights, shadows, shift, grid, bias_rounding, chain_bias)
+            bias, addition = substitutes.get("bias", layer.bias), addition.astype(weight.dtype)
+            substitutes["bias"] = addition if bias is None else bias + addition
+        return Operands(weights, substitutes, shift, grid, bias_rounding, chain_bias)
 
     def weights(self, site: Site) -> Weights:
         layer = self._layer

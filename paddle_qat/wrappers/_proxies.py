@@ -61,7 +61,7 @@ def _spelling(call: OpCall) -> Any:
     return list(stride), padding, list(dilation), groups, layout
 
 
-def twin_for(call: OpCall, owner: nn.Layer, key: str) -> nn.Layer | None:
+def proxy_for(call: OpCall, owner: nn.Layer, key: str) -> nn.Layer | None:
     shape, zeros = call.operands[1].shape, nn.initializer.Constant(0.0)
     if call.op == "matmul":
         if len(shape) != 2 or _spelling(call):

@@ -196,13 +196,15 @@ class WeightedWrapper(Wrapper):
                 return self._compute_and_release(site.quantize(self.weight), args, kwargs)
             if (weight := math.fused_weight(site, source)) is not None:
                 return self._compute_calibrated(weight, is_corrected, args, kwargs)
-        weights, shadows, shift, grid, bias_rounding, chain_bias = cached(self, site, math.operands)
+        weights, substitutes, shift, grid, bias_rounding, chain_bias = cached(
+            self, site, math.operands
+        )
         inputs = args, kwargs
         if shift is not None:
             inputs = (self._without_shift(first_argument(args, kwargs), shift, grid),), {}
         if affines is not None and affines.after is not None:
             affines.after.bias = chain_bias
-        y, float_y = self._float_forward(shadows, *inputs), None
+        y, float_y = self._float_forward(substitutes, *inputs), None
         if fold is None:
             return y
         if not fold.commutes and fold.norm._takes_float_statistics():
@@ -214,15 +216,15 @@ class WeightedWrapper(Wrapper):
     def _compute_calibrated(
         self, weight: Tensor, is_corrected: bool, args: Any, kwargs: Any
     ) -> Any:
-        self._ports.current.cached, fold, shadows = None, self._fold, {"weight": weight}
+        self._ports.current.cached, fold, substitutes = None, self._fold, {"weight": weight}
         if not is_corrected:
-            return self._float_forward(shadows, args, kwargs)
+            return self._float_forward(substitutes, args, kwargs)
         shift = self._sub_layers["input_mean_site"].correction(self.weight, weight)
         if fold is None or fold.norm._is_frozen() is not True:
-            shadows["bias"] = shift if self.bias is None else self.bias + shift
-            return self._float_forward(shadows, args, kwargs)
+            substitutes["bias"] = shift if self.bias is None else self.bias + shift
+            return self._float_forward(substitutes, args, kwargs)
         # Adding a bias takes a pass over the result, and the BatchNorm makes one anyway.
-        y = self._float_forward(shadows, args, kwargs)
+        y = self._float_forward(substitutes, args, kwargs)
         fold.handover = FoldedOutput(y, None, missing_bias=shift)
         return y
 

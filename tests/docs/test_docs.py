@@ -6,8 +6,11 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
+from helpers import conv
+from paddle import nn
 
 import paddle_qat
 from paddle_qat import preprocess, quantizers, slim, wrappers
@@ -15,15 +18,29 @@ from paddle_qat import preprocess, quantizers, slim, wrappers
 ROOT = Path(__file__).parents[2]
 
 
+def download_a_model_and_pictures():
+    image = pytest.importorskip("PIL.Image")
+    spec = [paddle.static.InputSpec([None, 3, 8, 8], name="image")]
+    layers = conv(3, 8), nn.ReLU(), nn.Flatten(), nn.Linear(512, 5), nn.Softmax()
+    paddle.jit.save(nn.Sequential(*layers), "my_model/inference", spec)
+    steps = "[{ResizeImage: {size: 8}}, {NormalizeImage: {scale: 1./255.}}, {ToCHWImage: null}]"
+    Path("my_model/inference.yml").write_text(f"PreProcess: {{transform_ops: {steps}}}")
+    Path("my_pictures").mkdir()
+    for index, pixels in enumerate(np.random.randint(0, 256, (8, 12, 12, 3), np.uint8)):
+        image.fromarray(pixels).save(f"my_pictures/{index}.png")
+
+
 @pytest.mark.parametrize(
     "page",
-    ["training.md", "plugins.md", "transformers.md", "migration.md"],
+    ["downloaded.md", "training.md", "plugins.md", "transformers.md", "migration.md"],
 )
 def test_the_first_example_of_a_page(page, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[
         1
     ]
     monkeypatch.chdir(tmp_path)
+    if page == "downloaded.md":
+        download_a_model_and_pictures()
     (tmp_path / "page.py").write_text(code)  # Tracing needs the source of its classes.
     names = {"__name__": "page"}
     exec(compile(code, str(tmp_path / "page.py"), "exec"), names)

@@ -40,7 +40,7 @@ def reference(x, gradient, scale, low, high, axis, half_up, margin):
     return y, gradient * (inside | (margin is None)), np.reshape(ends, (2, -1))
 
 
-def lattice_for(ops, *parts):
+def qparams_for(ops, *parts):
     return QParams(*(part if ops is fused else paddle.to_tensor(part) for part in parts))
 
 
@@ -67,7 +67,7 @@ def test_forward_and_backward_match_numpy(shape, axis, bits, half_up, half_steps
         with mock.patch.object(places, "is_on_cpu", return_value=on_cpu):
             result = ops.quantize(
                 given_x,
-                lattice_for(ops, scale, low, high),
+                qparams_for(ops, scale, low, high),
                 axis,
                 Rounding(half_up, half_steps, margin),
                 Learning(parameter, 3.0) if rows else None,
@@ -99,7 +99,7 @@ def test_strided_inputs_and_gradients(every_way):
     parts = [np.float32([value]) for value in (0.25, -4, 3)]
     x = tensor(values, True)
     view = x.T[:, ::2]
-    y = every_way.quantize(view, lattice_for(every_way, *parts), None, Rounding(False, False, 0.0))
+    y = every_way.quantize(view, qparams_for(every_way, *parts), None, Rounding(False, False, 0.0))
     (y.T * tensor(weights.T)).sum().backward()
     expected, gradient, _ = reference(values.T[:, ::2], weights, *parts, None, False, 0.0)
     assert_same(y.numpy(), expected)
@@ -114,7 +114,7 @@ def test_a_slice_is_read_from_its_own_offset(every_way):
 
 @pytest.mark.parametrize("margin", [None, 0.0])
 def test_nan_stays_and_infinity_saturates(every_way, margin):
-    qparams = lattice_for(every_way, *(np.float32([value]) for value in (0.5, -4, 3)))
+    qparams = qparams_for(every_way, *(np.float32([value]) for value in (0.5, -4, 3)))
     x, parameter = tensor([np.nan, np.inf, -np.inf, 0.3], True), tensor([[0]], True)
     y = every_way.quantize(
         x, qparams, None, Rounding(False, False, margin), Learning(parameter, 1.0)
@@ -126,7 +126,7 @@ def test_nan_stays_and_infinity_saturates(every_way, margin):
 
 
 def test_a_tiny_scale_is_still_a_range(every_way):
-    qparams = lattice_for(every_way, *(np.float32([value]) for value in (2.0**-70, -4, 3)))
+    qparams = qparams_for(every_way, *(np.float32([value]) for value in (2.0**-70, -4, 3)))
     y = every_way.quantize(tensor([1.25 * 2.0**-70, 1]), qparams, None, Rounding(False, False, 0.0))
     assert_same(y.numpy(), np.float32([1, 3]) * 2.0**-70)
 

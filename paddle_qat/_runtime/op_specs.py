@@ -106,7 +106,7 @@ class Event(NamedTuple):
     step: OpQuantSpec | None
 
 
-class Program:
+class OpSequence:
     """All ops that the trace saw in a call, with the steps of those that have one."""
 
     def __init__(self, events: list[tuple[CallSite, Event]]) -> None:
@@ -124,7 +124,7 @@ class Program:
 class ByCallSite:
     """Finds the steps of an eager pass."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: OpSequence) -> None:
         self._program = program
         self._counts: Counter[tuple[str, CallSite]] = Counter()
         self._ran: set[OpQuantSpec | None] = set()
@@ -170,7 +170,7 @@ class ByCallSite:
 class ByScript:
     """Finds the steps of a pass that repeats an earlier one."""
 
-    def __init__(self, program: Program, script: list[Event]) -> None:
+    def __init__(self, program: OpSequence, script: list[Event]) -> None:
         self._program, self._expected = program, script
         self.script: list[Event] = []
 
