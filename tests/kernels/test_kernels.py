@@ -30,7 +30,8 @@ def reference(x, gradient, scale, low, high, axis, half_up, margin):
     shift = low % 1
     unrounded = np.clip(steps, low, high) - shift
     y = ((np.floor(unrounded + 0.5) if half_up else np.round(unrounded)) + shift) * scale
-    below, above = steps < low - (margin or 0), steps > high + (margin or 0)
+    slack, reach = np.float32(1 + 2**-21), np.float32(margin or 0)  # A few ulp count as inside.
+    below, above = steps < low * slack - reach, steps > high * slack + reach
     inside = ~below & ~above
     others = tuple(d for d in range(x.ndim) if axis is None or d != axis % x.ndim)
     ends = [
