@@ -52,7 +52,8 @@ def test_backward_runs_on_bounded_pieces(shape, step, monkeypatch):
     monkeypatch.setattr(sample, "PIECE_COST", 50_000)
     monkeypatch.setattr(finetuning, "_LARGEST_STEP", 50_000)
     x = paddle.randn(shape)
-    model = aimed(nn.Sequential(conv(), nn.ReLU(), conv()), x)
+    rules = [paddle_qat.Rule("*", activation_bits=8)]  # Float would be faster.
+    model = aimed(nn.Sequential(conv(), nn.ReLU(), conv()), x, rules=rules)
     shapes = shapes_with_gradients(model)
     getattr(paddle_qat, step)(model, [x, x], **({"steps": 2} if step == "finetune" else {}))
     assert 0 < max(map(np.prod, shapes)) * 2 <= 50_000

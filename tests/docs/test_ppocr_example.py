@@ -180,7 +180,7 @@ def test_the_recogniser_alone_from_a_users_folder(toy_folders, labels, tmp_path,
     flags = ["--labels", labels, "--calibration-lines", 3, "--output", tmp_path / "m.onnx"]
     ppocr.main([*map(str, flags), *toy_folders[-4:]])
     text = capsys.readouterr().out
-    assert "integer kernels: 1 of 1 layers" in text
+    assert "integer kernels: 0 of 1 layers" in text and "float is faster" in text
     assert len(re.findall(r"^.+? +\d+\.\d% +\d", text.split("On 4 other lines")[1], re.M)) == 5
 
 

@@ -74,7 +74,8 @@ def test_embedding_known_answer():
     logits = table.attend(paddle.ones([1, 3]))
     assert_close(logits.numpy(), [[0, 3, 6, 9]])
     table(paddle.to_tensor([2, 2])).sum().backward()
-    assert_same(table.weight.grad[:, 0], [0, 0, 2, 0])
+    paddle.optimizer.SGD(1.0, parameters=[table.weight]).step()
+    assert_same(table.weight.numpy()[:, 0], [0, 1, 0, 3])
 
 
 def test_lookup_and_attend_share_one_rounding_and_the_weight_stays_readable():
