@@ -1,7 +1,9 @@
 """Bias correction: giving each layer the mean output that it has in float.
 
 Rounding shifts the mean of a layer's input too, above all in flat areas, where all values round
-the same way. One pass corrects each layer before it computes the next one's input.
+the same way. One pass corrects each layer before it computes the next one's input. But a
+shift may also come from a few large values that do not matter and were clipped, and correcting that
+spoils all others. So the held-out data decides whether the inputs' shifts are corrected.
 """
 
 from __future__ import annotations
@@ -20,14 +22,18 @@ from .._runtime.modes import unrounded, without_range_warnings
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import watch_input
 from .batches import Arguments, run_batch
+from .distance import FloatDistance
 from .moments import Mean
+
+_CLEARLY_BETTER = 0.93
+"""The shifts of the inputs are known only from a few examples, and those of the weights exactly."""
 
 
 class BiasCorrection:
     """Make it while the model has its float weights, and ``apply`` it once all ranges are set."""
 
-    def __init__(self, model: nn.Layer, call: Arguments | None) -> None:
-        self._model, self._call = model, call
+    def __init__(self, model: nn.Layer, call: Arguments | None, distance: FloatDistance) -> None:
+        self._model, self._call, self._distance = model, call, distance
         layers = (x for x in model.sublayers(True) if "input_mean_site" in x._sub_layers)
         means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
         if means and call is not None:
@@ -44,21 +50,25 @@ class BiasCorrection:
         for layer, mean in self._in_float.items():
             layer.input_mean_site.store(mean, mean)
 
-    def apply(self) -> bool:
-        """Whether there is anything to correct."""
+    def apply(self) -> float:
+        """Returns the distance from float that it leaves."""
         self.apply_means()
+        of_weights = self._distance.measure()
         verdicts = gather_objects([*self._is_single.values()], replica_groups())
         # A layer that runs twice has one bias for both inputs.
         layers = [layer for layer, *each in zip(self._is_single, *verdicts) if all(each)]
         if not layers or self._call is None:
-            return bool(self._in_float)
+            return of_weights
         states = [layer for layer in self._model.sublayers() if isinstance(layer, InputMean)]
         with temporary_eval(self._model, keeping=states), eager(), paddle.no_grad():
             without_range_warnings(self._model)
             for layer in layers:
                 watch_input(layer, functools.partial(self._correct, layer))
             run_batch(self._model, 0, self._call)
-        return True
+        if (of_both := self._distance.measure()) < _CLEARLY_BETTER * of_weights:
+            return of_both
+        self.apply_means()
+        return of_weights
 
     def _correct(self, layer: WeightedWrapper, x: Tensor) -> None:
         mean = Mean(layer)

@@ -27,7 +27,7 @@ _MUCH_BETTER = 0.7
 def leave_float(
     model: nn.Layer, pieces: list[Piece], distance: FloatDistance, correction: BiasCorrection
 ) -> float:
-    """Returns the distance that it leaves.
+    """Corrects the biases, and returns the distance that it leaves.
 
     Only the harm of sites with 8 bits counts, since what fewer cost was asked for.
     """
@@ -41,7 +41,7 @@ def leave_float(
     }
     most = max(_SHARE_OF_WEIGHTS * sum(sizes.values()), _FEW_WEIGHTS)
     suspects = [site for site in suspects if sizes.get(site, 0) <= most]
-    if (before := distance.measure()) <= _AILING or len(suspects) < 2:
+    if (before := correction.apply()) <= _AILING or len(suspects) < 2:
         return before
     harms = harm_by_site(model, pieces[:_PIECES], distance)
     rest = whole = sum(harms[site] for site in sites if site not in coarse)
@@ -54,14 +54,12 @@ def leave_float(
     if rest >= whole * _MUCH_BETTER**2:
         return before
     # Harm is an estimate for small errors, so the held-out data has the last word.
-    _switch(found, True, correction)
-    if (after := distance.measure()) <= before * (1 if coarse else _MUCH_BETTER):
+    if (after := _switch(found, True, correction)) <= before * (1 if coarse else _MUCH_BETTER):
         return after
-    _switch(found, False, correction)
-    return before
+    return _switch(found, False, correction)
 
 
-def _switch(sites: list[Site], is_float: bool, correction: BiasCorrection) -> None:
+def _switch(sites: list[Site], is_float: bool, correction: BiasCorrection) -> float:
     for site in sites:
         site.repair("left_float", is_float)
-    correction.apply()
+    return correction.apply()

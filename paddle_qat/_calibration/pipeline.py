@@ -38,14 +38,12 @@ def run_steps(
     ranges.set(sample, distance, percentile)
     _warn_of_missing_ranges(model, ranges.observers)
     del ranges
-    correction = BiasCorrection(model, joined(model, sample.fitting, _COST_TO_CORRECT))
-    correction.apply()
+    correction = BiasCorrection(model, joined(model, sample.fitting, _COST_TO_CORRECT), distance)
     reached = leave_float(model, sample.held_out, distance, correction)
     if fitted:
         correction.apply_means()
         refit(model, fitted, sample.fitting)
-        correction.apply()
-        reached = distance.measure()
+        reached = correction.apply()
     begin_anew(model)
     keep_inputs(model, sample.example, "calibration inputs")
     return reached

@@ -9,6 +9,7 @@ from helpers import Net, assert_close, no_warnings, relative_error, tensor
 from paddle import nn
 
 import paddle_qat
+from paddle_qat._calibration.bias_correction import BiasCorrection
 
 
 def calibrated(model, batches, target="onnxruntime", bits=8, **options):
@@ -147,3 +148,15 @@ def test_training_keeps_the_statistics_of_a_trained_model(is_trained, bits, targ
         assert ("BatchNorm statistics" in str(paddle_qat.summary(trained))) == is_trained
     with paddle_qat.disabled(quantized):
         assert_close(quantized(batches[0]).detach(), model.train()(batches[0]).detach(), atol=1e-4)
+
+
+def test_biases_are_corrected_for_the_weights_alone_where_more_does_harm(monkeypatch):
+    def harm(self, layer, x):
+        layer.input_mean_site.store(self._in_float[layer] + 1, self._in_float[layer])
+
+    monkeypatch.setattr(BiasCorrection, "_correct", harm)
+    model, x = nn.Sequential(nn.Linear(256, 16)), paddle.randn([64, 256]) + 5
+    quantized = calibrated(model, [x])
+    assert quantized[0].input_mean_site.is_known()
+    assert not quantized[0].input_mean_site.drift.numpy().any()
+    assert relative_error(quantized(x), model(x)) < 0.01
