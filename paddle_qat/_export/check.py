@@ -187,8 +187,9 @@ class Checker:
                 f"{self._ops_before(self._captured.outputs)}"
             )
         # Extra outputs can change what a runtime fuses.
-        error = error_over_spread(actual, expected)
-        if not _agree(actual, outputs, tolerance, self._floor) and error > _SLACK * noise:
+        is_near = _is_rounding(actual, expected, noise, _DEPLOYED_TOLERANCE)
+        if not (is_near or _agree(actual, outputs, tolerance, self._floor)):
+            error = error_over_spread(actual, expected)
             raise ExportMismatchError(f"its outputs are off by {error:.1%} of their spread")
         return actual
 
@@ -276,8 +277,14 @@ def _is_rounding(
 ) -> bool:
     """Whether they are no further apart than two roundings of the model, each ``noise`` off."""
     # Of a few numbers, the ratio of two errors is largely chance.
-    slack = _SLACK * (1 if min(y.size for y in expected) >= _MANY_VALUES else 2)
+    slack = _SLACK * (1 if min(map(_telling_values, expected)) >= _MANY_VALUES else 2)
     return not error_over_spread(actual, expected) > margin + slack * noise
+
+
+def _telling_values(y: ndarray) -> float:
+    """How many values share the sum of the squares. Of a softmax's thousand, it may be one."""
+    squares = np.square(y[np.isfinite(y)], dtype=np.float64)
+    return float(squares.sum() ** 2 / np.square(squares).sum()) if squares.any() else y.size
 
 
 def _check_rows(actual: list[ndarray], expected: list[ndarray], tolerance: float) -> None:

@@ -18,6 +18,7 @@ from random_models import WIDTH, Adapted
 
 import paddle_qat
 from paddle_qat import export
+from paddle_qat._export.check import _is_rounding
 from paddle_qat._export.paddle import json_format, onednn
 from paddle_qat._export.paddle.json_format import run_paddle
 
@@ -237,3 +238,10 @@ def test_onnx_runtime_is_loaded_with_its_telemetry_off(tmp_path):
     script = f"import runpy, sys; sys.path.insert(0, ''); runpy.run_path({module!r})"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert output.decode().splitlines() == ["1", "events off"]
+
+
+def test_a_sure_softmax_gets_the_slack_of_a_few_numbers():
+    """All of its error is in one or two values, so the ratio of two errors is largely chance."""
+    sure, even = np.eye(1, 1000, dtype="float32"), np.random.randn(1, 1000).astype("float32")
+    verdicts = [_is_rounding([y * 1.015], [y], noise=0.005) for y in (sure, even)]
+    assert verdicts == [True, False]
