@@ -72,7 +72,7 @@ def calibrate(
         adapters_merged(model),
     ):
         sample = Sample(model, batches, keeps_odd=method == "minmax")
-        distance = FloatDistance(model, sample.held_out)
+        distance = FloatDistance(model, sample.uncut(sample.held_out))
         reached = run_steps(model, sample, distance, fitted, method or "output", percentile)
         hold_statistics(model)
     keep_originals(floats)

@@ -97,7 +97,7 @@ def cut(call: Arguments, region: Region) -> Arguments:
 
 
 def tiles(shape: tuple[int, ...], sizes: list[int]) -> list[Region]:
-    """Windows of those sizes that cover the shape. The last ones overlap, so that all are whole."""
+    """Regions of those sizes that cover the shape. The last ones overlap, so that all are whole."""
     starts = (
         dict.fromkeys(min(start, size - own) for start in range(0, size, own))
         for size, own in zip(shape, sizes)
@@ -118,7 +118,7 @@ class Cutter:
         self.is_masked = any(isinstance(x, Plugin) and x.padding for x in model.sublayers(True))
 
     def regions(self, call: Arguments, cost: float, most: float) -> tuple[list[Region], float]:
-        """Windows that cost at most ``most`` each if the model allows it, and what each costs."""
+        """Regions that cost at most ``most`` each if the model allows it, and what each costs."""
         shape = main_shape(call)
         if cost <= most or not shape or self.is_masked:
             return [()], cost

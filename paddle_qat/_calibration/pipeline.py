@@ -38,7 +38,9 @@ def run_steps(
     ranges.set(sample, distance, percentile)
     _warn_of_missing_ranges(model, ranges.observers)
     del ranges
-    correction = BiasCorrection(model, joined(model, sample.fitting, _COST_TO_CORRECT), distance)
+    correction = BiasCorrection(
+        model, joined(model, sample.uncut(sample.fitting), _COST_TO_CORRECT), distance
+    )
     reached = leave_float(model, sample.held_out, distance, correction)
     if fitted:
         correction.apply_means()

@@ -19,7 +19,7 @@ from .progress import progress
 _ODD_RATIO, _ODD_SHARE = 32.0, 0.1
 """So few batches, with peaks so many times above all others, are a mistake. More of them are the
 signal, as speech is among silence."""
-_HELD_OUT_SHARE, _MOST_HELD_OUT, _COST_TO_HOLD_OUT = 10, 8, 6e7
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _COST_TO_HOLD_OUT, _COST_UNCUT = 10, 8, 6e7, 2e8
 
 Peaks = dict[Path, float]
 
@@ -51,6 +51,29 @@ class Sample:
         self.pieces = [pieces[at] for at in np.random.default_rng(0).permutation(len(pieces))]
         """In random order, as are the two parts of them."""
         self.fitting, self.held_out = _hold_out(self.pieces, cutter)
+
+    def uncut(self, pieces: list[Piece]) -> list[Piece]:
+        """The whole examples that they are tiles of, for a pass without backward.
+
+        Ranges come from whole inputs. A tile may lack what the model looks for, and then gives
+        values that no whole input does.
+        """
+        found: dict[tuple[int, int], Piece] = {}
+        room = _COST_UNCUT
+        for index, piece in enumerate(pieces):
+            key = -1, index
+            if len(piece.region) > 1:
+                rows, size = piece.region[0], main_shape(self.batches[piece.number])[0]
+                cost = self.costs[piece.number] * len(range(size)[rows]) / size
+                if cost <= _COST_TO_HOLD_OUT:
+                    key, piece = (
+                        (piece.number, rows.start),
+                        piece._replace(region=(rows,), cost=cost),
+                    )
+            room -= 0 if key in found else found.setdefault(key, piece).cost
+            if room < 0:
+                break
+        return list(found.values())
 
     @property
     def example(self) -> Arguments:

@@ -48,7 +48,7 @@ class Recovery:
     def __init__(self, model: nn.Layer, sample: Sample) -> None:
         self.model, self.sample, self._fixed = model, sample, FixedWeights(model)
         self.original = float_copy(model, self._fixed.tensors)
-        self.distance = FloatDistance(model, sample.held_out, self.original)
+        self.distance = FloatDistance(model, sample.uncut(sample.held_out), self.original)
         self._solved: list[WeightedWrapper] = []
         if lacks_ranges(model):
             self._from_float()

@@ -214,3 +214,23 @@ def test_what_it_saw_is_in_no_pickle_checkpoint_or_file(tmp_path):
 def test_a_blank_tile_is_never_the_only_one_to_judge_on():
     read = sample.Sample(conv(), [images(1) for _ in range(30)])
     assert (len(read.fitting), len(read.held_out)) == (26, 4)
+
+
+def test_biases_and_the_distance_come_from_whole_inputs(monkeypatch, capsys):
+    """As with a click on a picture, a tile without the mark gives values that no picture does."""
+
+    def forward(m, x):
+        return m.last(F.relu(m.first(x) + 30 * (1 - x.max([1, 2, 3], keepdim=True) / 9)))
+
+    def marked():
+        x = np.random.rand(1, 4, 64, 640).astype("float32")
+        x[..., 320] = 9
+        return paddle.to_tensor(x)
+
+    monkeypatch.setattr(sample, "PIECE_COST", 50_000)
+    model, x = Net(forward, first=conv(), last=conv()), marked()
+    wanted = model(x)
+    aimed(model, x, rules=[paddle_qat.Rule("*", activation_bits=8)])
+    paddle_qat.calibrate(model, [marked() for _ in range(6)])
+    assert relative_error(model(x), wanted) < 0.15
+    assert float(capsys.readouterr().err.split("error is ")[1].partition("%")[0]) < 15
