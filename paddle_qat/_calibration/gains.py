@@ -36,7 +36,7 @@ _ROUNDS = 3
 _INTEGER_OP, _FUSED_OP, _FLOAT_OP, _FLOAT_LAYER = 0.001, 0.01, 0.1, 0.5
 """The share of all harm that is worth one more op in the file. Runtimes whose convolutions return
 float fuse a multiplication."""
-_HARMLESS = 0.03**2
+_HARMLESS, _FAINT = 0.03**2, 1e-9
 
 
 class Reader:
@@ -91,9 +91,13 @@ class _Member:
         self.observer, self.site, self.index = observer, site, site.tied.places
         self._readers = [x for x in readers if ports_of(x.layer).calls[0].source is site]
         window = site.quantizer.window
+        if weights is None:  # No gradient came here, but other data may bring one.
+            weights = histogram.counts * (
+                _FAINT / (histogram.counts * histogram.values() ** 2).sum()
+            )
         self.harm = ChannelHarm(
             histogram,
-            np.zeros(histogram.counts.shape) if weights is None else weights,
+            weights,
             site.quantizer.grid,
             [anchor().item() for anchor in window.anchors] if window else [],
             site.can_repair("offsets"),

@@ -155,3 +155,30 @@ def test_the_fused_kernel_trains_with_gains_as_plain_ops_do(kind, settings):
     for own, other in zip(model.parameters(), twin.parameters()):
         if other.grad is not None:
             assert (own.grad - other.grad).abs().max() <= 0.02 * other.grad.abs().max()
+
+
+def test_a_site_that_no_gradient_reaches_keeps_its_values():
+    """Here a gate is saturated on all of the data."""
+    paddle.seed(0)
+    model, (x, *batches) = Net("gate").eval(), paddle.randn([5, 16, 4, 12, 12])
+    model.other = nn.Sequential(nn.Conv2D(4, 4, 1), nn.ReLU(), nn.Conv2D(4, WIDTH, 1))
+    model.other[2].bias.set_value(np.full(WIDTH, 50, "float32"))
+    hidden = model.other[:2](F.adaptive_avg_pool2d(x, 1))
+    paddle_qat.calibrate(paddle_qat.quantize(model, x, activation_bits=6), batches)
+    found = []
+    model.other[2].register_forward_pre_hook(lambda _, args: found.append(args[0]))
+    model(x)
+    assert error(found[0], hidden) < 0.3
+
+
+def test_an_average_on_a_far_finer_grid_than_its_terms_runs(tmp_path):
+    model = nn.Sequential(nn.Conv2D(4, 8, 1), nn.AdaptiveAvgPool2D(1), nn.Conv2D(8, 8, 1))
+    x = paddle.randn([16, 4, 8, 4])
+    x, rules = (
+        paddle.concat([x, 1e-6 * paddle.randn(x.shape) - x], 3),
+        [paddle_qat.Rule("*", activation_bits=8)],
+    )
+    paddle_qat.quantize(model, x, target="onnxruntime", rules=rules)
+    paddle_qat.calibrate(model, [x], method="percentile")
+    paddle_qat.export(model, tmp_path / "m.onnx", [x])
+    assert ops_that_run(tmp_path / "m.onnx")["QLinearGlobalAveragePool"] == 0

@@ -64,6 +64,17 @@ def keeps_grid(node: ir.Node) -> bool:
     return node.op_type in _KEEP_GRID
 
 
+def _keep_steep_average_float(builder: Builder, quantize: ir.Node) -> None:
+    """ONNX Runtime's integer kernel raises if it must multiply a sum by 256 or more."""
+    pool = operand(quantize).producer()
+    if pool is None or pool.op_type not in ("AveragePool", "GlobalAveragePool"):
+        return
+    if (source := producer_of(operand(pool), "DequantizeLinear")) is not None:
+        before, after = (array_of(node.inputs[1]) for node in (source, quantize))
+        if before is not None and after is not None and before.max() >= 256 * after.min():
+            quantize.replace_input_with(0, builder.fence(operand(quantize)))
+
+
 def _keepers(x: ir.Value) -> list[ir.Node]:
     return [node for node in x.consumers() if keeps_grid(node) and node.inputs[0] is x]
 
@@ -139,6 +150,7 @@ class _Rewriter:
         for node in builder.nodes("QuantizeLinear"):
             scale_channels_on_integers(builder.at(node), node)
             keep_on_integers(builder.at(node), node)
+            _keep_steep_average_float(builder.at(node), node)
         for node in builder.nodes("Shape"):  # A size can be read from the integers.
             if source := producer_of(node.inputs[0], _DEQUANTIZE):
                 node.replace_input_with(0, operand(source))
