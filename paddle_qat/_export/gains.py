@@ -17,7 +17,7 @@ from paddle import Tensor
 from paddle.autograd.backward_utils import ValueDict
 
 from .._paddle.attributes import get_own
-from .._paddle.compiling import is_tracing, live
+from .._paddle.compiling import is_in_scope, is_tracing, live
 from .._paddle.overrides import override
 from .._paddle.programs import repeated
 from .._paddle.structure import as_array
@@ -82,7 +82,7 @@ class Gains:
         if x not in self._scaled:
             self._scaled[x] = {}
         known, key = self._scaled[x], (axis, gains.tobytes())
-        if key not in known:
+        if key not in known or not (known[key] is None or is_in_scope(known[key])):
             known[key] = self._repeat(gains, axis, x)
         return known[key]
 

@@ -125,3 +125,14 @@ def entry_point(method: Callable[..., Any]) -> Any:
 
     entered.__name__ = method.__name__  # Pickle finds a bound hook by it.
     return paddle.jit.not_to_static(entered)
+
+
+def is_in_scope(value: Any) -> bool:
+    """Whether an earlier result can be used here. One from inside another branch cannot."""
+    if not isinstance(value, paddle.pir.Value) or (op := value.get_defining_op()) is None:
+        return True
+    own, block = op.get_parent_block(), paddle.pir.get_current_insertion_point().block()
+    top = paddle.static.default_main_program().global_block()
+    while block not in (own, top):
+        block = block.parent_op.get_parent_block()
+    return bool(block == own)

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from .._checks import shown
 from .._kernels import Clip
 from .._paddle.attributes import has_own, set_own
-from .._paddle.compiling import entry_point, is_tracing
+from .._paddle.compiling import entry_point, is_in_scope, is_tracing
 from .._paddle.hooks import add_hook
 from .._paddle.interception import CallSite
 from .._paddle.recompute import as_in_first_run, is_recomputing
@@ -211,7 +211,7 @@ class Ports:
         if not site.is_shared:
             return site.call(x)
         earlier = forward_pass.shared_results.get(site.key)
-        if earlier is None or earlier[0] is not x:
+        if earlier is None or earlier[0] is not x or not is_in_scope(earlier[1]):
             earlier = forward_pass.shared_results[site.key] = (x, site.call(x))
         return earlier[1]
 

@@ -35,7 +35,7 @@ def test_on_a_fine_grid_the_model_is_float(seed, monkeypatch):
     check_on_a_fine_grid(target_for(seed), seed, monkeypatch)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, 33])  # That one has a site that two branches share.
 def test_the_file_is_the_model_on_other_inputs(seed, tmp_path):
     check_the_file(target_for(seed), seed, tmp_path)
 
