@@ -36,6 +36,8 @@ _OCTAVES_OF_HEADROOM, _FEWEST_IN_TAIL = 3, 4
 
 
 class Observer:
+    is_rare = False
+
     def __init__(self, quantizer: Quantizer, method: str, site: Site | None = None) -> None:
         self.quantizer, self._method = quantizer, method
         is_tied = site is not None and site.tied and site.is_on and method != "percentile"
@@ -128,7 +130,7 @@ class Observer:
     def forget_if_rare(self, examples: int) -> None:
         """A range from a few tokens would clip most others, so the site stays float."""
         if self.histogram is not None and self._positions < min(_FEWEST_POSITIONS, examples / 8):
-            self.histogram = None
+            self.histogram, self.is_rare = None, True
 
     @functools.cached_property
     def harm_per_error(self) -> ndarray | None:

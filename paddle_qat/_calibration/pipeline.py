@@ -37,6 +37,10 @@ def run_steps(
     ranges = Ranges(model, method)
     ranges.set(sample, distance, percentile)
     _warn_of_missing_ranges(model, ranges.observers)
+    rare = {observer.quantizer for observer in ranges.observers if observer.is_rare}
+    for site in sites_of(model):
+        if site.quantizer in rare and site.can_repair("left_float"):
+            site.repair("left_float", not site.quantizer.range.is_known())
     del ranges
     correction = BiasCorrection(
         model, joined(model, sample.uncut(sample.fitting), _COST_TO_CORRECT), distance
@@ -78,6 +82,6 @@ def _warn_of_missing_ranges(model: nn.Layer, observers: list[Observer]) -> None:
         warnings.warn(
             f"calibrate found no range for {first_few(missing)}: the batches did not "
             "reach them in eval mode, or brought them only a few values, zeros, NaN or infinity. "
-            "They pass values on in float until they see other data.",
+            "They pass values on in float. Calibrate on batches that reach them.",
             stacklevel=4,
         )

@@ -71,7 +71,7 @@ def test_sorted_data_is_sampled_from_end_to_end(step, monkeypatch):
     assert relative_error(quantized(x), model(x)) < 0.06
 
 
-def test_a_site_that_met_one_token_stays_float_and_is_named():
+def test_a_site_that_met_one_token_stays_float_and_is_named(tmp_path):
     def forward(self, x, rows):
         return paddle.concat([self.usual(x), self.rare(paddle.gather(x, rows))])
 
@@ -80,8 +80,9 @@ def test_a_site_that_met_one_token_stays_float_and_is_named():
     quantized, call = aimed(model, batches[0]), (batches[0][0], paddle.arange(32))
     with pytest.warns(UserWarning, match="no range for .*rare.*only a few values"):
         paddle_qat.calibrate(quantized, batches)
-    with pytest.warns(UserWarning, match="has not seen any data"):
-        assert relative_error(quantized(*call), model(*call)) < 0.03
+    assert relative_error(quantized(*call), model(*call)) < 0.03
+    result = paddle_qat.export(quantized, tmp_path / "m.onnx", list(call))
+    assert "the input of 'rare.0'" in result.float_sites
 
 
 @pytest.mark.parametrize("settings", [{}, {"weight_bits": 4}], ids=str)
