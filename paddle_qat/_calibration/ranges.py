@@ -164,7 +164,7 @@ def _set_alpha(site: Site, peak: float) -> None:
     """To the end of the range that was found behind it, or else to the largest value."""
     source = getattr(site.quantizer, "range", None)
     if isinstance(source, StoredRange) and not source.of_weight and source.is_known():
-        peak = max(end.abs().max().item() for end in source.ends(plain, None))
+        peak = source.largest_magnitude()
     if peak > 0:
         site._sub_layers["preprocess"].set_alpha(peak)
     else:

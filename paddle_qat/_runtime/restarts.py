@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
-from .._kernels import plain
 from .._paddle.compiling import entry_point, forget_programs, is_tracing
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.structure import as_array
@@ -33,7 +32,7 @@ class RangeCheck:
 
     def __init__(self, model: nn.Layer, site: Site) -> None:
         self._model, self._site, self._misfits = model, site, 0
-        self._reach = max(end.abs().max().item() for end in site.quantizer.range.ends(plain, None))
+        self._reach = site.quantizer.range.largest_magnitude()
         self._sizes: tuple[float, float] | None = None
         self._hook: Any = None
 

@@ -329,6 +329,10 @@ class StoredRange(UpdatedRange):
         """Take calibrated ends. ``x`` is the weight that they were chosen for, if it is one."""
         self._store(*self.grid.cover(host, low, high), 1.0, batches)
 
+    def largest_magnitude(self) -> float:
+        """Of an activation's ends."""
+        return max(end.abs().max().item() for end in self.ends(plain, None))
+
     def clear(self) -> None:
         """Back to having seen no data."""
         for tensor in (*self._buffers.values(), *self._parameters.values()):
