@@ -42,13 +42,22 @@ class ChannelHarm:
             self.zero_points = np.concatenate([self.zero_points, -beyond, below])
         signed = (histogram.magnitudes * np.array([[-1.0], [1.0]])).ravel()
         order = np.argsort(signed)
-        sums = _Sums(signed[order], weights.reshape(len(weights), -1)[:, order])
-        rounding = sums.rounding(self.widths / grid.steps)
+        # Many values may lie just at an extreme, where the middle of a bin is too rough.
+        last, inner = histogram.last_bins(), weights.copy()
+        np.put_along_axis(inner, last, 0, 2)
+        at_ends = np.take_along_axis(weights, last, 2)
+        ends = np.stack([-histogram.low, histogram.high], 1)[:, :, None]
+        sums, step = (
+            _Sums(signed[order], inner.reshape(len(inner), -1)[:, order]),
+            self.widths / grid.steps,
+        )
+        rounding = sums.rounding(step) + (at_ends * np.minimum(ends**2, step**2 / 12)).sum(1)
         self.tables = np.empty((len(self.zero_points), *rounding.shape), np.float32)
         for table, zero_point in zip(self.tables, self.zero_points):
             low, high = (self.widths * (at - zero_point) / grid.steps for at in (0, grid.steps))
             low, high = low + max([0, *paddings]), high + min([0, *paddings])
-            table[:] = rounding + sums.clipping(low, high)
+            beyond = np.maximum(ends - np.stack([-low, high]), 0)
+            table[:] = rounding + sums.clipping(low, high) + (at_ends * beyond**2).sum(1)
 
     def ends(self, zero_point: int, width: int) -> tuple[ndarray, ndarray]:
         step, below = self.widths[width] / self.steps, self.zero_points[zero_point]
@@ -60,7 +69,7 @@ def _zero_points(grid: IntGrid, has_negatives: bool) -> ndarray:
         return np.array([-grid.signed_limits[0]])
     shares = np.linspace(0, 1, _ZERO_POINTS) if has_negatives else np.zeros(1)
     if grid.steps > 4 * _ZERO_POINTS:  # A hardswish's result has a short negative side.
-        shares = shares**2 * 0.75
+        shares = np.append(shares**2 * 0.75, [0.82, 0.9, 1] if has_negatives else [])
     return np.unique(np.rint(shares * grid.steps))
 
 

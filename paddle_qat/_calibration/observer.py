@@ -22,6 +22,7 @@ from ..quantizers import GetBounds, IntGrid, Learned, MovingAverage, Quantizer
 from ..quantizers._histogram import Histogram, by_channel, least_error_range
 from ..quantizers._ranges import StoredRange
 from ..quantizers._shards import AcrossShards
+from .headroom import Headroom
 from .sensitivity import EqualSay, Gradients
 
 LEAST_ERROR = ("mse", "output")
@@ -32,7 +33,6 @@ _LEAST_IMPORTANCE = 0.005
 _PRIOR_COUNT = 8
 _FEWEST_POSITIONS = 16
 _ENOUGH_VALUES, _ENOUGH_PER_CHANNEL, _LONGEST_STRIDE = 1 << 14, 64, 7
-_OCTAVES_OF_HEADROOM, _FEWEST_IN_TAIL = 3, 4
 
 
 class Observer:
@@ -45,6 +45,7 @@ class Observer:
         """Where it may get gains, for which each channel is counted apart."""
         self._preprocess = None if site is None else site.preprocess
         self.histogram: Histogram | None = None
+        self._headroom = Headroom(0 if self.site is None else self.site.log_gains.shape[0])
         self._batches, self._positions, self._say = 0, 0, EqualSay()
         self._summaries: list[ndarray] = []
 
@@ -82,6 +83,8 @@ class Observer:
         rows, is_exact = self._rows(x), self._method == "percentile"
         self.histogram = self.histogram or Histogram(len(rows), 9 if is_exact else None)
         self.histogram.count(rows, 1 if is_exact else _stride(rows))
+        if self.site is not None:
+            self._headroom.note(rows, x.shape[0])
 
     def _forget_channels(self) -> None:
         if self.site is not None and self.histogram is not None:
@@ -105,11 +108,21 @@ class Observer:
 
         def note(gradient: Tensor) -> None:
             squares = np.square(self._rows(gradient)[:, ::stride]) * np.float32(stride)
+            squares = self._with_saturated(squares, rows)
             if share := self._say.share_of(squares):
                 squares *= np.float32(min(share, 1e38))
                 histogram.add(rows, weighed=stride, squares=squares)
 
         return gradients.watch(x, note)
+
+    def _with_saturated(self, squares: ndarray, rows: ndarray) -> ndarray:
+        """A value where its reader is flat has no gradient, but clipping moves it onto a slope."""
+        if (window := self.quantizer.window) is None:
+            return squares
+        on_slope = (window.low < rows) & (rows < window.high)
+        sums, counts = (x.sum(axis=1, keepdims=True) for x in (squares * on_slope, on_slope))
+        usual = (sums + sums.sum() / max(counts.sum(), 1)) / (counts + 1)
+        return np.where(on_slope, squares, usual.astype(np.float32))
 
     def merge(self, groups: list[Any]) -> None:
         """Take in what the other ranks saw."""
@@ -121,6 +134,8 @@ class Observer:
         if any(gather_objects(self.site is None, groups)):
             self._forget_channels()
         self._say.merge(groups)
+        for other in gather_objects(self._headroom, groups):
+            self._headroom.merge(other)
         self._positions = sum(gather_objects(self._positions, groups))
         own = self.histogram, self._summaries, self._batches
         histograms, summaries, batches = zip(*gather_objects(own, groups))
@@ -136,7 +151,7 @@ class Observer:
     def harm_per_error(self) -> ndarray | None:
         """A table: summed over all backward passes, what a squared error of 1 in each bin costs."""
         assert self.histogram is not None
-        self.histogram.extend(_OCTAVES_OF_HEADROOM)
+        unseen = self._unseen()
         squares, weighed = map(self.histogram.table, ("squares", "weighed"))
         if squares is None or weighed is None or not squares.any():
             return None
@@ -152,29 +167,16 @@ class Observer:
             means[:, :, at] = (last + usual * _LEAST_IMPORTANCE)[:, :, None]
         counts = self.histogram.counts
         share = self._say.unit * weighed.sum(dtype=np.float64) / counts.sum(dtype=np.float64)
-        return (means * (counts + self._unseen()) * share).astype(np.float32)
+        return (means * (counts + unseen) * share).astype(np.float32)
 
     def _unseen(self) -> ndarray:
-        """As much other data holds about one value beyond each extreme. These are its odds by bin.
-
-        Its excess is exponential, with the mean excess of the largest values that were seen. So a
-        channel that was rarely active gets more headroom.
-        """
         assert self.histogram is not None
-        counts, sizes = self.histogram.counts, np.abs(self.histogram.values(), dtype=np.float64)
-        last, above = self.histogram.last_bins(), counts[:, :, ::-1].cumsum(2)[:, :, ::-1]
-        wanted = np.maximum(np.sqrt(above[:, :, 1:2].sum(2, keepdims=True)), _FEWEST_IN_TAIL)
-        in_tail = np.clip(wanted - (above - counts), 0, counts)
-        start = np.where(above > wanted, sizes, 0).max(2, keepdims=True)
-        extreme = np.take_along_axis(sizes, last, 2)
-        excess = (in_tail * (sizes - start)).sum(2, keepdims=True) / wanted
-        beyond = np.exp(-np.maximum(sizes - extreme, 0) / (excess + 1e-40))
+        odds, sizes = self._headroom.odds(self.histogram), np.abs(self.histogram.values())
         window = self.quantizer.window
         limits = np.abs([[window.low], [window.high]]) if window else np.inf
         if isinstance(self._preprocess, PACT):
             limits = np.minimum(limits, self._preprocess.bound(plain).item())
-        odds = -np.diff(beyond, axis=2, prepend=1)
-        return odds * ((last > 0) & (sizes < limits) & (odds > 1e-7))
+        return odds * (sizes < limits)
 
     def set_range(self, percentile: float, ends: Ends | None = None) -> None:
         """``ends`` are those that were found with the site's gains, if it has any."""
