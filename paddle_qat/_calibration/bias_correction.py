@@ -30,7 +30,7 @@ _CLEARLY_BETTER = 0.93
 
 
 class BiasCorrection:
-    """Make it while the model has its float weights, and ``apply`` it once all ranges are set."""
+    """Make it while the model has its float weights, and apply it once all ranges are set."""
 
     def __init__(self, model: nn.Layer, call: Arguments | None, distance: FloatDistance) -> None:
         self._model, self._call, self._distance = model, call, distance
@@ -50,10 +50,8 @@ class BiasCorrection:
         for layer, mean in self._in_float.items():
             layer.input_mean_site.store(mean, mean)
 
-    def apply(self) -> float:
-        """Returns the distance from float that it leaves."""
-        self.apply_means()
-        of_weights = self._distance.measure()
+    def apply_shifts(self, of_weights: float) -> float:
+        """From the distance that ``apply_means`` left. Returns the distance that it leaves."""
         verdicts = gather_objects([*self._is_single.values()], replica_groups())
         # A layer that runs twice has one bias for both inputs.
         layers = [layer for layer, *each in zip(self._is_single, *verdicts) if all(each)]

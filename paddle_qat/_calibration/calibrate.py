@@ -40,7 +40,7 @@ def calibrate(
 
     The model runs over the batches in eval mode. Its mode, weights and BatchNorm statistics stay as
     they are. Activations get a range and a gain for each channel, and biases are corrected. Below 8
-    bits, weights are rounded so that their errors cancel on the data. A model that is still far
+    bits, and at 8 where it pays, weights are rounded so that their errors cancel. A model still far
     from float gets a few sites left float, which ``summary`` names. It prints one line, with the
     distance from float on a tenth of the data that it held out. A failed call changes nothing.
     Under several ranks, every rank calls it, and all get the ranges of all their batches.
@@ -48,8 +48,8 @@ def calibrate(
     Args:
         batches: Each is a tensor, an array, or a tuple or dict of inputs. What ``forward`` has
             no parameter for is dropped, so a ``DataLoader`` of ``(input, label)`` works.
-        adapt_weights: Round 8-bit weights in that way too, which changes them and the biases a
-            little.
+        adapt_weights: Round all 8-bit weights in that way. Without a target, that changes them and
+            the biases a little.
         method: ``"output"``, the default, takes the range with the least error in the model's
             outputs. ``"mse"`` takes the one with the least squared error of the tensor itself,
             ``"minmax"`` the extremes, and ``"percentile"`` leaves out each end's rarest values.
@@ -65,6 +65,7 @@ def calibrate(
     check_number("percentile", percentile, "a number from 50 to 100", 50, 100)
     adapted = adaptable_layers(model) if check_flag("adapt_weights", adapt_weights) else []
     fitted = adapted or compensated_layers(model)
+    is_optional = not adapted and all(x._sub_layers["weight_site"].info.bits >= 8 for x in fitted)
     floats = float_values(model, [*named_layers(model).values()] if overwritten(adapted) else [])
     with (
         one_thread_at_a_time,
@@ -73,7 +74,9 @@ def calibrate(
     ):
         sample = Sample(model, batches, keeps_odd=method == "minmax")
         distance = FloatDistance(model, sample.uncut(sample.held_out))
-        reached = run_steps(model, sample, distance, fitted, method or "output", percentile)
+        reached = run_steps(
+            model, sample, distance, fitted, method or "output", percentile, is_optional
+        )
         hold_statistics(model)
     keep_originals(floats)
     forget_programs()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 from paddle import nn
 
 from .._runtime.modes import sites_of
-from .._runtime.site import Site
-from .bias_correction import BiasCorrection
 from .distance import FloatDistance
 from .harm import harm_by_site
 from .pieces import Piece
@@ -25,9 +24,13 @@ _MUCH_BETTER = 0.7
 
 
 def leave_float(
-    model: nn.Layer, pieces: list[Piece], distance: FloatDistance, correction: BiasCorrection
+    model: nn.Layer,
+    pieces: list[Piece],
+    distance: FloatDistance,
+    before: float,
+    spared: Container[nn.Layer] = (),
 ) -> float:
-    """Corrects the biases, and returns the distance that it leaves.
+    """From the distance ``before``. Returns the distance that it leaves.
 
     Only the harm of sites with 8 bits counts, since what fewer cost was asked for.
     """
@@ -40,11 +43,11 @@ def leave_float(
         if site.info.role == "weight"
     }
     most = max(_SHARE_OF_WEIGHTS * sum(sizes.values()), _FEW_WEIGHTS)
-    suspects = [site for site in suspects if sizes.get(site, 0) <= most]
-    if (before := correction.apply()) <= _AILING or len(suspects) < 2:
+    suspects = [site for site in suspects if sizes.get(site, 0) <= most and site not in spared]
+    if before <= _AILING or len(suspects) < 2:
         return before
     harms = harm_by_site(model, pieces[:_PIECES], distance)
-    rest = whole = sum(harms[site] for site in sites if site not in coarse)
+    rest = whole = sum(harms[site] for site in sites if site not in coarse and site not in spared)
     found = []
     for site in sorted(suspects, key=harms.__getitem__, reverse=True)[:-1]:
         if harms[site] < max(_OUTSIZE, rest / 8):
@@ -54,12 +57,10 @@ def leave_float(
     if rest >= whole * _MUCH_BETTER**2:
         return before
     # Harm is an estimate for small errors, so the held-out data has the last word.
-    if (after := _switch(found, True, correction)) <= before * (1 if coarse else _MUCH_BETTER):
+    for site in found:
+        site.repair("left_float", True)
+    if (after := distance.measure()) <= before * (1 if coarse else _MUCH_BETTER):
         return after
-    return _switch(found, False, correction)
-
-
-def _switch(sites: list[Site], is_float: bool, correction: BiasCorrection) -> float:
-    for site in sites:
-        site.repair("left_float", is_float)
-    return correction.apply()
+    for site in found:
+        site.repair("left_float", False)
+    return before

@@ -22,6 +22,8 @@ from .refitting import refit
 from .sample import Sample
 
 _COST_TO_CORRECT = 1e8
+_NEAR = 0.05
+"""At this distance, solving for 8-bit weights is not worth its time."""
 
 
 def run_steps(
@@ -31,8 +33,12 @@ def run_steps(
     fitted: list[WeightedWrapper],
     method: str = "output",
     percentile: float = 100,
+    is_optional: bool = False,
 ) -> float:
-    """Returns the distance from float. The weights of the layers ``fitted`` are solved for."""
+    """Returns the distance from float.
+
+    The weights of the layers ``fitted`` are solved for, or with ``is_optional`` if that pays.
+    """
     _forget(model, fitted)
     ranges = Ranges(model, method)
     ranges.set(sample, distance, percentile)
@@ -45,11 +51,19 @@ def run_steps(
     correction = BiasCorrection(
         model, joined(model, sample.uncut(sample.fitting), _COST_TO_CORRECT), distance
     )
-    reached = leave_float(model, sample.held_out, distance, correction)
-    if fitted:
-        correction.apply_means()
+    correction.apply_means()
+    curable = [layer._sub_layers["weight_site"] for layer in fitted]
+    reached = leave_float(model, sample.held_out, distance, distance.measure(), curable)
+    if fitted and (reached > _NEAR or not is_optional):
         refit(model, fitted, sample.fitting)
-        reached = correction.apply()
+        correction.apply_means()
+        if (after := distance.measure()) < reached or not is_optional:
+            reached = after
+        else:
+            _forget_fit(fitted)
+        if any(site.can_repair("left_float") for site in curable):
+            reached = leave_float(model, sample.held_out, distance, reached)
+    reached = correction.apply_shifts(reached)
     begin_anew(model)
     keep_inputs(model, sample.example, "calibration inputs")
     return reached
@@ -58,11 +72,15 @@ def run_steps(
 def _forget(model: nn.Layer, fitted: list[WeightedWrapper]) -> None:
     for site in sites_of(model):
         site.drop_repairs("left_float", "log_gains", "offsets")
-    for layer in fitted:
-        layer._sub_layers["weight_site"].drop_repairs("compensation")
+    _forget_fit(fitted)
     for layer in model.sublayers(include_self=True):
         if "input_mean_site" in layer._sub_layers:
             layer.input_mean_site.clear()
+
+
+def _forget_fit(layers: list[WeightedWrapper]) -> None:
+    for layer in layers:
+        layer._sub_layers["weight_site"].drop_repairs("compensation")
 
 
 def overwritten(layers: list[WeightedWrapper]) -> list[Tensor]:

@@ -85,10 +85,10 @@ class Applier:
         folds = [link_fold(layers[name], layers[norm], norm) for name, norm in plan.folds.items()]
         if self._request.recipe.repairs:
             make_room_for_repairs(plan, sites, layers, self._request.recipe.follows_dataflow)
-        fitted = next((site for site in sites if site.can_repair("compensation")), sites[0])
-        is_coarse = any(site.info.bits < 8 for site in sites)
+        coarse = [site for site in sites if site.info.bits < 8]
+        fitted = next((site for site in coarse if site.can_repair("compensation")), sites[0])
         holds = self._request.recipe.repairs and self._request.freeze_bn_delay is None
-        if holds and (plan.calls or is_coarse) and self._norms():
+        if holds and (plan.calls or coarse) and self._norms():
             self._freeze_norms_at(StatisticsHold(fitted), 0)
         for key, dataflow in plan.dataflows.items():
             record_dataflow(layers[key] if isinstance(key, str) else sites[key], dataflow)

@@ -8,6 +8,7 @@ import numpy as np
 from paddle import nn
 
 from .._runtime.input_mean import InputMean
+from .._runtime.modes import is_large
 from .._runtime.repairs import GainGroup, TiedChannels
 from .._runtime.site import Site
 from ..quantizers import IntGrid, Quantizer
@@ -29,6 +30,7 @@ def make_room_for_repairs(
     of_ops = {index for step in plan.steps.values() for index in step.sources}
     of_ops |= {index for operands in plan.operands.values() for index in operands.values()}
     suitable: set[Site] = set()
+    is_small = not is_large(layers[""])  # Compensation takes as much memory as the weights.
     for index, (planned, site) in enumerate(zip(plan.sites, sites)):
         quantizer, settings = site.quantizer, planned.settings
         if not isinstance(quantizer, Quantizer):
@@ -40,7 +42,10 @@ def make_room_for_repairs(
             layer = layers[planned.ports[0].layer]
             if not (is_in_dataflow(layer) or isinstance(layer, QuantizedEmbedding)):
                 continue
-            if quantizer.bits < 8 and site.info.shards is None and layer._is_stock():
+            is_worth_it = quantizer.bits < 8 or (
+                is_small and "input_mean_site" in layer._sub_layers
+            )
+            if is_worth_it and site.info.shards is None and layer._is_stock():
                 _add_compensation(layer, site, with_means)
         else:
             is_chosen = settings.act_quantize_layer is not None
