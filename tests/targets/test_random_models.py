@@ -128,7 +128,15 @@ def check_the_file(target, seed, folder):
 
     expected = outputs()
     with paddle_qat.disabled(model):
-        noise = max(map(relative_error, expected, outputs()))
-    error = max(map(relative_error, run_outputs(target, path, inputs), expected))
-    assert error < 0.002 + 1.5 * min(noise, 0.04), f"{error:.1%} off, and the model {noise:.1%}"
+        in_float = outputs()
+    shipped = run_outputs(target, path, inputs)
+    noise, error, to_float = (
+        max(map(relative_error, *pair))
+        for pair in ((expected, in_float), (shipped, expected), (shipped, in_float))
+    )
+    # These two hand a float op its operand unrounded, so their files may be nearer to float.
+    rounds_less = target in ("paddle", "openvino") and to_float < 1.1 * noise
+    assert rounds_less or error < 0.002 + 1.5 * min(noise, 0.04), (
+        f"{error:.1%} off, and the model {noise:.1%}"
+    )
     return result
