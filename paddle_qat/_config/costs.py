@@ -103,17 +103,17 @@ class Costs:
         )
 
 
-# ONNX Runtime 1.32 on one thread of an AMD Zen 3, with AVX2. VNNI makes dense integer kernels
-# faster, so what wins on integers here should win there too.
+# ONNX Runtime 1.32 on one thread of an AMD Zen 3, with AVX2. VNNI halves the time of a dense integer
+# product, so that time is the mean of Zen 3's and Zen 4's.
 ONNX_RUNTIME_COSTS = Costs(
     float_dense=KernelCost(0, 0.7, 0.09, 0.0205, block=8, least=14),
     float_depthwise=KernelCost(0, 0, 0.15, 0.037, block=8),
     ragged_float_dense=KernelCost(0, 3, 0.25, 0.0215, block=1),
     ragged_float_depthwise=KernelCost(0, 0, 0.3, 0.2, block=1),
-    dense=KernelCost(1, 1, 0.16, 0.0103, block=16),
+    dense=KernelCost(1, 1, 0.16, 0.0077, block=16),
     depthwise=KernelCost(5, 0.55, 0.17, 0.04, block=16),
-    grouped=KernelCost(4, 4, 0.16, 0.0103, block=16),
-    ragged_dense=KernelCost(5, 2, 0.22, 0.0115, block=16),
+    grouped=KernelCost(4, 4, 0.16, 0.0077, block=16),
+    ragged_dense=KernelCost(5, 2, 0.22, 0.0086, block=16),
     ragged_depthwise=KernelCost(5, 0.55, 0.3, 0.065, block=1),
     per_leftover=0.9,
     per_weight=Pair(0.075, 0.027),
