@@ -19,8 +19,7 @@ from ..wrappers._weighted import WeightedWrapper
 from .moments import Moments, as_matrices, as_weight
 from .rounding import GPTQSolver, Levels, nearest
 
-# Making up for errors moves weights outwards, so the best range is wider than for plain rounding.
-_WIDTHS = (1.0, 1.2, 1.45, 1.75)
+_FEWEST_WIDTHS, _MOST_WIDTHS, _WEIGHTS_TO_TRY = 4, 32, 1 << 19
 
 
 def adapt_layer(
@@ -50,7 +49,7 @@ def adapt_layer(
     pinned = _range_setters(quantizer, seen) | pruned
     levels = _levels(layer, quantizer, seen, (scale, low, high), pinned)
     solvers = [(GPTQSolver(second), block) for second, block in zip(seconds, moments.blocks)]
-    widths = _WIDTHS if is_learned else (1.0,)
+    widths = _widths(seen.size) if is_learned else (1.0,)
     rounded, width = _round_best(
         layer, quantizer, as_matrices(layer, seen.numpy()), levels, solvers, widths
     )
@@ -85,6 +84,13 @@ def adapt_layer(
         )
     )
     _move_offset(layer, wanted - given)
+
+
+def _widths(size: int) -> tuple[float, ...]:
+    """Making up for errors moves weights outwards, so the best range is wider than for plain
+    rounding. In a small layer, some width happens to suit an output's few weights."""
+    count = np.clip(_WEIGHTS_TO_TRY // int(size), _FEWEST_WIDTHS, _MOST_WIDTHS)
+    return tuple(np.geomspace(1 if count < 8 else 0.9, 1.75, count).tolist())
 
 
 def keeps_mean(layer: WeightedWrapper) -> bool:
@@ -144,6 +150,7 @@ def _round_best(
     """The rounding with the least error among the widths of the range, and each output's width."""
     axis = quantizer.layout.axis if isinstance(quantizer.layout, Groups) else quantizer.range.axis
     outputs_are_apart = axis == layer._weight_axis and not layer._shares_scales
+    refits = outputs_are_apart and len(widths) > 1
     best, chosen = np.zeros_like(weight), np.ones(weight.shape[:2], np.float32)
     least = np.full(weight.shape[:2], np.inf)
     for width in widths:
@@ -152,11 +159,19 @@ def _round_best(
             solver(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)))
             for solver, at in solvers
         ]
-        loss = np.sum([loss for _, loss in parts], axis=0)
-        loss = loss if outputs_are_apart else np.full_like(loss, loss.sum())
+        loss, cross, power = np.sum([sums for _, sums in parts], axis=0)
+        # The integers stay, and the scale that suits them best takes a part of the error away.
+        stretch = np.divide(cross, power, out=np.zeros_like(cross), where=(power > 0) & refits)
+        stretch = stretch.clip(-0.5, 0.5)
+        loss = (
+            loss - stretch * (2 * cross - stretch * power)
+            if outputs_are_apart
+            else np.full_like(loss, loss.sum())
+        )
         is_better = ~(loss >= least)
-        best[is_better] = np.concatenate([rounded for rounded, _ in parts], axis=2)[is_better]
-        least[is_better], chosen[is_better] = loss[is_better], width
+        rounded = np.concatenate([each for each, _ in parts], axis=2) * (1 + stretch[:, :, None])
+        best[is_better], least[is_better] = rounded[is_better], loss[is_better]
+        chosen[is_better] = (width * (1 + stretch))[is_better]
     return best, chosen
 
 

@@ -40,13 +40,17 @@ class GPTQSolver:
         self._feedback, self._pivots = _factorize(moments[:, order][:, :, order])
 
     def __call__(self, weight: ndarray, levels: Levels) -> tuple[ndarray, ndarray]:
-        """``weight`` on its qparams, and the expected squared error of each output."""
+        """``weight`` on its qparams, and ``[3, groups, outputs]`` expected products.
+
+        Those are of each output's error with itself, of that with the output, and of the output
+        with itself.
+        """
         order, feedback = self._order, self._feedback
         weight, *qparams = (
             np.ascontiguousarray(a.swapaxes(1, 2)[:, order]) for a in (weight, *levels)
         )
         rounded, errors = np.empty_like(weight), np.zeros_like(weight)
-        loss = np.zeros_like(weight[:, 0])
+        sums = np.zeros((3, *weight[:, 0].shape), np.float32)
         for start in range(0, len(order), _CHUNK):
             chunk = slice(start, start + _CHUNK)
             targets = weight[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
@@ -54,10 +58,14 @@ class GPTQSolver:
                 targets[:, k - start] += (feedback[:, k, None, start:k] @ errors[:, start:k])[:, 0]
                 rounded[:, k] = nearest(targets[:, k - start], *(a[:, k] for a in qparams))
                 errors[:, k] = weight[:, k] - rounded[:, k]
-            loss += np.einsum(
-                "gko,gk->go", (targets - rounded[:, chunk]) ** 2, self._pivots[:, chunk]
+            error = targets - rounded[:, chunk]
+            output = (
+                rounded[:, chunk]
+                + np.tril(feedback[:, chunk, : chunk.stop], start - 1) @ rounded[:, : chunk.stop]
             )
-        return rounded[:, np.argsort(order)].swapaxes(1, 2), loss
+            for total, product in zip(sums, (error**2, error * output, output**2)):
+                total += np.einsum("gko,gk->go", product, self._pivots[:, chunk])
+        return rounded[:, np.argsort(order)].swapaxes(1, 2), sums
 
 
 def _factorize(moments: ndarray) -> tuple[ndarray, ndarray]:

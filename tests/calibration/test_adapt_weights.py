@@ -52,10 +52,21 @@ def test_rounding_matches_the_textbook_algorithm():
     )
     second = x.T @ x / len(x)
     levels = Levels(*(np.full((1, 3, 150), value, "float32") for value in (0.9, -3, 3)))
-    rounded, loss = GPTQSolver(second[None])(weight[None], levels)
+    rounded, sums = GPTQSolver(second[None])(weight[None], levels)
     error, damped = weight - rounded[0], second + 0.01 * np.diag(second).mean() * np.eye(150)
-    assert_close(loss[0], np.einsum("oi,ij,oj->o", error, damped, error), rtol=1e-3)
+    pairs = (error, error), (error, rounded[0]), (rounded[0], rounded[0])
+    for found, (left, right) in zip(sums[:, 0], pairs):
+        assert_close(found, np.einsum("oi,ij,oj->o", left, damped, right), rtol=1e-3, atol=1e-2)
     assert_close(rounded[0], textbook_gptq(weight, 0.9, second), atol=1e-4)
+
+
+def test_a_depthwise_filter_gets_the_scale_that_suits_its_integers():
+    x = paddle.randn([64, 16, 1, 1]) + 0.1 * paddle.randn([64, 16, 6, 6])
+    model = nn.Sequential(nn.Conv2D(16, 16, 3, groups=16, bias_attr=False))
+    wanted = model(x)
+    paddle_qat.quantize(model, weight_bits=3, activation_bits=None)
+    # All taps see much the same, so a scale alone can make their sum right.
+    assert relative_error(paddle_qat.calibrate(model, x.split(4)).eval()(x), wanted) < 0.04
 
 
 LAYERS = {
