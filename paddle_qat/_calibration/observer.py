@@ -108,21 +108,11 @@ class Observer:
 
         def note(gradient: Tensor) -> None:
             squares = np.square(self._rows(gradient)[:, ::stride]) * np.float32(stride)
-            squares = self._with_saturated(squares, rows)
             if share := self._say.share_of(squares):
                 squares *= np.float32(min(share, 1e38))
                 histogram.add(rows, weighed=stride, squares=squares)
 
         return gradients.watch(x, note)
-
-    def _with_saturated(self, squares: ndarray, rows: ndarray) -> ndarray:
-        """A value where its reader is flat has no gradient, but clipping moves it onto a slope."""
-        if (window := self.quantizer.window) is None:
-            return squares
-        on_slope = (window.low < rows) & (rows < window.high)
-        sums, counts = (x.sum(axis=1, keepdims=True) for x in (squares * on_slope, on_slope))
-        usual = (sums + sums.sum() / max(counts.sum(), 1)) / (counts + 1)
-        return np.where(on_slope, squares, usual.astype(np.float32))
 
     def merge(self, groups: list[Any]) -> None:
         """Take in what the other ranks saw."""
