@@ -103,8 +103,8 @@ class Costs:
         )
 
 
-# ONNX Runtime 1.32 on one thread of an AMD Zen 3, with AVX2. VNNI halves the time of a dense integer
-# product, so that time is the mean of Zen 3's and Zen 4's.
+# ONNX Runtime 1.32 on one thread of an AMD Zen 3, with AVX2. VNNI halves the time of a dense
+# integer product, so that time is the mean of Zen 3's and Zen 4's.
 ONNX_RUNTIME_COSTS = Costs(
     float_dense=KernelCost(0, 0.7, 0.09, 0.0205, block=8, least=14),
     float_depthwise=KernelCost(0, 0, 0.15, 0.037, block=8),

@@ -43,13 +43,27 @@ def test_a_channel_whose_class_was_not_in_the_data_is_not_clipped():
 
 @pytest.mark.parametrize("top", [0.0, 0.4, 0.8, 1.2])
 def test_a_closed_gate_stays_closed(top):
-    """It has no gradient, and yet a range that ends above -3 opens it."""
+    """A range that ends a little above -3 opens it."""
     model = nn.Sequential(passing(16), nn.Hardsigmoid(), passing(16))
     batches = [paddle.uniform([8, 16, 2, 2], min=-3.3, max=-2.8) for _ in range(8)]
     for x in batches:
         x[:, 0] = paddle.uniform([8, 2, 2], min=-2.0, max=top)
     y, wanted = calibrated(model, batches)(x), model(x)
     assert relative_error(y[:, 1:], wanted[:, 1:]) < 0.15
+
+
+def test_what_rounding_does_to_a_flat_background_is_taken_back():
+    def pages():
+        x = paddle.rand([8, 8, 16, 16])
+        return paddle.where(paddle.rand([8, 1, 16, 16]) < 0.05, x * 15, paddle.full_like(x, 0.4))
+
+    model, x = nn.Sequential(nn.Conv2D(8, 8, 1, bias_attr=False)), pages()
+    quantized = paddle_qat.quantize(
+        copy.deepcopy(model), x, activation_bits=4, target="onnxruntime"
+    )
+    paddle_qat.calibrate(quantized, [pages() for _ in range(10)], method="minmax").eval()
+    shift, mean = (y.mean([0, 2, 3]).abs().max() for y in (quantized(x) - model(x), model(x)))
+    assert shift < mean / 10
 
 
 class TestEightBitWeights:
