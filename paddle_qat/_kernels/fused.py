@@ -95,6 +95,7 @@ class Job:
 
     _reaches_clip = True
     _gains = np.ones(1, float32)
+    _per_input: ndarray | None = None
 
     def __init__(self, x: Tensor, axis: int | None, clip: Clip | None = None) -> None:
         self.x, self._data, self._shape, self.clip = x, memory.contiguous(x), x.shape, clip
@@ -192,14 +193,15 @@ class Job:
     def _values_and_mask(self) -> tuple[Tensor, ndarray | None]:
         """The mask marks the elements that get no gradient, if there are any."""
         y, blocked = memory.blank(self._shape), np.empty(math.prod(self._layout), np.uint8)
-        arguments = self._data.data_ptr(), y.data_ptr(), blocked, *self._how
+        arguments = self._data.data_ptr(), y.data_ptr(), blocked, self._per_input, *self._how
         blocks_any = threads.run(loops.quantize, self._layout, *arguments, merge=operator.or_)
         return y, blocked if blocks_any else None
 
     def values(self) -> Tensor:
         """What ``quantize`` gave, without a gradient."""
         y = memory.blank(self._shape)
-        threads.run(loops.quantize, self._layout, self._address(), y.data_ptr(), None, *self._how)
+        arguments = self._address(), y.data_ptr(), None, self._per_input, *self._how
+        threads.run(loops.quantize, self._layout, *arguments)
         return y
 
     def _address(self) -> int:
@@ -218,8 +220,8 @@ class Job:
         gradients = [memory.blank(self._shape)] if self._input_learns else []
         passed = gradients[0].data_ptr() if gradients else None
         needs_steps = learning is not None or margin is not None or None
-        arguments = self._address(), gradient.data_ptr(), passed, needs_steps, *self._how
-        sums = threads.run(loops.split_gradient, self._layout, *arguments, merge=np.add)
+        arguments = self._address(), gradient.data_ptr(), passed, needs_steps, self._per_input
+        sums = threads.run(loops.split_gradient, self._layout, *arguments, *self._how, merge=np.add)
         if learning is not None:
             gradients.append(self._range_gradient(learning, sums))
         if self._bound is not None:
@@ -267,26 +269,13 @@ class WeightJob(Job):
 
     def __init__(self, x: Tensor, axis: int | None, change: WeightChange) -> None:
         super().__init__(x, axis)
-        self._change = change
-        self._data = self._scaled(self._data, change.factors, change.offset)
-
-    def _scaled(
-        self, x: Tensor, factors: ndarray, offset: Tensor | None = None, in_place: bool = False
-    ) -> Tensor:
-        y, rows = x if in_place else memory.blank(self._shape), self._shape[0]
-        addresses = x.data_ptr(), None if offset is None else offset.data_ptr(), y.data_ptr()
-        weights.scale(*addresses, factors, rows, math.prod(self._shape) // rows)
-        return y
-
-    def quantize(self, qparams: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
-        y = super().quantize(qparams, rounding, learning)
-        return self._scaled(y, self._change.inverses, in_place=True)
-
-    def _split_gradient(self, gradient: Tensor) -> list[Tensor]:
-        found = super()._split_gradient(self._scaled(_as_float32(gradient), self._change.inverses))
-        if self._input_learns:
-            self._scaled(found[0], self._change.factors, in_place=True)
-        return found
+        offset, factors, self._per_input = change
+        if offset is not None or factors is not None:
+            weight, self._data, rows = self._data, memory.blank(self._shape), self._shape[0]
+            addresses = (
+                each if each is None else each.data_ptr() for each in (weight, offset, self._data)
+            )
+            weights.change(*addresses, factors, rows, math.prod(self._shape) // rows)
 
 
 def job_for(x: Tensor, axis: int | None, clip: Clip | None, change: Any) -> Job:

@@ -211,11 +211,21 @@ def _qparams_of(qparams: ndarray, c: int) -> tuple[float32, float32, float32]:
     return qparams[0, channel], qparams[1, channel], qparams[2, channel]
 
 
+@inlined
+def _factors_of(per_input: ndarray, layout: Layout, start: int, length: int) -> ndarray:
+    """Those of a run of a weight, from an array as in ``weights.py``. A Linear's run has one."""
+    if _is_across(layout):
+        return per_input[start // layout[1]][:1]
+    row, column = divmod(start, layout[2])
+    return per_input[row * len(per_input) // layout[1]][column : column + length]
+
+
 @compiled
 def quantize(
     x: int,
     y: int,
     blocked: ndarray | None,
+    per_input: ndarray | None,
     qparams: ndarray,
     half_up: bool | None,
     margin: float | None,
@@ -223,23 +233,31 @@ def quantize(
     layout: Layout,
     share: Share,
 ) -> Flag:
-    """Write ``y``, and in ``blocked`` which elements get no gradient. Return whether any is so."""
+    """Write ``y``, and in ``blocked`` which elements get no gradient. Return whether any is so.
+
+    A weight is multiplied by ``per_input`` once it is rounded.
+    """
     seen = np.uint8(0)
     for index in _runs(layout, share):
         start, length, c = _run(layout, index)
         source, target = words(x, start, length, float32), words(y, start, length, float32)
         if blocked is not None:
             flags = blocked[start : start + length]
+        if per_input is not None:
+            factors = _factors_of(per_input, layout, start, length)
+            factor = factors[0]
         if _is_across(layout):
             for k in range(length):
                 own = _qparams_of(qparams, k)
-                target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                value, is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                target[k] = value if per_input is None else value * factor
                 if blocked is not None:
                     flags[k] = is_blocked
         else:
             own = _qparams_of(qparams, c)
             for k in range(length):
-                target[k], is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                value, is_blocked = _quantize_one(source[k], own, half_up, margin, clip)
+                target[k] = value if per_input is None else value * factors[k]
                 if blocked is not None:
                     flags[k] = is_blocked
         if blocked is not None and not seen:
@@ -304,6 +322,7 @@ def split_gradient(
     gradient: int,
     passed: int | None,
     needs_steps: bool | None,
+    per_input: ndarray | None,
     qparams: ndarray,
     half_up: bool | None,
     margin: float | None,
@@ -324,15 +343,19 @@ def split_gradient(
         values, source = words(x, start, length, float32), words(gradient, start, length, float32)
         if passed is not None:
             target = words(passed, start, length, float32)
+        factor = ONE
+        if per_input is not None:
+            factors = _factors_of(per_input, layout, start, length)
+            factor = factors[0]
         if _is_across(layout):
             for k in range(length):
                 own = _qparams_of(qparams, k)
                 terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
                 if passed is not None:
                     target[k] = terms[0]
-                first[k] += terms[1]
-                second[k] += terms[2]
-                third[k] += terms[3]
+                first[k] += terms[1] * factor
+                second[k] += terms[2] * factor
+                third[k] += terms[3] * factor
                 if clip is not None:
                     fourth[k] += terms[4]
             continue
@@ -342,8 +365,9 @@ def split_gradient(
             terms = _split_one(values[k], source[k], needs_steps, own, half_up, margin, clip)
             if passed is not None:
                 target[k] = terms[0]
-            below, above = below + terms[1], above + terms[2]
-            error, bound = error + terms[3], bound + terms[4]
+            factor = ONE if per_input is None else factors[k]
+            below, above = below + terms[1] * factor, above + terms[2] * factor
+            error, bound = error + terms[3] * factor, bound + terms[4]
         for row, total in enumerate((below, above, error, bound)):
             sums[row, c] += total
     for row in range(4):

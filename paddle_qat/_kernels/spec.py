@@ -74,9 +74,9 @@ class WeightChange(NamedTuple):
     """A weight is rounded plus ``offset`` and times ``factors``, and is then divided by those."""
 
     offset: paddle.Tensor | None
-    factors: Array
-    """As ``weights.scale`` takes them."""
-    inverses: Array
+    factors: Array | None
+    """As ``weights.change`` takes them. The range must then be one for each output."""
+    inverses: Array | None
 
 
 class Learning(NamedTuple):

@@ -12,8 +12,8 @@ from .jit import ZERO, compiled, words
 
 
 @compiled
-def scale(
-    weight: int, offset: int | None, result: int, per_input: ndarray, rows: int, columns: int
+def change(
+    weight: int, offset: int | None, result: int, per_input: ndarray | None, rows: int, columns: int
 ) -> None:
     """Write ``(weight + offset) * per_input``. A weight of zero gets no offset."""
     for row in range(rows):
@@ -21,12 +21,14 @@ def scale(
             words(weight, row * columns, columns, float32),
             words(result, row * columns, columns, float32),
         )
-        factors = per_input[row * len(per_input) // rows]
         if offset is not None:
             offsets = words(offset, row * columns, columns, float32)
             for k in range(columns):
                 target[k] = source[k] + offsets[k] if source[k] != ZERO else ZERO
             source = target
+        if per_input is None:
+            continue
+        factors = per_input[row * len(per_input) // rows]
         if len(factors) == 1:
             factor = factors[0]
             for k in range(columns):

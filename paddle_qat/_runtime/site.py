@@ -220,7 +220,9 @@ class Site(Repairable, Switch):
             return None
         return plugins["quantizer"].fused(x, rectifier, gains)
 
-    def fused_weight(self, weight: Tensor, factors: ndarray, inverses: ndarray) -> Tensor | None:
+    def fused_weight(
+        self, weight: Tensor, factors: ndarray | None, inverses: ndarray | None
+    ) -> Tensor | None:
         """``Weights.unfolded``, if the fused kernel can make it. See ``WeightChange``."""
         plugins, repairs = self._sub_layers, self.repairs
         if "preprocess" in plugins or not self._suits_fused_kernel(weight) or repairs.share != 1:

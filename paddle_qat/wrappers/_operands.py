@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -101,11 +100,17 @@ class KernelMath:
         """``weights(site).unfolded`` in a few loops, where only gains are folded into it."""
         layer, call = self._layer, self._layer._ports.current
         weight, gains = layer.weight, source and source.repairs.on_host
+        if not gains:
+            return site.fused_weight(weight, None, None)
+        quantizer = site._sub_layers["quantizer"]
+        is_per_output = (
+            isinstance(quantizer, Quantizer) and quantizer.range.axis == layer._weight_axis
+        )
+        if not is_per_output or math.prod(weight.shape[1:]) == 1:
+            return None
         if call.factors is None or call.factors[0] is not gains:
             groups = weight.shape[0] if layer._weight_axis else layer._groups
-            inverses = gains.gains.reshape(groups, -1) if gains else np.ones((1, 1), np.float32)
-            if inverses.shape[1] > 1:
-                inverses = inverses.repeat(math.prod(weight.shape[2:]), axis=1)
+            inverses = gains.gains.reshape(groups, -1).repeat(math.prod(weight.shape[2:]), axis=1)
             call.factors = gains, 1 / inverses, inverses
         return site.fused_weight(weight, *call.factors[1:])
 
