@@ -255,7 +255,7 @@ class Quantizer(Plugin):
             set_own(twin, layout=Groups(self.layout.size, 0, shape))
         state = self.range._buffers | self.range._parameters
         own = {
-            key: x.detach() if x.ndim == 1 else paddle.index_select(x.detach(), index, 1)
+            key: x.detach() if x.ndim == 1 else paddle.gather(x.detach(), index, 1)
             for key, x in state.items()
         }
         source = self.range.with_state(own)
