@@ -126,7 +126,7 @@ def drawn_lines(data: Path) -> Row:
         lambda seed: map(labelled, drawn(lines, 4, seed)),
         ctc_loss,
         lambda result: task.score(task.answers(session(result))),
-        steps=150,
+        steps=180,
         rates=(3e-4,),
         calibration_batches=20,
         spec=task.spec,
@@ -168,7 +168,7 @@ ROWS: dict[str, Callable[[Path], Row]] = {
     "directions": directions,
     "ocr4-rec": drawn_lines,
     "ocr3-rec": lambda data: distilled("ocr3-rec", data, 8, 200, 1e-5),
-    "picodet": lambda data: distilled("picodet", data, 4, 150, 1e-4),
+    "picodet": lambda data: distilled("picodet", data, 4, 400, 1e-5),
 }
 
 

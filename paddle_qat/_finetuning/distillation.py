@@ -15,6 +15,8 @@ from .._runtime.modes import disabled
 from .._runtime.originals import float_copy
 
 _TINY = 1e-12
+_FOCUS, _SURE = 4, 0.5
+"""A power that puts the thousands of low scores aside, and the score of one clear box."""
 
 
 def are_probabilities(y: Tensor, axis: int = -1) -> bool:
@@ -30,8 +32,8 @@ class Distillation:
     Args:
         loss: ``"kl"`` for logits or a softmax: the KL divergence along ``axis`` at
             ``temperature``, times its square. ``"mse"`` for any other output. Several outputs
-            are summed. Under ``"kl"``, a sigmoid's scores each count as a choice of two, and a
-            detector's boxes count as much as their best score.
+            are summed. Under ``"kl"``, a sigmoid's scores each count as a choice of two. A
+            detector's boxes and logits count the more, the higher their scores are.
 
     Examples:
         >>> model, images = paddle.vision.models.LeNet(), paddle.rand([8, 1, 28, 28])
@@ -69,7 +71,8 @@ class Distillation:
                 f"{shapes[1]}. Call distill(output, *inputs) with the same outputs."
             )
         pairs = [(y.astype("float32"), t.astype("float32")) for y, t in zip(outputs, targets)]
-        scores = [t for _, t in pairs if _are_shares(t) and t.ndim == 3]
+        counts = {t.shape[1] for _, t in pairs if t.ndim == 3 and t.shape[2] == 4}
+        scores = [t for _, t in pairs if t.ndim == 3 and t.shape[2] in counts and _are_shares(t)]
         return sum(self._distance(y, target, scores) for y, target in pairs)
 
     def _distance(self, output: Tensor, target: Tensor, scores: list[Tensor]) -> Tensor:
@@ -77,6 +80,8 @@ class Distillation:
             return functional.mse_loss(output, target)
         if (weights := _weights_of_boxes(target, scores)) is not None:
             return _box_distance(output, target, weights)
+        if any(target is each for each in scores):
+            return _score_distance(output, target)
         if _are_shares(target) and (
             target.shape[self._axis] == 1 or not are_probabilities(target, self._axis)
         ):
@@ -95,10 +100,19 @@ def _are_shares(y: Tensor) -> bool:
 
 
 def _binary_divergence(output: Tensor, target: Tensor) -> Tensor:
-    """Over the sum of the scores, since nearly all of a detector's are about zero."""
+    """Over the sum of the scores, since nearly all of a mask's may be about zero."""
     output, target = (y.clip(1e-6, 1 - 1e-6) for y in (output, target))
     each = target * (target / output).log() + (1 - target) * ((1 - target) / (1 - output)).log()
     return each.sum() / target.sum().clip(min=1)
+
+
+def _score_distance(output: Tensor, target: Tensor) -> Tensor:
+    """Of a detector's logits. The KL divergence would have a noisy model lower its best scores,
+    and so lose boxes at any threshold. These weights treat a lost box and an added one alike."""
+    output, target = (y.clip(1e-6, 1 - 1e-6) for y in (output, target))
+    errors = (output.logit() - target.logit()).square()
+    weights = paddle.maximum(output.detach(), target) ** _FOCUS
+    return (weights * errors).sum() / weights.sum().clip(min=_SURE**_FOCUS) + errors.mean()
 
 
 def _weights_of_boxes(boxes: Tensor, scores: list[Tensor]) -> Tensor | None:

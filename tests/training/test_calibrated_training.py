@@ -177,7 +177,29 @@ def test_distillation_weighs_a_detectors_boxes_by_their_scores():
     unsure, sure = (distill((each, scores), x).item() for each in moved)
     assert sure == pytest.approx(0.1 / scores.square().sum().item(), rel=0.05)
     assert unsure < sure / 100
-    wanted, given = (np.clip(scores.numpy() * share, 1e-6, 1 - 1e-6) for share in (1, 0.5))
+
+
+def test_distillation_gives_a_noisy_detector_its_boxes_back():
+    """The student's logits are the best guess of the teacher's, which is too low for the best."""
+
+    def forward(self, logits):
+        return paddle.arange(4.0).tile([1, logits.shape[2], 1]) * 10, F.sigmoid(logits)
+
+    model, logits = Net(forward), paddle.randn([1, 5, 4000]) * 2
+    guess, distill = (logits + paddle.randn(logits.shape)) * 0.8, paddle_qat.Distillation(model)
+    gain = paddle.create_parameter([1], "float32", default_initializer=nn.initializer.Constant(1))
+    optimizer = paddle.optimizer.Adam(0.01, parameters=[gain])
+    for _ in range(40):
+        distill(model(guess * gain - 5), logits - 5).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    wanted, before, after = ((y > 5).sum().item() for y in (logits, guess, guess * gain))
+    assert abs(after - wanted) < (wanted - before) / 2
+
+
+def test_distillation_takes_each_score_of_a_mask_as_a_choice_of_two():
+    model, x = nn.Sigmoid(), paddle.randn([2, 1, 6, 6])
+    wanted, given = (model(x).numpy() * share for share in (1, 0.5))
     both = [p * np.log(p / q) for p, q in ((wanted, given), (1 - wanted, 1 - given))]
-    loss = distill((boxes, scores * 0.5), x).item()
+    loss = paddle_qat.Distillation(model)(model(x) * 0.5, x).item()
     assert loss == pytest.approx(np.sum(both) / wanted.sum(), rel=1e-3)
