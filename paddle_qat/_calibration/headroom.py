@@ -41,9 +41,9 @@ class Headroom:
         if len(histogram.low) > 1 and self._halves.any(axis=(1, 2)).all():
             for side, sign in enumerate((-1, 1)):
                 sizes, shares = _of_peers(*self._halves[:, :, side])
-                histogram.add(sign * sizes, unseen=shares)
-            odds = np.maximum(odds, histogram.table("unseen") * _CAUTION)
-        return odds
+                histogram.add(sign * sizes, unseen=shares * _CAUTION)
+        of_peers = histogram.table("unseen")
+        return odds if of_peers is None else np.maximum(odds, of_peers)
 
 
 def _of_own_tail(histogram: Histogram) -> ndarray:
