@@ -1,13 +1,14 @@
 """RapidOCR's whole pipeline on our files, beside those of ONNX Runtime's quantizer and of NNCF.
 
 It takes the flags of ``./run ppocr PICTURES``, after a run of that has written our files. The peers
-learn from the same batches, and need ``pip install openvino nncf``. NNCF's files run in OpenVINO.
+learn from the same batches. NNCF joins in after ``pip install nncf``, and runs in OpenVINO.
 """
 
 from __future__ import annotations
 
 import os
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -39,13 +40,15 @@ def main() -> None:
             paddle_qat.export(model, source, metadata=task.metadata[kind])
             batches = [batch for feeds in task.learning[kind] for batch in feeds.values()]
             quantize_with_runtime(source, theirs[kind], batches)
-            predict = openvino_predictor(nncf_file(source, folder / f"{kind}.xml", batches))
-            nncf.replace(kind, lambda batch, predict=predict: [predict(batch)])
+            if find_spec("nncf"):
+                predict = openvino_predictor(nncf_file(source, folder / f"{kind}.xml", batches))
+                nncf.replace(kind, lambda batch, predict=predict: [predict(batch)])
         files = {"Our float export": floats, "RapidOCR's float files": task.float_files}
         files |= {"paddle_qat": ours, "ONNX Runtime's quantizer": theirs}
         pipelines = {name: Pipeline(each, task.line_shapes) for name, each in files.items()}
+        pipelines |= {"NNCF, in OpenVINO": nncf} if find_spec("nncf") else {}
         print(processor())
-        print(compare(pipelines | {"NNCF, in OpenVINO": nncf}, task.pictures, task.held_out["rec"]))
+        print(compare(pipelines, task.pictures, task.held_out["rec"]))
 
 
 if __name__ == "__main__":
