@@ -15,6 +15,7 @@ from .bias_correction import BiasCorrection
 from .distance import FloatDistance
 from .float_sites import leave_float
 from .layer_rounding import offset_of
+from .moments import Moments
 from .observer import Observer
 from .pieces import joined
 from .ranges import Ranges
@@ -24,6 +25,8 @@ from .sample import Sample
 _COST_TO_CORRECT = 1e8
 _NEAR = 0.05
 """At this distance, solving for 8-bit weights is not worth its time."""
+_MOST_INPUTS = 3072
+"""Nor is it for a layer with more, whose moments would take a gigabyte."""
 
 
 def run_steps(
@@ -40,6 +43,7 @@ def run_steps(
     The weights of the layers ``fitted`` are solved for, or with ``is_optional`` if that pays.
     """
     _forget(model, fitted)
+    fitted = [x for x in fitted if not is_optional or Moments.sizes(x)[1] <= _MOST_INPUTS]
     ranges = Ranges(model, method)
     ranges.set(sample, distance, percentile)
     _warn_of_missing_ranges(model, ranges.observers)

@@ -32,8 +32,8 @@ from .pieces import Piece, joined, within
 
 _MOST_COST = 5e8
 """Of the joined batch."""
-_SHARE_AT_EIGHT_BITS = 0.3
-"""Of that cost. Their errors are small, so more data hardly changes the fit."""
+_COST_AT_EIGHT_BITS = 1.5e8
+"""Their errors are small, so more data hardly changes the fit."""
 # The fewer the samples for each input, the more a weight is held to what it was.
 _LEAST_RIDGE, _RIDGE = 0.01, 3.0
 _ASIDE, _ROWS_PER_INPUT = 10, 16
@@ -44,9 +44,9 @@ def refit(model: nn.Layer, layers: list[WeightedWrapper], pieces: list[Piece]) -
     layers = [layer for layer in layers if layer._sub_layers["weight_site"].is_on]
     if not layers:
         return
-    share = 1 if any(site.info.bits < 8 for site in sites_of(model)) else _SHARE_AT_EIGHT_BITS
-    calls = within(pieces, share * _cost_for_enough_rows(layers))
-    whole = joined(model, pieces, share * _MOST_COST)
+    is_coarse = any(site.info.bits < 8 for site in sites_of(model))
+    calls = within(pieces, _cost_for_enough_rows(layers) if is_coarse else _COST_AT_EIGHT_BITS)
+    whole = joined(model, pieces, _MOST_COST if is_coarse else _COST_AT_EIGHT_BITS)
     # With too few examples, the fit would be to their own rounding errors.
     if whole is not None and 4 * bytes_of(whole) < sum(map(bytes_of, calls)):
         whole = None
