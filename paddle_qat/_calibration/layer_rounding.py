@@ -150,7 +150,7 @@ def _round_best(
     """The rounding with the least error among the widths of the range, and each output's width."""
     axis = quantizer.layout.axis if isinstance(quantizer.layout, Groups) else quantizer.range.axis
     outputs_are_apart = axis == layer._weight_axis and not layer._shares_scales
-    refits = outputs_are_apart and len(widths) > 1
+    refits = outputs_are_apart and len(widths) > _FEWEST_WIDTHS  # A large layer would only shrink.
     best, chosen = np.zeros_like(weight), np.ones(weight.shape[:2], np.float32)
     least = np.full(weight.shape[:2], np.inf)
     for width in widths:
