@@ -47,10 +47,8 @@ class ChannelHarm:
         np.put_along_axis(inner, last, 0, 2)
         at_ends = np.take_along_axis(weights, last, 2)
         ends = np.stack([-histogram.low, histogram.high], 1)[:, :, None]
-        sums, step = (
-            _Sums(signed[order], inner.reshape(len(inner), -1)[:, order]),
-            self.widths / grid.steps,
-        )
+        sums = _Sums(signed[order], inner.reshape(len(inner), -1)[:, order])
+        step = self.widths / grid.steps
         rounding = sums.rounding(step) + (at_ends * np.minimum(ends**2, step**2 / 12)).sum(1)
         self.tables = np.empty((len(self.zero_points), *rounding.shape), np.float32)
         for table, zero_point in zip(self.tables, self.zero_points):
@@ -68,7 +66,8 @@ def _zero_points(grid: IntGrid, has_negatives: bool) -> ndarray:
     if grid.symmetric:
         return np.array([-grid.signed_limits[0]])
     shares = np.linspace(0, 1, _ZERO_POINTS) if has_negatives else np.zeros(1)
-    if grid.steps > 4 * _ZERO_POINTS:  # A hardswish's result has a short negative side.
+    # A hardswish's result has a short negative side, and a gate's input often a long one.
+    if grid.steps > 4 * _ZERO_POINTS:
         shares = np.append(shares**2 * 0.75, [0.82, 0.9, 1] if has_negatives else [])
     return np.unique(np.rint(shares * grid.steps))
 
