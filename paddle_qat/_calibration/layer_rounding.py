@@ -156,12 +156,12 @@ def _round_best(
     for width in widths:
         wider = levels._replace(scale=levels.scale * np.float32(width))
         parts = [
-            solver(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)))
+            solver(weight[:, :, at], Levels(*(a[:, :, at] for a in wider)), refits)
             for solver, at in solvers
         ]
         loss, cross, power = np.sum([sums for _, sums in parts], axis=0)
         # The integers stay, and the scale that suits them best takes a part of the error away.
-        stretch = np.divide(cross, power, out=np.zeros_like(cross), where=(power > 0) & refits)
+        stretch = np.divide(cross, power, out=np.zeros_like(cross), where=power > 0)
         stretch = stretch.clip(-0.5, 0.5)
         loss = (
             loss - stretch * (2 * cross - stretch * power)

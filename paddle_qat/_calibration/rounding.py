@@ -39,11 +39,13 @@ class GPTQSolver:
         self._order = order = np.argsort(-energy.sum(axis=0), kind="stable")
         self._feedback, self._pivots = _factorize(moments[:, order][:, :, order])
 
-    def __call__(self, weight: ndarray, levels: Levels) -> tuple[ndarray, ndarray]:
+    def __call__(
+        self, weight: ndarray, levels: Levels, with_output: bool = True
+    ) -> tuple[ndarray, ndarray]:
         """``weight`` on its qparams, and ``[3, groups, outputs]`` expected products.
 
         Those are of each output's error with itself, of that with the output, and of the output
-        with itself.
+        with itself. The last two cost another product, and are 0 unless ``with_output``.
         """
         order, feedback = self._order, self._feedback
         weight, *qparams = (
@@ -59,11 +61,12 @@ class GPTQSolver:
                 rounded[:, k] = nearest(targets[:, k - start], *(a[:, k] for a in qparams))
                 errors[:, k] = weight[:, k] - rounded[:, k]
             error = targets - rounded[:, chunk]
-            output = (
-                rounded[:, chunk]
-                + np.tril(feedback[:, chunk, : chunk.stop], start - 1) @ rounded[:, : chunk.stop]
-            )
-            for total, product in zip(sums, (error**2, error * output, output**2)):
+            products = [error**2]
+            if with_output:
+                earlier = np.tril(feedback[:, chunk, : chunk.stop], start - 1)
+                output = rounded[:, chunk] + earlier @ rounded[:, : chunk.stop]
+                products += [error * output, output**2]
+            for total, product in zip(sums, products):
                 total += np.einsum("gko,gk->go", product, self._pivots[:, chunk])
         return rounded[:, np.argsort(order)].swapaxes(1, 2), sums
 
