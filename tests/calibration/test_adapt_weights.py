@@ -56,7 +56,7 @@ def test_rounding_matches_the_textbook_algorithm():
     error, damped = weight - rounded[0], second + 0.01 * np.diag(second).mean() * np.eye(150)
     pairs = (error, error), (error, rounded[0]), (rounded[0], rounded[0])
     for found, (left, right) in zip(sums[:, 0], pairs):
-        assert_close(found, np.einsum("oi,ij,oj->o", left, damped, right), rtol=1e-3, atol=1e-2)
+        assert_close(found, np.einsum("oi,ij,oj->o", left, damped, right), rtol=1e-3)
     assert_close(rounded[0], textbook_gptq(weight, 0.9, second), atol=1e-4)
 
 

@@ -15,16 +15,15 @@ from paddle_qat._calibration import float_sites, pipeline
 from paddle_qat._runtime.modes import sites_of
 
 
-def passing(width, bias=0.0):
+def passing(width):
     conv = nn.Conv2D(width, width, 1)
     conv.weight.set_value(np.eye(width, dtype="f4")[:, :, None, None])
-    conv.bias.set_value(np.full(width, bias, "f4"))
     return conv
 
 
-def calibrated(model, batches, **options):
+def calibrated(model, batches):
     model = paddle_qat.quantize(copy.deepcopy(model), batches[0], target="onnxruntime")
-    return paddle_qat.calibrate(model, batches, **options).eval()
+    return paddle_qat.calibrate(model, batches).eval()
 
 
 def test_a_channel_whose_class_was_not_in_the_data_is_not_clipped():
