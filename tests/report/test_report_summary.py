@@ -154,7 +154,7 @@ def test_every_kind_of_quantizer_is_measured(role, quantizer, levels):
     ids=["weights", "activations", "range", "alpha"],
 )
 def test_a_planted_fault_ranks_first_and_the_advice_mends_it(fault, layer, traced):
-    model, x, rules = convnet(), images(8), [Rule(layer, **fault)]
+    model, x, rules = convnet(), images(64), [Rule(layer, **fault)]
     data = measured(calibrated(copy.deepcopy(model), x, traced, rules=rules), x)
     assert data["sensitivity"][0]["layer"] == layer
     rules.append(eval(advice(data, "worst_layer")[0]["code"], PASTED))
