@@ -1,4 +1,7 @@
-"""The moving average's update, written once for tensors, for arrays and for compiled scalars."""
+"""The moving average's update, written once for tensors, for arrays and for compiled scalars.
+
+The CPU's loops, a GPU's batches of ranges and the merge of several ranks all call these.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,30 @@ from typing import Any
 from .spec import LARGEST_JUMP, ODD_FIRST_BATCH, SMALLEST_SHARE, Array
 
 _Function = Callable[..., Any]
+
+_SLOW = 0.1
+"""The pace at which a range gives way to a batch that is a little smaller, or all but silent."""
+_SHRUNK, _SILENT = 1 / 2, 1 / 32
+
+
+def follow_in(where: _Function, maximum: _Function, like: _Function) -> _Function:
+    """How a calibrated range keeps its place among the values, in that arithmetic.
+
+    A batch's extremes say more of its size than of the model. Its typical magnitude, the mean
+    magnitude with each value weighted by its own, is the same for any batch size and padding. So an
+    end stays the same multiple of that, and is pushed out only by extremes beyond any seen.
+    """
+
+    def followed(
+        profile: Array, side: int, now: Array, extreme: Array, typical: Array, has_values: Array
+    ) -> Array:
+        """How far the batch counts as reaching below zero (side 0) or above it (side 1)."""
+        wanted = maximum(profile[side] * typical, profile[2 + side] * extreme) / profile[4]
+        has_shrunk = (wanted < now * like(now, _SHRUNK)) & (wanted > now * like(now, _SILENT))
+        wanted = where((wanted > now) | has_shrunk, wanted, now + (wanted - now) * like(now, _SLOW))
+        return where(has_values, wanted, extreme)
+
+    return followed
 
 
 def average_in(where: _Function, maximum: _Function, like: _Function) -> _Function:

@@ -114,13 +114,9 @@ class Job:
     def extremes_within(self, low: float, high: float) -> ndarray:
         return self.extremes().clip(low, high)
 
-    def pair_extremes(self, distance: int) -> ndarray:
-        """Those of the sums of elements that lie so far apart, within each channel."""
-        outer, channels, inner = self._layout
-        layout = (outer, channels, inner // 2) if outer == 1 else (outer // 2, channels, inner)
-        sums = memory.blank([math.prod(layout)])
-        loops.add_pairs(self._data.data_ptr(), sums.data_ptr(), sums.shape[0], distance)
-        return threads.run(loops.extremes, layout, sums.data_ptr(), False, merge=wider)
+    def extremes_with_pairs(self, distance: int) -> ndarray:
+        """Those of each channel's elements, and of the sums of those that lie so far apart."""
+        return weights.extremes_with_pairs(self._data.data_ptr(), distance, self._layout)
 
     def input(self) -> Tensor:
         return self._data.detach()
@@ -135,12 +131,13 @@ class Job:
         sums = threads.run(loops.magnitude_sums, layout, self._data.data_ptr(), merge=np.add)
         return ranges.means(sums, layout[0] * layout[2])
 
-    def typical_magnitude(self, low: float = -math.inf, high: float = math.inf) -> ndarray:
+    def typical_magnitude(self, low: float = -math.inf, high: float = math.inf) -> float:
         if self.clip is not None:
             low, high = max(low, self.clip.bottom), min(high, self.clip.top or math.inf)
         arguments = self._data.data_ptr(), low, high, self._gains
-        first, second = threads.run(loops.magnitude_moments, self._layout, *arguments, merge=np.add)
-        return np.array([second / first if 0 < second < first * LARGEST else 0], float32)
+        sums = threads.run(loops.magnitude_moments, self._layout, *arguments, merge=np.add)
+        first, second = sums.tolist()
+        return second / first if 0 < second < first * LARGEST else 0.0
 
     def quantize(self, qparams: ndarray, rounding: Rounding, learning: Learning | None) -> Tensor:
         x, clip, margin = self.x, self.clip, rounding.margin
@@ -284,11 +281,16 @@ def job_for(x: Tensor, axis: int | None, clip: Clip | None, change: Any) -> Job:
     return Job(x, axis, clip) if change is None else WeightJob(x, axis, change)
 
 
-def mean_shifts(weight: Tensor, rounded: Tensor, means: ndarray, drifts: ndarray) -> Tensor:
-    rows, exact = weight.shape[0], memory.contiguous(weight)
-    shifts = memory.blank([rows])
-    addresses = exact.data_ptr(), rounded.data_ptr()
-    weights.mean_shifts(*addresses, means, drifts, means.shape[1], memory.view(shifts, [rows]))
+def mean_shifts(weight: Tensor, rounded: Tensor, state: Sequence[Tensor]) -> Tensor | None:
+    """``state`` is that of an ``InputMean``. ``None`` if the loop cannot read it."""
+    rows, groups = weight.shape[0], state[0].shape[0]
+    columns = math.prod(weight.shape) // rows
+    addresses = [*map(memory.state_address, state, (groups * columns, 1, groups * columns))]
+    if None in addresses:
+        return None
+    exact, shifts = memory.contiguous(weight), memory.blank([rows])
+    tensors = exact.data_ptr(), rounded.data_ptr(), shifts.data_ptr()
+    weights.mean_shifts(*tensors, *addresses, rows, columns, groups)
     return shifts
 
 
@@ -320,7 +322,7 @@ def mean_magnitude(x: Tensor, axis: int | None) -> ndarray:
 
 
 def typical_magnitude(x: Tensor) -> ndarray:
-    return Job(x, None).typical_magnitude()
+    return np.full(1, Job(x, None).typical_magnitude(), float32)
 
 
 def quantize(

@@ -79,20 +79,6 @@ def extremes(x: int, counts_infinity: bool, layout: Layout, share: Share) -> nda
     return ends.view(float32)
 
 
-@compiled
-def add_pairs(x: int, sums: int, count: int, distance: int) -> None:
-    """Write ``count`` sums: each block of ``distance`` elements of ``x`` plus the next."""
-    source, target = words(x, 0, 2 * count, float32), words(sums, 0, count, float32)
-    if distance == 1:
-        for k in range(count):
-            target[k] = source[2 * k] + source[2 * k + 1]
-        return
-    for start in range(0, count, distance):
-        for k in range(distance):
-            first = np.uint64(2 * start + k)
-            target[np.uint64(start + k)] = source[first] + source[first + np.uint64(distance)]
-
-
 @inlined
 def _magnitude(x: float32) -> float32:
     return abs(x) if abs(x) < float32(LARGEST) else ZERO

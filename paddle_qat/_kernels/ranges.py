@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, ndarray
 
-from .average import average_in
+from .average import average_in, follow_in
 from .jit import HALF, ONE, ZERO, compiled, inlined, words
 from .spec import SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
 
@@ -91,13 +91,26 @@ def min_max(ends: ndarray, coefficient: float, grid: Any) -> ndarray:
     return qparams
 
 
-_updated = inlined(
-    average_in(
-        inlined(lambda condition, chosen, other: chosen if condition else other),
-        inlined(lambda first, second: max(first, second)),
-        inlined(lambda _, number: float32(number)),
-    )
+_ON_SCALARS = (
+    inlined(lambda condition, chosen, other: chosen if condition else other),
+    inlined(lambda first, second: max(first, second)),
+    inlined(lambda _, number: float32(number)),
 )
+_updated, _followed = inlined(average_in(*_ON_SCALARS)), inlined(follow_in(*_ON_SCALARS))
+
+
+@inlined
+def _covered(low: float32, high: float32, grid: Any) -> tuple[float32, float32]:
+    """``IntGrid.cover``."""
+    if not grid[0]:
+        return low, high
+    return min(low, high * float32(grid[1] / grid[2])), max(high, low * float32(grid[2] / grid[1]))
+
+
+@inlined
+def _stored_ends(state: ndarray, c: int) -> tuple[float32, float32]:
+    weight = max(state[2, c], float32(SMALLEST_SHARE))
+    return state[0, c] / weight, state[1, c] / weight
 
 
 @inlined
@@ -111,37 +124,49 @@ def _in_window(low: float32, high: float32, window: Any, grid: Any) -> tuple[flo
     return low if math.isinf(bottom) else low - margin, high if math.isinf(top) else high + margin
 
 
+@inlined
+def _fit_stored(qparams: ndarray, state: ndarray, c: int, window: Any, grid: Any) -> None:
+    low, high = _stored_ends(state, c)
+    if window is not None:
+        low, high = _in_window(low, high, window, grid)
+    _fit(qparams, c, low, high, grid)
+
+
+@compiled
+def follow(address: int, profile_address: int, ends: ndarray, typical: float, grid: Any) -> None:
+    """Change the ``ends`` of a batch into those that it counts as having."""
+    profile, size = words(profile_address, 0, 5, float32), float32(typical)
+    bottom, top = _stored_ends(words(address, 0, (4, 1), float32), 0)
+    low, high = _covered(ends[0, 0], ends[1, 0], grid)
+    ends[0, 0] = -_followed(profile, 0, -bottom, -low, size, high > low)
+    ends[1, 0] = _followed(profile, 1, top, high, size, high > low)
+
+
 @compiled
 def moving_average(
     address: int,
     channels: int,
     ends: ndarray | None,
+    fits_first: bool,
     momentum: float,
     start: Any,
     one_batch: float,
     grid: Any,
     window: Any,
 ) -> ndarray:
-    """Take in a batch's ``ends``, if there are any, and return the qparams after that."""
+    """Take in a batch's ``ends``, if there are any. The qparams are from before or after that."""
     state, qparams = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
     for c in range(channels):
+        _fit_stored(qparams, state, c, window, grid)
         if ends is not None:
-            low, high = ends[0, c], ends[1, c]
-            if grid[0]:
-                low, high = (
-                    min(low, high * float32(grid[1] / grid[2])),
-                    max(high, low * float32(grid[2] / grid[1])),
-                )
+            low, high = _covered(ends[0, c], ends[1, c], grid)
             sums = _updated(
                 state[0, c], state[1, c], state[2, c], low, high, momentum, start, one_batch
             )
             state[0, c], state[1, c], state[2, c] = sums
             state[3, c] += ONE
-        weight = max(state[2, c], float32(SMALLEST_SHARE))
-        low, high = state[0, c] / weight, state[1, c] / weight
-        if window is not None:
-            low, high = _in_window(low, high, window, grid)
-        _fit(qparams, c, low, high, grid)
+            if not fits_first:
+                _fit_stored(qparams, state, c, window, grid)
     return qparams
 
 
@@ -172,8 +197,8 @@ def learned(
             unit = max(magnitudes[c], float32(SMALLEST_UNIT))
         lower = _growth(stretch[0, c], gain, furthest) * unit
         upper = lower if rows == 1 else _growth(stretch[1, c], gain, furthest) * unit
-        weight = max(state[2, c], float32(SMALLEST_SHARE))
-        _fit(qparams, c, state[0, c] / weight * lower, state[1, c] / weight * upper, grid)
+        low, high = _stored_ends(state, c)
+        _fit(qparams, c, low * lower, high * upper, grid)
     return qparams
 
 

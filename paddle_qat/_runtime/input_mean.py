@@ -54,11 +54,12 @@ class InputMean(ExactState):
     def correction(self, weight: Tensor, rounded: Tensor) -> Tensor:
         """The mean of each output in float, less that with the rounded weight and input."""
         kernel = None if self._is_linear else fused_kernel_for(weight)
-        if kernel and weight.dtype == rounded.dtype == paddle.float32 and rounded.is_contiguous():
-            state = {name: values.numpy() for name, values in self._buffers.items()}
-            means, drifts = (state[name][:, 0] / state["share"] for name in ("sums", "drift"))
-            return kernel.mean_shifts(weight, rounded, means, drifts)
-        sums, drift, share = (live(self._buffers[name]) for name in ("sums", "drift", "share"))
+        state = [self._buffers[name] for name in ("sums", "share", "drift")]
+        is_plain = weight.dtype == rounded.dtype == paddle.float32 and rounded.is_contiguous()
+        shifts = kernel.mean_shifts(weight, rounded, state) if kernel and is_plain else None
+        if shifts is not None:
+            return shifts
+        sums, share, drift = map(live, state)
         weight, rounded = (plain.detached(x).astype("float32") for x in (weight, rounded))
         return (self._response(weight - rounded, sums) + self._response(weight, drift)) / share
 

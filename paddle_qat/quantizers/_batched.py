@@ -19,7 +19,6 @@ from .._kernels.spec import LARGEST, SMALLEST_SCALE
 from .._paddle.recompute import as_in_first_run, is_recomputing
 from ._grids import IntGrid
 from ._learned import Learned
-from ._profile import follow
 from ._ranges import MovingAverage
 
 
@@ -169,11 +168,8 @@ class _BatchedAverages(BatchedRanges):
         if ranges[0].has_profile():
             first, second = (paddle.stack([each[at] for each in seen.values()]) for at in (2, 3))
             typical = plain.where(second < first * LARGEST, second / first, 0.0)
-            profile, stored = (
-                states_of(plain, ranges, "profile"),
-                ranges[0]._stored_ends(plain, state),
-            )
-            low, high = follow(plain, profile, stored, low, high, typical)
+            profile = states_of(plain, ranges, "profile")
+            low, high = ranges[0].followed(plain, state, profile, low, high, typical)
         summary = [low, high, plain.full_like(low, 1)]
         state = ranges[0].updated(plain, state, summary)
         plain.write_columns([source._buffers["state"] for source in ranges], state)

@@ -6,7 +6,6 @@ in any case but the usual one. Layers' own dicts are read because their attribut
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Optional
@@ -15,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from .._kernels import Learning
-from .._paddle.recompute import as_in_first_run
+from .._paddle.recompute import as_in_first_run, is_in_recompute
 from .._plugin import Plugin
 from ._learned import Learned
 from ._ranges import Fixed, MinMax, MovingAverage, PairedMinMax, TunedMinMax
@@ -38,12 +37,10 @@ def _min_max(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
 def _tuned(ops: ModuleType, job: Any, source: Any, quantizer: Plugin) -> Fit:
     if job.clip is not None:
         return None
-    ends = job.extremes()
-    if distance := source.partner_distance(job.x.shape):
-        ends = ops.wider(ends, job.pair_extremes(distance))
-    else:
-        for sums in source.summands(job.input()):
-            ends = ops.wider(ends, ops.extremes(sums, 0))
+    distance = source.partner_distance(job.x.shape)
+    ends = job.extremes_with_pairs(distance) if distance else job.extremes()
+    for sums in () if distance else source.summands(job.input()):
+        ends = ops.wider(ends, ops.extremes(sums, 0))
     ends *= ops.read(source._buffers["widening"]) + 1
     return ops.ranges.min_max(ends, 1.0, source.grid.numbers), None
 
@@ -54,22 +51,26 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     seen = source.seen
     if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
-    ends, follows = None, quantizer.is_updating() and source.has_profile()
-    if quantizer.is_updating():
-        is_clipped = window is not None and quantizer._sees_only_its_window()
-        ends = job.extremes_within(window.low, window.high) if is_clipped else job.extremes()
-    if follows and ends is not None:
-        typical = job.typical_magnitude(*(() if window is None else (window.low, window.high)))
-        ends = np.array(source.followed(ops, *source.grid.cover(ops, *ends), typical))
-    if seen is not None and ends is not None:
-        seen.append(ends)
-    settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
+    ends, is_settled, grid = None, False, source.grid.numbers
+    # Each look for a recompute walks the stack.
+    is_repeated = quantizer.training and is_in_recompute()
+    if quantizer.is_updating() if is_repeated else quantizer.training and not quantizer.frozen:
+        follows = source.has_profile()
+        profile = ops.state_address(buffers["profile"], 5) if follows else None
+        if follows and (profile is None or channels > 1):
+            return None
+        is_clipped = window is not None and (follows or window.gains or not source.is_known())
+        limits = (window.low, window.high) if is_clipped else ()
+        ends = job.extremes_within(*limits) if limits else job.extremes()
+        if follows:
+            ops.ranges.follow(state, profile, ends, job.typical_magnitude(*limits), grid)
+        if seen is not None:
+            seen.append(ends)
+        is_settled = follows or source.is_settled()
+    settings = source.momentum, source.start, source.weight_of_one_batch, grid
     bounds = window and window.numbers()
-    fit = functools.partial(ops.ranges.moving_average, state, channels)
-    before = fit(None, *settings, bounds) if ends is not None and source.is_settled() else None
-    qparams = fit(ends, *settings, bounds)
-    qparams = qparams if before is None else before
-    if quantizer.training:
+    qparams = ops.ranges.moving_average(state, channels, ends, is_settled, *settings, bounds)
+    if is_repeated:
         qparams = as_in_first_run(source, qparams)
     # Evaluation without a range gets a warning.
     return (qparams, None) if ends is not None or ops.ranges.is_ranged(qparams) else None

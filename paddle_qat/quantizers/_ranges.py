@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from .._checks import check_number
 from .._kernels import Array, Backend, Learning, backend_for, host, plain
-from .._kernels.average import average_in
+from .._kernels.average import average_in, follow_in
 from .._kernels.spec import LARGEST_JUMP, SMALLEST_SHARE
 from .._paddle import places
 from .._paddle.attributes import set_own
@@ -22,7 +22,6 @@ from .._paddle.compiling import is_tracing
 from .._paddle.state import ExactState
 from .._plugin import is_set
 from ._grids import Grid
-from ._profile import follow, profile_of
 from ._shards import AcrossShards
 
 _BATCHES_TO_SETTLE = 100
@@ -403,21 +402,35 @@ class MovingAverage(StoredRange):
             self.is_settled()
 
     def set_profile(self, ends: Any, extremes: Any, typical: float) -> None:
-        """The calibrated ends, and the extremes and the typical magnitude of their data."""
+        """The calibrated ends, and the extremes and the typical magnitude of their data.
+
+        Its rows are the ends over that magnitude and over the extremes, and 1 for "there is one".
+        """
         ends, extremes = (np.array(self.grid.cover(host, *each)) for each in (ends, extremes))
-        self.profile.set_value(profile_of(ends, extremes, typical))
+        profile = np.zeros((5, 1), np.float32)
+        if typical > 0:
+            shares = np.divide(ends, extremes, out=np.ones_like(ends), where=extremes != 0)
+            profile[:] = np.concatenate([np.abs(ends) / typical, shares, [[1]]])
+        self.profile.set_value(profile)
         self.host_copies.pop("profile", None)
 
     def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
         low, high, batches = super().summarise(ops, x, quantizing)
         if self.has_profile():
-            low, high = self.followed(ops, low, high, ops.typical_magnitude(x))
+            state, profile = ops.read(self.state), ops.read(self.profile)
+            low, high = self.followed(ops, state, profile, low, high, ops.typical_magnitude(x))
         return [low, high, batches]
 
     def followed(
-        self, ops: Backend, low: Array, high: Array, typical: Array
+        self, ops: Backend, state: Array, profile: Array, low: Array, high: Array, typical: Array
     ) -> tuple[Array, Array]:
-        return follow(ops, ops.read(self.profile), self._stored_ends(ops), low, high, typical)
+        """The ends that a batch counts as having. The columns may be those of many ranges."""
+        follow = follow_in(ops.where, ops.maximum, lambda _, number: number)
+        (bottom, top), has_values = self._stored_ends(ops, state), high > low
+        return (
+            -follow(profile, 0, -bottom, -low, typical, has_values),
+            follow(profile, 1, top, high, typical, has_values),
+        )
 
     @property
     def weight_of_one_batch(self) -> float:
