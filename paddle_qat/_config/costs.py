@@ -6,6 +6,7 @@ the processor that it runs on.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,15 +92,48 @@ class Costs:
                 integers += self.per_leftover * taps * (outputs % 8)
             floats = self.ragged_float_depthwise if inputs % 4 else self.float_depthwise
             return Pair(floats.time(1, outputs, taps), integers)
-        inputs, outputs = inputs // groups, outputs // groups
-        has_leftovers = inputs > 8 and inputs % 4
-        floats = self.ragged_float_dense if has_leftovers else self.float_dense
-        is_ragged = not is_padded and (outputs % 8 or has_leftovers)
-        kernel = self.grouped if groups > 1 else self.dense
-        kernel = self.ragged_dense if groups == 1 and (is_ragged or inputs == 1) else kernel
-        return Pair(
-            groups * floats.time(inputs, outputs, taps),
-            groups * kernel.time(-(-inputs // 4) * 4, outputs, taps),
+        width = inputs // groups
+        floats = self.ragged_float_dense if width > 8 and width % 4 else self.float_dense
+        is_square = groups > 1 and inputs == outputs
+        # The runtime itself joins float groups that are narrower than a block.
+        joined = max(floats.block // width, 1) if is_square and floats.block % width == 0 else 1
+        in_float = floats.time(width * joined, outputs // groups * joined, taps) * groups / joined
+        if is_padded and is_square and self.grouped.block % width == 0:
+            padded = -(-inputs // self.grouped.block) * self.grouped.block
+            shape = Product(padded, padded, taps, padded // width)
+        if (count := self.pixels_to_pack(shape)) > 1:
+            side = math.isqrt(taps)
+            packed = Product(inputs, outputs * count, side * (side + count - 1))
+            return Pair(in_float, self._on_integers(packed, is_padded) / count)
+        merged = shape._replace(groups=shape.groups // self.groups_to_merge(shape))
+        return Pair(in_float, self._on_integers(merged, is_padded))
+
+    def _on_integers(self, shape: Product, is_padded: bool = True) -> float:
+        inputs, outputs = shape.inputs // shape.groups, shape.outputs // shape.groups
+        is_ragged = inputs == 1 or (not is_padded and (outputs % 8 or (inputs > 8 and inputs % 4)))
+        kernel = (
+            self.grouped if shape.groups > 1 else self.ragged_dense if is_ragged else self.dense
+        )
+        return shape.groups * kernel.time(-(-inputs // 4) * 4, outputs, shape.taps)
+
+    def groups_to_merge(self, shape: Product) -> int:
+        """How many of an integer convolution's groups export makes one of."""
+        if shape.inputs // shape.groups % 2:
+            return 1
+        counts = (count for count in range(1, shape.groups + 1) if shape.groups % count == 0)
+        return min(
+            counts, key=lambda n: self._on_integers(shape._replace(groups=shape.groups // n))
+        )
+
+    def pixels_to_pack(self, shape: Product) -> int:
+        """For how many pixels at once export has an integer convolution with a window compute."""
+        count = self.dense.block // shape.outputs
+        is_wide = shape.groups == 1 < shape.taps and shape.inputs % 4 == 0
+        fills_block = count * shape.outputs == self.dense.block
+        return (
+            count
+            if is_wide and fills_block and shape.inputs >= self.dense.block and count > 2
+            else 1
         )
 
 

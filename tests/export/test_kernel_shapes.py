@@ -82,6 +82,51 @@ def test_several_filters_for_a_channel_become_depthwise(tmp_path, monkeypatch):
     assert groups(both_forms(model, [2, 4, 8, 8], tmp_path, monkeypatch)) == [48]
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "count", "merged"),
+    [(64, 64, 32, [2]), (56, 56, 7, [2]), (96, 192, 24, [6]), (8, 8, 2, []), (36, 36, 12, [12])],
+)
+def test_narrow_groups_are_merged(inputs, outputs, count, merged, bits, tmp_path, monkeypatch):
+    model = nn.Sequential(
+        conv(4, inputs), nn.ReLU(), conv(inputs, outputs, groups=count), nn.ReLU(), conv(outputs)
+    )
+    assert groups(both_forms(model, [2, 4, 6, 7], tmp_path, monkeypatch, bits)) == merged
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("outputs", "options", "stride"),
+    [
+        (1, {"kernel_size": 5, "padding": 2}, 16),
+        (2, {"kernel_size": (1, 3), "bias_attr": False}, 8),
+        (4, {"kernel_size": 4, "padding": [1, 2, 0, 3]}, 4),
+        (1, {"kernel_size": 3, "dilation": 2}, 1),
+        (1, {"kernel_size": 3, "stride": 2}, 2),
+        (8, {"kernel_size": 3}, 1),
+    ],
+)
+def test_few_outputs_are_computed_for_many_pixels(
+    outputs, options, stride, bits, tmp_path, monkeypatch
+):
+    head = nn.Conv2D(96, outputs, **options)
+    model = nn.Sequential(nn.Conv2D(4, 96, 1), nn.ReLU(), head, nn.Sigmoid())
+    graph = both_forms(model, [2, 4, 7, 16], tmp_path, monkeypatch, bits)
+    assert max(a.ints[1] for x in graph.node for a in x.attribute if a.name == "strides") == stride
+    assert (tmp_path / "tuned.onnx").stat().st_size < (
+        tmp_path / "plain.onnx"
+    ).stat().st_size + 15e3
+
+
+def test_a_shift_between_float_convolutions_is_a_batch_norm(tmp_path):
+    model = Net(lambda self, x: self.b(F.hardswish(self.a(x)) + 0.3), a=conv(4, 16), b=conv(16))
+    x = paddle.randn([1, 4, 8, 8])
+    path = paddle_qat.export(model, tmp_path / "m.onnx", [x]).files[0]
+    ops = [node.op_type for node in onnx.load(path).graph.node]
+    assert ops == ["Conv", "HardSwish", "BatchNormalization", "Conv"]
+    assert relative_error(run_file("onnxruntime", path, [x]), model(x)) < 1e-5
+
+
 def test_a_gate_with_one_channel_is_not_padded(tmp_path, monkeypatch):
     def forward(self, x):
         y = self.a(x)

@@ -10,8 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from .builder import Builder
+from .channel_scales import channel_affine
 from .padding import integer_shape, weight_shape
-from .values import attributes_of, constant_of, is_private, operand, producer_of
+from .scalars import scalar_affine
+from .values import attributes_of, constant_of, is_private, operand, producer_of, shape_of
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
@@ -35,6 +37,22 @@ def run_in_float(builder: Builder, is_placed: bool) -> None:
                 )
         if producer_of(conv.inputs[0], _DEQUANTIZE):  # Or the runtime would round the weight again.
             conv.replace_input_with(0, builder.at(conv).fence(operand(conv)))
+
+
+def keep_blocked_layout(builder: Builder) -> None:
+    """A shift in front of a float convolution becomes a BatchNormalization.
+
+    Between float convolutions the runtime keeps channels in blocks. It has no Add of a constant
+    for that layout, and would convert the tensor there and back.
+    """
+    for conv in builder.nodes("Conv"):
+        node, shape = producer_of(conv.inputs[0], "Add"), shape_of(operand(conv))
+        affine = node and (scalar_affine(node) or channel_affine(node))
+        channels = shape[1] if len(shape) == 4 and conv.meta.get("dtype") == np.float32 else None
+        if node and affine and channels and shape_of(affine[0])[:2] == shape[:2]:
+            ones, shift = np.ones(channels, np.float32), np.ravel(affine[2]).astype(np.float32)
+            statistics = ones, ones * shift, 0 * ones, ones
+            builder.at(node).change(node, "BatchNormalization", affine[0], *statistics, epsilon=0.0)
 
 
 def _worked_out(builder: Builder, conv: ir.Node, index: int, rank: int) -> ir.Value:

@@ -14,10 +14,11 @@ from .blocks import DOMAIN
 from .builder import Builder
 from .conversions import count_conversions
 from .converter import UnsupportedOpsError
-from .float_convolutions import run_in_float
+from .float_convolutions import keep_blocked_layout, run_in_float
 from .format import OnnxFormat
 from .graph import OPSET
 from .layouts import shape_for_kernels
+from .narrow_outputs import merge_groups, pack_pixels
 from .opsets import lower_opset
 from .padding import pad_channels
 from .saturation import risky_products, with_exact_sums
@@ -32,8 +33,11 @@ class OnnxRuntimeFormat(OnnxFormat):
     def _tuned(self, model: ir.Model) -> ir.Model:
         """The same results, sooner."""
         builder = Builder(model)
+        pack_pixels(builder, self._target, self._graph.weights)
         pad_channels(builder, self._graph.weights)
+        merge_groups(builder, self._target, self._graph.weights)
         run_in_float(builder, self.is_models_own)
+        keep_blocked_layout(builder)
         shape_for_kernels(builder)
         model.graph.sort()
         model = with_outputs(model, self._graph.outputs)

@@ -1,7 +1,7 @@
 """Channels padded to the widths that ONNX Runtime's fast integer convolutions take.
 
-Its direct kernels need 4 input and 8 output channels at a time, and 16 if depthwise. Other widths
-go through a general path that takes about twice as long. The added weights are zero, so no
+Its direct kernels need 4 input and 8 output channels at a time, and 16 if they are in groups. Other
+widths go through a general path that takes about twice as long. The added weights are zero, so no
 result changes.
 """
 
@@ -29,7 +29,9 @@ def pad_channels(builder: Builder, layers: dict[str, str]) -> None:
     widths = _widths(builder, shapes)
     for node, shape in shapes.items():
         outputs = widths.get(node.outputs[0], shape[0])
-        inputs = 1 if _is_depthwise(node, shape) else widths.get(operand(node), shape[1])
+        inputs = (
+            shape[1] if _takes_more_groups(node, shape) else widths.get(operand(node), shape[1])
+        )
         is_stem = 1 < inputs < _INPUTS and outputs % _OUTPUTS == 0 and _groups(node) == 1
         is_stem = is_stem and integer_shape(node) is not None
         if is_stem:
@@ -60,8 +62,9 @@ def _groups(conv: ir.Node) -> int:
     return attributes_of(conv).get("group", 1)
 
 
-def _is_depthwise(conv: ir.Node, shape: tuple[int, ...]) -> bool:
-    return _groups(conv) == shape[0] > 1 == shape[1]
+def _takes_more_groups(conv: ir.Node, shape: tuple[int, ...]) -> bool:
+    """Whether it is padded with whole groups, as a depthwise one is."""
+    return _groups(conv) > 1 and shape[0] == _groups(conv) * shape[1] and _DEPTHWISE % shape[1] == 0
 
 
 def _is_scalar(value: ir.Value | None) -> bool:
@@ -92,7 +95,7 @@ def _widths(builder: Builder, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir
     for node in builder.model.graph.all_nodes():
         shape, y = shapes.get(node), node.outputs[0]
         shared = own = channel_operands(node)
-        if shape and (_groups(node) == 1 or _is_depthwise(node, shape)):
+        if shape and (_groups(node) == 1 or _takes_more_groups(node, shape)):
             own = [operand(node)]
             shared = own if _groups(node) > 1 else []
             for x in (*own, y) if integer_shape(node) else ():
@@ -103,7 +106,8 @@ def _widths(builder: Builder, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir
         for x in shared:
             links[x].append(y)
             links[y].append(x)
-        fixed.update(x for x in node.inputs if x is not None and x not in own)
+        if not _reads_only_other_sizes(node):
+            fixed.update(x for x in node.inputs if x is not None and x not in own)
         fixed.update(() if own else node.outputs)
         fixed.update(y for graph in _inner_graphs(node) for y in graph.outputs)
     widths: dict[ir.Value, int] = {}
@@ -121,6 +125,15 @@ def _widths(builder: Builder, shapes: dict[ir.Node, tuple[int, ...]]) -> dict[ir
             if step and not (width % 2 and group & in_windows):
                 widths |= dict.fromkeys(group, -(-width // step) * step)
     return widths
+
+
+def _reads_only_other_sizes(node: ir.Node) -> bool:
+    """Whether it is a Shape, of which nothing needs the number of channels."""
+    if node.op_type != "Shape" or node.attributes or node.outputs[0].is_graph_output():
+        return False
+    readers = node.outputs[0].consumers()
+    axes = (array_of(x.inputs[1]) if x.op_type == "Gather" else None for x in readers)
+    return all(each is not None and ((each == 0) | (each > 1)).all() for each in axes)
 
 
 def _inner_graphs(node: ir.Node) -> list[ir.Graph]:
@@ -179,5 +192,5 @@ def _pad_weight(
         parts = (np.pad(y, (0, ends[0]), "edge") if (y := constant_of(x)).ndim else x for x in grid)
         weight = builder.add(_DEQUANTIZE, padded, *parts, **attributes_of(source))
         conv.replace_input_with(index, weight)
-    if _is_depthwise(conv, old):
-        conv.attributes["group"] = ir.AttrInt64("group", new[0])
+    if _takes_more_groups(conv, old):
+        conv.attributes["group"] = ir.AttrInt64("group", new[0] // new[1])

@@ -72,8 +72,19 @@ def with_exact_sums(model: ir.Model, sum_bits: int) -> ir.Model:
 
 
 def risky_products(model: ir.Model, sum_bits: int) -> list[_Product]:
-    largest = (2 ** (sum_bits - 1) - 1) // 255
-    return [p for p in _products(model) if np.abs(np.add(*_pairs(p.rows))).max(initial=0) > largest]
+    return [each for each in _products(model) if _has_large_pairs(each.rows, sum_bits)]
+
+
+def can_saturate(conv: ir.Node, sum_bits: int) -> bool:
+    """Of an integer convolution, on any input. Weights that ops unpack have 4 bits at most."""
+    weight = producer_of(conv.inputs[1], "DequantizeLinear")
+    levels = array_of(operand(weight)) if weight else None
+    is_signed = levels is not None and levels.dtype == np.int8
+    return levels is not None and is_signed and _has_large_pairs(_rows(conv, levels), sum_bits)
+
+
+def _has_large_pairs(rows: ndarray, sum_bits: int) -> bool:
+    return bool(np.abs(np.add(*_pairs(rows))).max(initial=0) > (2 ** (sum_bits - 1) - 1) // 255)
 
 
 def _pairs(rows: ndarray) -> tuple[ndarray, ndarray]:

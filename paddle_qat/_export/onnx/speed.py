@@ -17,6 +17,7 @@ from ..formats import Speed
 from ..runners.server import speed_up
 from . import files
 from .builder import MARKER_DOMAIN, MARKER_OP, Builder
+from .float_convolutions import keep_blocked_layout
 from .values import with_outputs
 
 _PROFILED_RUNS, _OPS_SHOWN = 3, 3
@@ -31,6 +32,7 @@ def in_float(marked: ir.Model, marks: Marks) -> ir.Model:
             values = mark.weight.values().astype(np.float32)
             node.replace_input_with(0, builder.at(node).store(values, "weight"))
         builder.bypass(node)
+    keep_blocked_layout(builder)
     marked.graph.opset_imports.pop(MARKER_DOMAIN, None)
     return with_outputs(marked, [str(y.name) for y in marked.graph.outputs])
 
