@@ -135,7 +135,7 @@ def check_the_file(target, seed, folder):
         for pair in ((expected, in_float), (shipped, expected), (shipped, in_float))
     )
     # These two hand a float op its operand unrounded, so their files may be nearer to float.
-    rounds_less = target in ("paddle", "openvino") and to_float < 1.1 * noise
+    rounds_less = target in ("paddle", "openvino") and noise / 4 < to_float < 1.1 * noise
     assert rounds_less or error < 0.002 + 1.5 * min(noise, 0.04), (
         f"{error:.1%} off, and the model {noise:.1%}"
     )
