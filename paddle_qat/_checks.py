@@ -20,7 +20,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def check_integer(name: str, value: Any, valid: str, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be {valid}, got {value!r}, which is no integer.")
+        raise TypeError(f"{name} must be {valid}, got {value!r}, which is not an integer.")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} must be {valid}, got {value!r}.")
     return int(value)

@@ -106,7 +106,9 @@ def export_all(
     for name, layer in named_layers(model).items():
         check_not_translated(name, layer)
     if not all(site.enabled for site in sites_of(model)):
-        raise ValueError("export was called inside paddle_qat.disabled(model). Leave it first.")
+        raise ValueError(
+            "export was called inside paddle_qat.disabled(model). Call it after that block ends."
+        )
     if not paddle.in_dynamic_mode():
         raise RuntimeError("export needs dynamic mode. Call paddle.disable_static() first.")
     arguments, examples = samples.read_spec(input_spec)

@@ -66,7 +66,8 @@ class Chains:
             if not is_constant and _is_unknown_size(call.operands[1 - term.index]):
                 raise ValueError(
                     f"The op {step.name!r} reads a size that input_spec leaves open, in a hook "
-                    "or inner function, where a trace sees -1. Fix it, or use paddle.shape(x)."
+                    "or inner function, where a trace sees -1. Give that size in input_spec, or "
+                    "read it with paddle.shape(x)."
                 )
             y = paddle.scale(x, *scalars) if is_constant and scalars else call.run(operands)
             if chain is None:

@@ -127,7 +127,9 @@ def _characters(config: bytes) -> Characters | None:
     try:  # This loader makes only strings, lists and dicts, so 0 and ~ stay characters.
         content = yaml.load(config, yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise ValueError(f"The model's inference.yml is no YAML ({gist(error)}). {fix}") from None
+        raise ValueError(
+            f"The model's inference.yml is not valid YAML ({gist(error)}). {fix}"
+        ) from None
     steps = content.get("PostProcess") if isinstance(content, dict) else None
     if not isinstance(steps, dict):
         return None

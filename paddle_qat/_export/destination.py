@@ -131,7 +131,9 @@ class Destination:
             )
         for path in [path for path in present if path.suffix == ".json" and not _is_program(path)]:
             if path.name == program:
-                raise self._refusal(f"{path} is no Paddle model, so it is not overwritten.", [path])
+                raise self._refusal(
+                    f"{path} is not a Paddle model, so it is not overwritten.", [path]
+                )
             present.remove(path)
         stamps = {path: _stamp_of(path) for path in present if _is_program(path)}
         own = {path: digests for path, digests in stamps.items() if digests is not None}

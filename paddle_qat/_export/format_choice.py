@@ -32,7 +32,8 @@ def choose_format(
         return path.name, onnx_format(target, signed_weights, opset)
     if opset is not None:
         raise ValueError(
-            f"opset={opset} is for ONNX files, but {path.name!r} does not end in .onnx."
+            f"opset={opset} is for ONNX files, but {path.name!r} does not end in .onnx. "
+            "Add that suffix, or leave out opset."
         )
     if target is None or target.is_general:
         return path.name, PaddleFormat()
@@ -44,7 +45,8 @@ def choose_format(
     _check_signed(target, signed_weights)
     if suffix in _OTHER_FORMATS:
         raise ValueError(
-            f"target={target.name!r} writes .pdmodel and .pdiparams, not {suffix} files."
+            f"target={target.name!r} writes .pdmodel and .pdiparams, not {suffix} files. "
+            "Leave the suffix off the path."
         )
     return path.stem if suffix == ".pdmodel" else path.name, writer_of(target)()
 

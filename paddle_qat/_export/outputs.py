@@ -38,7 +38,8 @@ def name_outputs(
         return {taken.claim(keys[place] or f"output_{place}"): place for place in sorted(keys)}
     if len(given) != len(keys):
         raise ValueError(
-            f"output_names has {len(given)} names, but the model has {len(keys)} outputs."
+            f"output_names has {len(given)} names, but the model has {len(keys)} outputs. "
+            "Give one name for each output."
         )
     if shared := set(given) & set(input_names):
         raise ValueError(f"output_names must differ from the inputs' names, but {shared} do not.")

@@ -150,7 +150,9 @@ class _Run:
 
     def finetune(self, sample: Sample, steps: int | None) -> FinetuneResult:
         if any(gather_objects(sample.fitting == sample.held_out, replica_groups())):
-            raise ValueError("finetune needs two batches, or two examples: one is held out.")
+            raise ValueError(
+                "finetune needs two batches, or two examples: one is held out. Give it more data."
+            )
         if steps is None:
             count = max(gather_objects(len(sample.fitting), replica_groups()))
             passes = 1 if is_large(self._model) else _STEPS_PER_BATCH

@@ -32,9 +32,9 @@ def origin_of(model: nn.Layer) -> Origin:
     origin = get_own(model, "_origin")
     if origin is None or origin.request is None:
         raise ValueError(
-            "max_drop quantizes the model again with other rules, so it needs one that a single "
-            "call of quantize made, as a whole. Build the float model, quantize it, and load this "
-            "one's checkpoint with paddle_qat.load_state_dict."
+            "max_drop quantizes the model again with other rules, so the whole model must come "
+            "from a single call of quantize. Build the float model, quantize it, and load the "
+            "checkpoint with paddle_qat.load_state_dict."
         )
     return origin
 

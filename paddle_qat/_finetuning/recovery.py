@@ -58,7 +58,8 @@ class Recovery:
         if not self.distance.spreads or math.isinf(self._start):
             raise ValueError(
                 "finetune has nothing to compare with float: on the batches that it holds out, "
-                "the model's outputs are NaN, zero, empty or not floats."
+                "the model's outputs are NaN, zero, empty or not floats. Check the batches, and "
+                "have the model return its scores."
             )
         self._best = self._first = state_of(model)
         self.error = 1.0

@@ -71,8 +71,8 @@ def _load(file: Path) -> InferenceModel:
     feeds, fetches = _in_order(ops, "data", "feed"), _in_order(ops, "fetch")
     if not feeds or not fetches:
         raise ValueError(
-            f"{file} names no inputs or no outputs, so it is no inference model. Save the model "
-            "with paddle.jit.save or paddle.static.save_inference_model."
+            f"{file} names no inputs or no outputs, so it is not an inference model. Save the "
+            "model with paddle.jit.save or paddle.static.save_inference_model."
         )
     model, inputs = InferenceModel(), [op.result(0) for op in feeds]
     translator = Translator(model, Tensors(empty | arrays))

@@ -202,5 +202,7 @@ def read_configs(program: Path) -> dict[str, bytes]:
 
 def read_config_file(path: Path) -> bytes:
     if path.stat().st_size > _LARGEST_CONFIG:
-        raise ValueError(f"{path} is over {_LARGEST_CONFIG >> 20} MB, so it is no config.")
+        raise ValueError(
+            f"{path} is over {_LARGEST_CONFIG >> 20} MB, too large for a config. Move it away."
+        )
     return path.read_bytes()

@@ -63,7 +63,7 @@ def parse(name: str, content: bytes) -> Any:
     except yaml.reader.ReaderError:
         raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{name} is no YAML ({gist(error, 300)}). Mend it.") from None
+        raise ValueError(f"{name} is not valid YAML ({gist(error, 300)}). Correct it.") from None
 
 
 def read_config(name: str, content: Any, fixed_size: tuple[int | None, ...]) -> Config | None:

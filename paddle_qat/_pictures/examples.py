@@ -187,10 +187,10 @@ def _read_feeds(path: Path, inputs: tuple[Input, ...], version: object) -> Feeds
                 f"{path} has the shape {list(array.shape)}, but the model takes {each}."
             )
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise ValueError(f"{each.name!r} in {path} holds other things than finite numbers.")
+            raise ValueError(f"{each.name!r} in {path} must hold only finite numbers.")
         feeds[each.name] = np.asarray(array, each.dtype, order="C")
         if feeds[each.name].dtype.kind != "f" and (feeds[each.name] != array).any():
-            raise ValueError(f"{each.name!r} in {path} has values that are no {each.dtype}.")
+            raise ValueError(f"{each.name!r} in {path} has values that do not fit {each.dtype}.")
     return feeds
 
 

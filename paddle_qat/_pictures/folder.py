@@ -39,7 +39,7 @@ def batches_in(
         batches = Batches(examples, chosen.meaning)
     files.warn_of_skipped(sorted({*found} - {*used}), why)
     if next(iter(batches), None) is None:  # A misfit shows now, and not after some work.
-        raise ValueError(f"No file in {path} can be read.")
+        raise ValueError(f"No file in {path} can be read. Give a folder of pictures.")
     return batches
 
 
@@ -67,7 +67,7 @@ def _choose_config(
         contents = {str(path): parse(str(path), read_config_file(path))}
     else:
         raise FileNotFoundError(
-            f"The config {config} is no file, and none of {', '.join(presets.PRESETS)}."
+            f"The config {config} is neither a file nor one of {', '.join(presets.PRESETS)}."
             + suggestion(str(config), presets.PRESETS)
         )
     for name, content in contents.items():

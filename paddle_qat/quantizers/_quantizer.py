@@ -100,7 +100,9 @@ class Quantizer(Plugin):
         if check_flag("per_token", per_token) and (per_channel or group_size):
             raise ValueError("per_token cannot be combined with per_channel or group_size.")
         if per_token and not self.range.dynamic:
-            raise ValueError("Tokens come and go, so per_token=True needs the range MinMax().")
+            raise ValueError(
+                "per_token=True needs the range MinMax(): a token has no range to store."
+            )
         if axis is not None and not (per_channel or group_size):
             raise ValueError(f"axis={axis!r} has no effect unless per_channel=True.")
         varies = not isinstance(self.range, Fixed)

@@ -61,7 +61,7 @@ def test_a_config_as_people_save_it(saved, folder):
         ("[0.25, 0.25, 0.25]", "0", "std .* other than zero"),
         ("[0.5, 0.5, 0.5]", "[0,5, 0,5, 0,5]", "6 means"),
         ("      size", "    size", "no single name.*indentation"),
-        ("      size", "\tsize", "no YAML.*line 5"),
+        ("      size", "\tsize", "not valid YAML.*line 5"),
         ("ToCHWImage: null", "CropImage: {size: 5}", "does not fit.*cuts 5x5 out of 4x6"),
         ("[6, 4]", "[4, 6]", r"does not fit.*\[1, 3, 6, 4\], but the model takes 'x'"),
         ("PreProcess", "Other", "inference.yml lists no steps.*--config"),

@@ -119,7 +119,9 @@ class QdqWriter:
     def _weight(self, mark: WeightMark, as_kernel: bool = False) -> Variable:
         weight, constant = mark.weight, self.program.constant
         if np.abs(weight.levels + 0.5).max() > _WEIGHT_LEVELS + 1:
-            raise UnwritableError(f"The weight of {mark.layer!r} does not fit int8.")
+            raise UnwritableError(
+                f"The weight of {mark.layer!r} does not fit int8. Give it a symmetric 8-bit grid."
+            )
         levels, axis = weight.levels, -1 if weight.axis is None else weight.axis
         if as_kernel:
             levels, axis = levels.T[:, :, None, None], min(axis, 0)
