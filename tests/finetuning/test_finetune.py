@@ -251,7 +251,7 @@ def test_quantizing_can_be_undone(build, target):
 @needs_pickling
 def test_a_lambda_among_the_rules_still_pickles_and_then_refuses_a_budget():
     model = paddle_qat.quantize(mlp(), rules=[Rule(lambda name: name == "0", weight_bits=4)])
-    with pytest.raises(ValueError, match="load this one's checkpoint"):
+    with pytest.raises(ValueError, match="load the checkpoint with"):
         finetune(pickle.loads(pickle.dumps(model)), [], metric=len, max_drop=1)
 
 
