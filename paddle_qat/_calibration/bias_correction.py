@@ -9,6 +9,7 @@ spoils all others. So the held-out data decides whether the inputs' shifts are c
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,8 +18,11 @@ from paddle import Tensor, nn
 
 from .._paddle.ranks import gather_objects, replica_groups
 from .._paddle.snapshot import eager, temporary_eval
+from .._paddle.structure import as_array
 from .._runtime.input_mean import InputMean
 from .._runtime.modes import unrounded, without_range_warnings
+from .._runtime.ports import ports_of
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .adapting import watch_input
 from .batches import Arguments, run_batch
@@ -34,8 +38,7 @@ class BiasCorrection:
 
     def __init__(self, model: nn.Layer, call: Arguments | None, distance: FloatDistance) -> None:
         self._model, self._call, self._distance = model, call, distance
-        layers = (x for x in model.sublayers(True) if "input_mean_site" in x._sub_layers)
-        means = {layer: Mean(layer) for layer in layers if layer._is_stock()}
+        means = {layer: Mean(layer) for layer in _corrected_layers(model)}
         if means and call is not None:
             with temporary_eval(model), unrounded(model), eager(), paddle.no_grad():
                 for layer, mean in means.items():
@@ -73,6 +76,29 @@ class BiasCorrection:
         mean.add(x)
         if (rounded := _of_all_ranks(mean)) is not None:
             layer.input_mean_site.store(rounded, self._in_float[layer])
+
+
+def hold_corrections(model: nn.Layer) -> None:
+    """Make the corrections of compensated weights constants.
+
+    Such weights lie on their levels, so training moves them a long way before any level changes.
+    A correction that followed them would move the outputs meanwhile, and not as the gradient says.
+    """
+    shifts = {}
+    with temporary_eval(model), eager(), paddle.no_grad():
+        for layer in _corrected_layers(model):
+            site, math, calls = layer.weight_site, KernelMath(layer), ports_of(layer).calls
+            rounds_alike = len(calls) == 1 or not any(call.affines for call in calls)
+            is_fitted = site.is_on and site.repairs.is_compensated and math.corrects_bias()
+            if is_fitted and rounds_alike and site.can_repair("bias_shift"):
+                shifts[site] = as_array(math.bias_correction(math.weights(site)))
+    for site, shift in shifts.items():
+        site.repair("bias_shift", shift)
+
+
+def _corrected_layers(model: nn.Layer) -> list[Any]:
+    layers = model.sublayers(include_self=True)
+    return [x for x in layers if "input_mean_site" in x._sub_layers and x._is_stock()]
 
 
 def _of_all_ranks(mean: Mean) -> ndarray | None:

@@ -11,7 +11,7 @@ from .._runtime.modes import sites_of
 from .._runtime.seen_inputs import keep_inputs
 from .._runtime.training_watch import begin_anew
 from ..wrappers._weighted import WeightedWrapper
-from .bias_correction import BiasCorrection
+from .bias_correction import BiasCorrection, hold_corrections
 from .distance import FloatDistance
 from .float_sites import leave_float
 from .layer_rounding import offset_of
@@ -68,6 +68,7 @@ def run_steps(
         if any(site.can_repair("left_float") for site in curable):
             reached = leave_float(model, sample.held_out, distance, reached)
     reached = correction.apply_shifts(reached)
+    hold_corrections(model)
     begin_anew(model)
     keep_inputs(model, sample.example, "calibration inputs")
     return reached
@@ -75,7 +76,7 @@ def run_steps(
 
 def _forget(model: nn.Layer, fitted: list[WeightedWrapper]) -> None:
     for site in sites_of(model):
-        site.drop_repairs("left_float", "log_gains", "offsets")
+        site.drop_repairs("bias_shift", "left_float", "log_gains", "offsets")
     _forget_fit(fitted)
     for layer in model.sublayers(include_self=True):
         if "input_mean_site" in layer._sub_layers:

@@ -138,7 +138,8 @@ def _completed(
     offsets = {  # Each belongs to the weight that it was found for.
         key: np.zeros(own[key].shape, np.float32)
         for name in values
-        if (key := f"{name}_site.compensation") in own
+        for field in ("compensation", "bias_shift")
+        if (key := f"{name}_site.{field}") in own
     }
     grids = {  # Each belongs to the state of its quanter, and to its weight.
         key: np.zeros(own[key].shape, np.float32)

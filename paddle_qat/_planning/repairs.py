@@ -75,6 +75,8 @@ def _add_compensation(layer: nn.Layer, site: Site, with_mean: bool) -> None:
     has_mean = with_mean and is_in_dataflow(layer) and not isinstance(layer, TransposeWrapper)
     if has_mean and "input_mean_site" not in layer._sub_layers:
         layer.input_mean_site = InputMean(layer)
+    if "input_mean_site" in layer._sub_layers:
+        site.add_repair("bias_shift", [layer._channels(layer, "output", ())[1]])
 
 
 def _add_gains(site: Site, readers: list[nn.Layer], is_untraced: bool) -> None:

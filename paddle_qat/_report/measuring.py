@@ -11,6 +11,7 @@ from paddle import nn
 
 from .._calibration.batches import calls_from, repeatable
 from .._calibration.sample import Sample
+from .._paddle.attributes import set_own
 from .._paddle.overrides import overriding
 from .._paddle.snapshot import Snapshot
 from .._runtime.input_mean import InputMean
@@ -104,7 +105,10 @@ def _estimated(prober: Prober, groups: dict[str, list[Switch]], batches: Any) ->
 def _without_drift(model: nn.Layer) -> Iterator[None]:
     """A layer that is quantized alone has no earlier layers' errors to make up for."""
     means = [layer for layer in model.sublayers() if isinstance(layer, InputMean)]
-    kept = Snapshot((), [mean.drift for mean in means])
+    sites = [site for site in sites_of(model) if site.repairs.bias_shift is not None]
+    kept = Snapshot(sites, [mean.drift for mean in means])
+    for site in sites:
+        set_own(site, _repairs=site.repairs._replace(bias_shift=None))
     for mean in means:
         mean.drift.zero_()
     try:

@@ -1,7 +1,7 @@
 """Bias correction: what rounding does to a layer's mean output is added back.
 
 The means of the input come from ``calibrate``. The correction is worked out from the weight as it
-is, so it stays right through training, and the model's own parameters are not touched.
+is, unless the weight's site holds one. The model's own parameters are not touched.
 """
 
 from __future__ import annotations

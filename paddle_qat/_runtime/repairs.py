@@ -58,11 +58,13 @@ class Repairs(NamedTuple):
     share: float = 1.0
     float_is_faster: bool = False
     """Placement decided this, by the target's costs and the example's sizes."""
+    bias_shift: Tensor | None = None
+    """The bias correction that was found with the compensation. Training leaves it as it is."""
 
 
 class Repairable(nn.Layer):
     STEADY_BUFFERS = (
-        *("calibrated", "compensation", "float_is_faster", "holds_statistics"),
+        *("bias_shift", "calibrated", "compensation", "float_is_faster", "holds_statistics"),
         *("left_float", "log_gains", "offsets"),
     )
     gain_axis = -1
@@ -86,6 +88,8 @@ class Repairable(nn.Layer):
 
     def repair(self, name: str, values: ndarray | float) -> None:
         self._write(name, values * self.repairs.share)
+        if name == "compensation" and self.can_repair("bias_shift"):
+            self._write("bias_shift", 0)
         if self.can_repair("calibrated"):
             self._write("calibrated", self.repairs.share)
         self.forget_repairs()
@@ -124,9 +128,10 @@ class Repairable(nn.Layer):
             if used.keys() & {"log_gains", "offsets"}:
                 moves = np.rint(used["offsets"] / share) if "offsets" in used else None
                 on_host = ChannelGains(self.gain_axis, np.exp2(found["log_gains"] / share), moves)
-            gains, offsets = (
+            shift = used["bias_shift"] / share if "bias_shift" in used else None
+            gains, offsets, shift = (
                 None if each is None else paddle.to_tensor(each, place=place)
-                for each in (on_host[1:] if on_host else (None, None))
+                for each in (*(on_host[1:] if on_host else (None, None)), shift)
             )
         is_harmful, is_slow, holds = (
             bool(found.get(key, 0) >= share / 2)
@@ -134,7 +139,9 @@ class Repairable(nn.Layer):
         )
         is_slow = is_slow and not self.overrides_cost
         is_float, is_compensated = is_harmful or is_slow, "compensation" in used
-        return Repairs(is_float, gains, is_compensated, holds, offsets, on_host, share, is_slow)
+        return Repairs(
+            is_float, gains, is_compensated, holds, offsets, on_host, share, is_slow, shift
+        )
 
     def compensated(self, prepared: Tensor, weight: Tensor, rows: Tensor | None = None) -> Tensor:
         """A weight that has since been pruned stays zero."""
@@ -152,6 +159,10 @@ class Repairable(nn.Layer):
 
     def channel_offsets(self) -> Tensor:
         return self._traced("offsets").round() if is_tracing() else self.repairs.offsets
+
+    def held_correction(self) -> Tensor | None:
+        shift = self.repairs.bias_shift
+        return self._traced("bias_shift") if shift is not None and is_tracing() else shift
 
     def _traced(self, name: str) -> Tensor:
         return live(self._buffers[name]).astype("float32") / self.repairs.share

@@ -154,6 +154,8 @@ class KernelMath:
     def bias_correction(self, weights: Weights) -> Tensor:
         layer = self._layer
         site, weight = layer._sub_layers["weight_site"], weights.prepared
+        if (held := site.held_correction()) is not None:
+            return held
         weight = layer.weight if site.repairs.is_compensated else weight
         return layer.input_mean_site.correction(weight, weights.unfolded)
 

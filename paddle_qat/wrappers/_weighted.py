@@ -219,7 +219,9 @@ class WeightedWrapper(Wrapper):
         self._ports.current.cached, fold, substitutes = None, self._fold, {"weight": weight}
         if not is_corrected:
             return self._float_forward(substitutes, args, kwargs)
-        shift = self._sub_layers["input_mean_site"].correction(self.weight, weight)
+        shift = self._sub_layers["weight_site"].held_correction()
+        if shift is None:
+            shift = self._sub_layers["input_mean_site"].correction(self.weight, weight)
         if fold is None or fold.norm._is_frozen() is not True:
             substitutes["bias"] = shift if self.bias is None else self.bias + shift
             return self._float_forward(substitutes, args, kwargs)

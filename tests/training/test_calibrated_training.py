@@ -13,6 +13,7 @@ import paddle_qat
 from paddle_qat._kernels import fused_kernel_for
 from paddle_qat._runtime.modes import sites_of
 from paddle_qat.preprocess import PACT
+from paddle_qat.quantizers import Fixed, IntGrid, Quantizer
 from paddle_qat.wrappers._operands import KernelMath
 
 
@@ -69,6 +70,33 @@ def test_a_training_pass_computes_what_evaluation_does(bits):
     model = calibrated(cnn(), [x], weight_bits=bits)
     wanted = model.eval()(x)
     assert relative_error(model.train()(x).detach(), wanted.detach()) < 0.02
+
+
+def fitted_on_bright_inputs(target):
+    """Its steps are fixed, so only a change of level or of the bias can move its outputs."""
+    steps, x = Quantizer(IntGrid(4), Fixed(-0.8, 0.7)), paddle.rand([256, 16]) + 3
+    model = nn.Sequential(nn.Linear(16, 4))
+    paddle_qat.quantize(model, x, target=target, weight_quantize_layer=steps)
+    return paddle_qat.calibrate(model, [x], adapt_weights=True).eval(), x
+
+
+@pytest.mark.parametrize("target", [None, "onnxruntime"])
+def test_a_step_that_changes_no_level_leaves_the_outputs_where_they_are(target):
+    model, x = fitted_on_bright_inputs(target)
+    before = model(x).detach()
+    model[0].weight.set_value(model[0].weight + 0.02)
+    assert_close(model(x).detach(), before)
+    assert_close(paddle.jit.to_static(model, full_graph=True)(x).detach(), before, atol=1e-4)
+
+
+def test_the_held_correction_is_in_the_checkpoint_and_leaves_with_its_weights():
+    (model, x), (other, _) = (fitted_on_bright_inputs(None) for _ in range(2))
+    model[0].weight.set_value(model[0].weight + 0.02)
+    paddle_qat.load_state_dict(other, model.state_dict())
+    assert_close(other(x).detach(), model(x).detach())
+    source = nn.Sequential(nn.Linear(16, 4))
+    model.set_state_dict(source.state_dict())
+    assert_close(model(x).mean(0).detach(), source(x).mean(0).detach(), atol=0.02)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
