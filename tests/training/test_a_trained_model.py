@@ -92,10 +92,16 @@ def test_at_eight_bits_calibrate_is_enough(task, tmp_path):
 
 @pytest.mark.parametrize(("rate", "has_labels"), [(1e-4, True), (1e-3, True), (1e-3, False)])
 def test_at_three_bits_one_epoch_wins_back_part_of_the_loss(task, rate, has_labels, tmp_path):
-    model = task.calibrated(weight_bits=3, activation_bits=3)
-    in_float, before = map(task.loss, (task.model(task.images), task.shipped(model, tmp_path)))
-    train(model, task.batches, rate, None if has_labels else paddle_qat.Distillation(model))
-    assert before - task.loss(task.shipped(model, tmp_path)) > (before - in_float) / 10 > 0
+    """One run's loss varies by a tenth of what rounding costs, so this takes the mean of three."""
+    losses, in_float = [], task.loss(task.model(task.images))
+    for first in (0, 4, 8):
+        draw = task._replace(batches=task.batches[first:] + task.batches[:first])
+        model = draw.calibrated(weight_bits=3, activation_bits=3)
+        losses.append([task.loss(model.eval()(task.images))])
+        train(model, draw.batches, rate, None if has_labels else paddle_qat.Distillation(model))
+        losses[-1].append(task.loss(task.shipped(model, tmp_path)))
+    before, after = np.mean(losses, axis=0)
+    assert before - after > (before - in_float) / 10 > 0
 
 
 def test_finetune_comes_nearer_than_calibrate(task, tmp_path):
