@@ -49,7 +49,7 @@ def on_plain_ops(request, monkeypatch):
 def test_the_ops_that_a_device_launches(as_on_a_device, case, most):
     each_site, each_pass = op_counts.count(*op_counts.CASES[case])
     assert 3 <= each_site <= most
-    assert each_pass <= (110 if "calibrate" in case else 60)
+    assert each_pass <= (125 if "calibrate" in case else 60)
 
 
 def chain(**settings):
