@@ -10,6 +10,7 @@ import paddle
 from paddle import nn
 
 from .._paddle.hooks import add_state_dict_hook
+from .repairs import Repairable
 
 _OWN_KEY = re.compile(r"_site(_\w*)?\.|(^|\.)(step_counter_*\.steps|dataflow)$")
 
@@ -32,5 +33,5 @@ def _complete_checkpoint(state: dict[str, Any]) -> None:
     if checkpoint is None or any(map(_OWN_KEY.search, stored)):
         return
     for key in filter(_OWN_KEY.search, state):
-        is_for_old_weight = key.endswith("_site.compensation")
+        is_for_old_weight = key.rpartition("_site.")[2] in Repairable.OF_THE_WEIGHT
         checkpoint[key] = paddle.zeros_like(state[key]) if is_for_old_weight else state[key].clone()

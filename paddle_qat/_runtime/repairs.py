@@ -67,6 +67,8 @@ class Repairable(nn.Layer):
         *("bias_shift", "calibrated", "compensation", "float_is_faster", "holds_statistics"),
         *("left_float", "log_gains", "offsets"),
     )
+    OF_THE_WEIGHT = ("bias_shift", "compensation")
+    """These belong to the weight that they were found for, and go when another is loaded."""
     gain_axis = -1
     tied: TiedChannels | None = None
     """Without it, ``calibrate`` gives the site no gains."""

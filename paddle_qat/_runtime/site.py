@@ -169,7 +169,7 @@ class Site(Repairable, Switch):
     def _drop_stale_repairs(self, prefix: str, loaded: Container[str]) -> None:
         """Each belongs to the range, or the weight, that it was found with."""
         has_weight = self.info.role == "weight" and prefix.removesuffix("_site.") in loaded
-        of_weight = ["compensation", "bias_shift"] * has_weight
+        of_weight = self.OF_THE_WEIGHT * has_weight
         stale = self.STEADY_BUFFERS if f"{prefix}format" in loaded else of_weight
         for name in filter(self.can_repair, stale):
             if prefix + name not in loaded:
