@@ -29,7 +29,7 @@ from .revisions import migrated
 _RECORD = re.compile(r"(_site\w*\.(format|runtime)|\.dataflow)$")
 _ADDED: dict[str, Any] = {
     "started": (DSQ, GetBounds),
-    "profile": MovingAverage,
+    **dict.fromkeys(("anchor", "profile"), MovingAverage),
     **dict.fromkeys(("drift", "share", "sums"), InputMean),
     **dict.fromkeys(Site.STEADY_BUFFERS, Site),
 }
@@ -135,10 +135,10 @@ def _completed(
     repeats = {
         name: by_tensor[id(t)] for name, t in own.items() if id(t) in by_tensor and "_site" in name
     }
-    offsets = {  # Each belongs to the weight that it was found for.
+    offsets = {
         key: np.zeros(own[key].shape, np.float32)
         for name in values
-        for field in ("compensation", "bias_shift")
+        for field in Site.OF_THE_WEIGHT
         if (key := f"{name}_site.{field}") in own
     }
     grids = {  # Each belongs to the state of its quanter, and to its weight.

@@ -140,6 +140,7 @@ _UPGRADES: dict[str, Callable[[State], None]] = {
     "GetBounds": functools.partial(_add_zeros, name="started", like="bound"),
     "InputMean": functools.partial(_add_zeros, name="drift", like="sums"),
     "MergedConv2D": functools.partial(_rename, _heir="_reparam_conv"),
+    "MovingAverage": functools.partial(_add_zeros, name="anchor", like="profile", rows=2),
     "ReparamConv": functools.partial(_rename, _estate="_merged_from"),
     "ReparamWatch": functools.partial(_rename, _host="_parent", _twin="_proxy"),
 }

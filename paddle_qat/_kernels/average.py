@@ -15,6 +15,8 @@ _Function = Callable[..., Any]
 _SLOW = 0.1
 """The pace at which a range gives way to a batch that is a little smaller, or all but silent."""
 _SHRUNK, _SILENT = 1 / 2, 1 / 32
+_SLACK = 1 / 4
+"""By about so much, batches of one example shake the average of a model that does not change."""
 
 
 def follow_in(where: _Function, maximum: _Function, like: _Function) -> _Function:
@@ -35,6 +37,24 @@ def follow_in(where: _Function, maximum: _Function, like: _Function) -> _Functio
         return where(has_values, wanted, extreme)
 
     return followed
+
+
+def hold_in(where: _Function, maximum: _Function, like: _Function) -> _Function:
+    """When a calibrated range gives way to its average, in that arithmetic.
+
+    The weights' rounding and the biases were fitted to the very levels of the calibrated range.
+    The smallest move of it rounds a picture's flat areas another way, and undoes that.
+    """
+
+    def held(anchor: Array, share: Array, low: Array, high: Array) -> tuple[Array, Array]:
+        """The calibrated ends while ``low`` and ``high`` are near them, and otherwise those."""
+        share = maximum(share, like(low, SMALLEST_SHARE))
+        bottom, top = anchor[0] / share, anchor[1] / share
+        moved = maximum(maximum(low - bottom, bottom - low), maximum(high - top, top - high))
+        is_near = moved < maximum(-bottom, top) * like(low, _SLACK)
+        return where(is_near, bottom, low), where(is_near, top, high)
+
+    return held
 
 
 def average_in(where: _Function, maximum: _Function, like: _Function) -> _Function:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, ndarray
 
-from .average import average_in, follow_in
+from .average import average_in, follow_in, hold_in
 from .jit import HALF, ONE, ZERO, compiled, inlined, words
 from .spec import SMALLEST_SCALE, SMALLEST_SHARE, SMALLEST_UNIT
 
@@ -97,6 +97,7 @@ _ON_SCALARS = (
     inlined(lambda _, number: float32(number)),
 )
 _updated, _followed = inlined(average_in(*_ON_SCALARS)), inlined(follow_in(*_ON_SCALARS))
+_held = inlined(hold_in(*_ON_SCALARS))
 
 
 @inlined
@@ -125,21 +126,50 @@ def _in_window(low: float32, high: float32, window: Any, grid: Any) -> tuple[flo
 
 
 @inlined
-def _fit_stored(qparams: ndarray, state: ndarray, c: int, window: Any, grid: Any) -> None:
-    low, high = _stored_ends(state, c)
+def _fit_ends(
+    qparams: ndarray, c: int, low: float32, high: float32, window: Any, grid: Any
+) -> None:
     if window is not None:
         low, high = _in_window(low, high, window, grid)
     _fit(qparams, c, low, high, grid)
 
 
 @compiled
-def follow(address: int, profile_address: int, ends: ndarray, typical: float, grid: Any) -> None:
-    """Change the ``ends`` of a batch into those that it counts as having."""
-    profile, size = words(profile_address, 0, 5, float32), float32(typical)
-    bottom, top = _stored_ends(words(address, 0, (4, 1), float32), 0)
-    low, high = _covered(ends[0, 0], ends[1, 0], grid)
-    ends[0, 0] = -_followed(profile, 0, -bottom, -low, size, high > low)
-    ends[1, 0] = _followed(profile, 1, top, high, size, high > low)
+def calibrated_average(
+    addresses: tuple[int, int, int],
+    ends: ndarray | None,
+    typical: float,
+    momentum: float,
+    start: Any,
+    one_batch: float,
+    grid: Any,
+    window: Any,
+) -> ndarray:
+    """The qparams from before a batch, whose ``ends`` become those that it counts as having.
+
+    The addresses are those of the state, the profile and the anchor.
+    """
+    state, qparams = words(addresses[0], 0, (4, 1), float32), np.empty((3, 1), float32)
+    profile, anchor = words(addresses[1], 0, 5, float32), words(addresses[2], 0, 2, float32)
+    bottom, top = _stored_ends(state, 0)
+    low, high = _held(anchor, profile[4], bottom, top)
+    _fit_ends(qparams, 0, low, high, window, grid)
+    if ends is not None:
+        low, high = _covered(ends[0, 0], ends[1, 0], grid)
+        ends[0, 0] = -_followed(profile, 0, -bottom, -low, float32(typical), high > low)
+        ends[1, 0] = _followed(profile, 1, top, high, float32(typical), high > low)
+        _take_in(state, 0, ends, momentum, start, one_batch, grid)
+    return qparams
+
+
+@inlined
+def _take_in(
+    state: ndarray, c: int, ends: ndarray, momentum: float, start: Any, one_batch: float, grid: Any
+) -> None:
+    low, high = _covered(ends[0, c], ends[1, c], grid)
+    sums = _updated(state[0, c], state[1, c], state[2, c], low, high, momentum, start, one_batch)
+    state[0, c], state[1, c], state[2, c] = sums
+    state[3, c] += ONE
 
 
 @compiled
@@ -157,16 +187,12 @@ def moving_average(
     """Take in a batch's ``ends``, if there are any. The qparams are from before or after that."""
     state, qparams = words(address, 0, (4, channels), float32), np.empty((3, channels), float32)
     for c in range(channels):
-        _fit_stored(qparams, state, c, window, grid)
+        low, high = _stored_ends(state, c)
         if ends is not None:
-            low, high = _covered(ends[0, c], ends[1, c], grid)
-            sums = _updated(
-                state[0, c], state[1, c], state[2, c], low, high, momentum, start, one_batch
-            )
-            state[0, c], state[1, c], state[2, c] = sums
-            state[3, c] += ONE
+            _take_in(state, c, ends, momentum, start, one_batch, grid)
             if not fits_first:
-                _fit_stored(qparams, state, c, window, grid)
+                low, high = _stored_ends(state, c)
+        _fit_ends(qparams, c, low, high, window, grid)
     return qparams
 
 

@@ -137,7 +137,12 @@ class BatchedRanges:
 class _BatchedAverages(BatchedRanges):
     def _fit(self, state: Tensor) -> None:
         self._seen: dict[int, tuple[Tensor, ...]] = {}
-        self._fitted = self._fit_each(*self._ranges[0]._stored_ends(plain, state))
+        ranges = self._ranges
+        if ranges[0].has_profile():
+            others = (states_of(plain, ranges, name) for name in ("profile", "anchor"))
+            self._fitted = self._fit_each(*ranges[0].held(plain, state, *others))
+        else:
+            self._fitted = self._fit_each(*ranges[0]._stored_ends(plain, state))
 
     def _admits(self, index: int, x: Tensor) -> bool:
         if index in self._seen:  # Its next batch must come after this one.

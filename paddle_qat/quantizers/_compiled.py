@@ -51,25 +51,29 @@ def _moving_average(ops: ModuleType, job: Any, source: Any, quantizer: Any) -> F
     seen = source.seen
     if state is None or source.of_weight or (seen is None and "pending" in buffers):
         return None
-    ends, is_settled, grid = None, False, source.grid.numbers
+    ends, typical, follows = None, 0.0, source.has_profile()
+    if follows:
+        profile = ops.state_address(buffers["profile"], 5)
+        addresses = state, profile, ops.state_address(buffers["anchor"], 2)
+        if None in addresses or channels > 1:
+            return None
     # Each look for a recompute walks the stack.
     is_repeated = quantizer.training and is_in_recompute()
     if quantizer.is_updating() if is_repeated else quantizer.training and not quantizer.frozen:
-        follows = source.has_profile()
-        profile = ops.state_address(buffers["profile"], 5) if follows else None
-        if follows and (profile is None or channels > 1):
-            return None
         is_clipped = window is not None and (follows or window.gains or not source.is_known())
         limits = (window.low, window.high) if is_clipped else ()
         ends = job.extremes_within(*limits) if limits else job.extremes()
         if follows:
-            ops.ranges.follow(state, profile, ends, job.typical_magnitude(*limits), grid)
+            typical = job.typical_magnitude(*limits)
         if seen is not None:
             seen.append(ends)
-        is_settled = follows or source.is_settled()
-    settings = source.momentum, source.start, source.weight_of_one_batch, grid
+    settings = source.momentum, source.start, source.weight_of_one_batch, source.grid.numbers
     bounds = window and window.numbers()
-    qparams = ops.ranges.moving_average(state, channels, ends, is_settled, *settings, bounds)
+    if follows:
+        qparams = ops.ranges.calibrated_average(addresses, ends, typical, *settings, bounds)
+    else:
+        is_settled = ends is not None and source.is_settled()
+        qparams = ops.ranges.moving_average(state, channels, ends, is_settled, *settings, bounds)
     if is_repeated:
         qparams = as_in_first_run(source, qparams)
     # Evaluation without a range gets a warning.

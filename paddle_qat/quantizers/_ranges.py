@@ -14,12 +14,12 @@ from paddle import Tensor
 
 from .._checks import check_number
 from .._kernels import Array, Backend, Learning, backend_for, host, plain
-from .._kernels.average import average_in, follow_in
+from .._kernels.average import average_in, follow_in, hold_in
 from .._kernels.spec import LARGEST_JUMP, SMALLEST_SHARE
 from .._paddle import places
 from .._paddle.attributes import set_own
 from .._paddle.compiling import is_tracing
-from .._paddle.state import ExactState
+from .._paddle.state import ExactState, is_loading, keys_being_loaded
 from .._plugin import is_set
 from ._grids import Grid
 from ._shards import AcrossShards
@@ -364,7 +364,7 @@ class MovingAverage(StoredRange):
     """
 
     keeps_profile = False
-    """Whether a calibrated range keeps its place among the values, as those grow or shrink."""
+    """Whether a calibrated range stays, or keeps its place among values that grow or shrink."""
 
     def __init__(self, momentum: float = 0.9, *, start: float | None = None) -> None:
         super().__init__()
@@ -375,6 +375,14 @@ class MovingAverage(StoredRange):
         super().prepare(grid, axis, channels, of_weight)
         if self.keeps_profile:
             self.register_buffer("profile", paddle.zeros([5, 1], "float32"))
+            self.register_buffer("anchor", paddle.zeros([2, 1], "float32"))
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if "anchor" in self._buffers and is_loading(args, kwargs):
+            prefix, loaded = keys_being_loaded(args, kwargs)
+            if f"{prefix}state" in loaded and f"{prefix}anchor" not in loaded:
+                self.anchor.set_value(paddle.zeros_like(self.anchor))
+        return super()._state_dict_impl(*args, **kwargs)
 
     def has_profile(self) -> bool:
         if not self.keeps_profile:
@@ -405,6 +413,7 @@ class MovingAverage(StoredRange):
         """The calibrated ends, and the extremes and the typical magnitude of their data.
 
         Its rows are the ends over that magnitude and over the extremes, and 1 for "there is one".
+        The ends themselves are the anchor.
         """
         ends, extremes = (np.array(self.grid.cover(host, *each)) for each in (ends, extremes))
         profile = np.zeros((5, 1), np.float32)
@@ -412,6 +421,7 @@ class MovingAverage(StoredRange):
             shares = np.divide(ends, extremes, out=np.ones_like(ends), where=extremes != 0)
             profile[:] = np.concatenate([np.abs(ends) / typical, shares, [[1]]])
         self.profile.set_value(profile)
+        self.anchor.set_value((ends * profile[4]).astype(np.float32))
         self.host_copies.pop("profile", None)
 
     def summarise(self, ops: Backend, x: Tensor, quantizing: bool) -> list[Array]:
@@ -432,6 +442,13 @@ class MovingAverage(StoredRange):
             follow(profile, 1, top, high, typical, has_values),
         )
 
+    def held(
+        self, ops: Backend, state: Array, profile: Array, anchor: Array
+    ) -> tuple[Array, Array]:
+        """The ends that a calibrated range rounds with. The columns may be those of many ranges."""
+        hold = hold_in(ops.where, ops.maximum, ops.full_like)
+        return hold(anchor, profile[4], *self._stored_ends(ops, state))
+
     @property
     def weight_of_one_batch(self) -> float:
         return 1.0 if self.start is None else 1.001 + self.momentum
@@ -451,6 +468,8 @@ class MovingAverage(StoredRange):
         return ops.stack([*rows, state[3] + batches])
 
     def ends(self, ops: Backend, x: Tensor | None) -> tuple[Array, Array]:
+        if self.has_profile():
+            return self.held(ops, *map(ops.read, (self.state, self.profile, self.anchor)))
         low, high = self._stored_ends(ops)
         if self.of_weight:  # A weight needs no data to know its range.
             own_low, own_high = self._batch_ends(ops, x)

@@ -5,7 +5,17 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from helpers import Net, assert_close, batch_norm, conv, images, mlp, no_warnings, relative_error
+from helpers import (
+    Net,
+    assert_close,
+    assert_same,
+    batch_norm,
+    conv,
+    images,
+    mlp,
+    no_warnings,
+    relative_error,
+)
 from paddle import nn
 from paddle.nn import functional as F
 
@@ -70,6 +80,32 @@ def test_a_training_pass_computes_what_evaluation_does(bits):
     model = calibrated(cnn(), [x], weight_bits=bits)
     wanted = model.eval()(x)
     assert relative_error(model.train()(x).detach(), wanted.detach()) < 0.02
+
+
+@pytest.mark.parametrize("mode", ["eager", "static"])
+def test_calibrated_ranges_do_not_move_until_the_values_really_change(mode, kernel):
+    x = paddle.rand([64, 4, 16, 16])
+    model = calibrated(nn.Sequential(conv(), nn.ReLU(), conv()), [x])
+    if mode == "static":
+        paddle.jit.to_static(model, full_graph=True)
+    before = model.train()(x).detach(), model.eval()(x).detach()
+    for one in x[:16].split(16):
+        model.train()(one * 1.05)
+    assert_same(model.train()(x).detach(), before[0])
+    assert_same(model.eval()(x).detach(), before[1])
+    for _ in range(40):
+        model.train()(x[:4] * 2)
+    assert relative_error(model.eval()(x).detach(), before[1]) > 3e-3
+
+
+def test_a_checkpoint_without_the_calibrated_ends_rounds_with_its_own():
+    x = paddle.rand([64, 6])
+    source = mlp()
+    model, other = (calibrated(copy.deepcopy(source), [x * size]).eval() for size in (1, 1.1))
+    state = {key: value for key, value in other.state_dict().items() if "anchor" not in key}
+    with pytest.warns(UserWarning, match="anchor"):
+        model.set_state_dict(state)
+    assert_close(model(x).detach(), other(x).detach())
 
 
 def fitted_on_bright_inputs(target):
