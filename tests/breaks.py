@@ -35,6 +35,13 @@ BREAKS = {
     "means": ("_runtime.input_mean.InputMean.is_known", lambda _: False, CALIBRATION),
     "shifts": ("_calibration.bias_correction._CLEARLY_BETTER", 0, f"{CALIBRATION} -k flat_back"),
     "held statistics": ("_calibration.calibrate.hold_statistics", nothing, TRAINING),
+    "held biases": ("_calibration.pipeline.hold_corrections", nothing, f"{TRAINING} -k no_level"),
+    "held ranges": (
+        "quantizers._ranges.MovingAverage.held",
+        lambda self, ops, state, *_: self._stored_ends(ops, state),
+        f"{TRAINING} -k really_change",
+    ),
+    "settle": ("_calibration.calibrate.settle", nothing, "tests/training -k calibrating_again"),
     "restart": ("_runtime.restarts._forget_calibration", nothing, TRAINING),
     "steps": ("_finetuning.descent.Descent.step", nothing, "tests/finetuning"),
     "check": ("_export.check._agree", lambda *_: True, f"{EXPORT} -k right"),

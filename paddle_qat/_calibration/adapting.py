@@ -17,9 +17,11 @@ from .._paddle.ranks import replica_groups
 from .._paddle.snapshot import eager, temporary_eval
 from .._paddle.structure import first_argument
 from .._planning.scope import named_layers
+from .._runtime.originals import written_over
 from .._runtime.site import Site
 from ..quantizers import IntGrid, MinMax, Quantizer
 from ..wrappers._embedding import QuantizedEmbedding
+from ..wrappers._operands import KernelMath
 from ..wrappers._weighted import WeightedWrapper
 from .batches import Arguments, run_batch
 from .layer_rounding import adapt_layer
@@ -56,8 +58,36 @@ def compensated_layers(model: nn.Layer) -> list[WeightedWrapper]:
         for layer in named_layers(model).values()
         if isinstance(layer, WeightedWrapper) and (site := layer.weight_site) is not None
         if site.can_repair("compensation") and _obstacle(layer, Counter()) is None
-        if not any(parameter.numpy().any() for parameter in site.parameters())
+        if not _is_trained(site)
     ]
+
+
+def _is_trained(site: Site) -> bool:
+    return any(parameter.numpy().any() for parameter in site.parameters())
+
+
+def drifted_layers(model: nn.Layer) -> list[WeightedWrapper]:
+    """Those whose weights have been trained with a constant bias correction."""
+    found = [
+        layer
+        for layer in named_layers(model).values()
+        if isinstance(layer, WeightedWrapper) and (site := layer.weight_site) is not None
+        if site.repairs.bias_shift is not None and _is_trained(site)
+        if not has_own(layer, "_adapter")
+    ]
+    return [] if found and written_over(model) else found
+
+
+def settle(model: nn.Layer, layers: list[WeightedWrapper]) -> None:
+    """Take out of the float weights what training added without changing a level.
+
+    The loss never saw that part, and it can ruin the float model that a calibration aims at.
+    """
+    with temporary_eval(model), eager(), paddle.no_grad():
+        found = {x: KernelMath(x).weights(x._sub_layers["weight_site"]) for x in layers}
+        settled = {x: x.weight + own.unfolded - own.prepared for x, own in found.items()}
+    for layer, weight in settled.items():
+        layer.weight.set_value(weight)
 
 
 def _obstacle(layer: nn.Layer, owners: Counter[int]) -> str | None:

@@ -16,7 +16,7 @@ from .._planning.scope import named_layers
 from .._runtime.modes import require_quantized, sites_of
 from .._runtime.originals import float_values, keep_originals
 from ..wrappers._adapters import adapters_merged
-from .adapting import adaptable_layers, compensated_layers
+from .adapting import adaptable_layers, compensated_layers, drifted_layers, settle
 from .distance import FloatDistance
 from .harm import harm_by_site
 from .held_statistics import hold_statistics
@@ -39,7 +39,8 @@ def calibrate(
     """Set the model's ranges from ``batches``, without labels, and return it.
 
     The model runs over the batches in eval mode. Its mode, weights and BatchNorm statistics stay as
-    they are. Activations get a range and a gain for each channel, and biases are corrected. Below 8
+    they are, except that low-bit weights lose what training has added without changing a level.
+    Activations get a range and a gain for each channel, and biases are corrected. Below 8
     bits, and at 8 where it pays, weights are rounded so that their errors cancel. A model still far
     from float gets a few sites left float, which ``summary`` names. It prints one line, with the
     distance from float on a tenth of the data that it held out. A failed call changes nothing.
@@ -66,18 +67,20 @@ def calibrate(
     adapted = adaptable_layers(model) if check_flag("adapt_weights", adapt_weights) else []
     fitted = adapted or compensated_layers(model)
     is_optional = not adapted and all(x._sub_layers["weight_site"].info.bits >= 8 for x in fitted)
-    floats = float_values(model, [*named_layers(model).values()] if overwritten(adapted) else [])
-    with (
-        one_thread_at_a_time,
-        rollback_on_error(model, [*_own_state(model), *overwritten(adapted)]),
-        adapters_merged(model),
-    ):
-        sample = Sample(model, batches, keeps_odd=method == "minmax")
-        distance = FloatDistance(model, sample.uncut(sample.held_out))
-        reached = run_steps(
-            model, sample, distance, fitted, method or "output", percentile, is_optional
+    drifted = drifted_layers(model)
+    written = [*_own_state(model), *overwritten(adapted), *(layer.weight for layer in drifted)]
+    with one_thread_at_a_time, rollback_on_error(model, written):
+        settle(model, drifted)
+        floats = float_values(
+            model, [*named_layers(model).values()] if overwritten(adapted) else []
         )
-        hold_statistics(model)
+        with adapters_merged(model):
+            sample = Sample(model, batches, keeps_odd=method == "minmax")
+            distance = FloatDistance(model, sample.uncut(sample.held_out))
+            reached = run_steps(
+                model, sample, distance, fitted, method or "output", percentile, is_optional
+            )
+            hold_statistics(model)
     keep_originals(floats)
     forget_programs()
     _report(model, sample, distance, reached)

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from .._calibration.adapting import drifted_layers, settle
 from .._calibration.held_statistics import hold_statistics
 from .._calibration.sample import Sample
 from .._checks import add_context, check_integer, check_number
@@ -109,6 +110,7 @@ def finetune(
     known = set(model.sublayers(include_self=True))
     try:
         with eager(), evaluating(model):
+            settle(model, drifted_layers(model))
             largest = _LARGEST_STEP_OF_LARGE_MODEL if is_large(model) else _LARGEST_STEP
             result = run.finetune(Sample(model, batches, piece_cost=largest), steps)
     except BaseException as error:

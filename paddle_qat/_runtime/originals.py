@@ -39,16 +39,23 @@ def keep_originals(values: Values) -> None:
         set_own(layer, _originals=_Originals(changed))
 
 
-@contextmanager
-def with_originals(model: nn.Layer) -> Iterator[None]:
-    """Once training or a checkpoint has changed the parameters, those are the float model."""
+def written_over(model: nn.Layer) -> list[tuple[Tensor, Tensor, int]]:
+    """Parameters, each with its original and its checksum.
+
+    Once training or a checkpoint has changed them there are none, since they are the float model.
+    """
     entries = [
         (layer._parameters.get(key), *entry)
         for layer in model.sublayers(include_self=True)
         for key, entry in get_own(layer, "_originals", {}).items()
     ]
-    if not all(now is not None and _checksum(now) == written for now, _, written in entries):
-        entries = []
+    is_as_written = all(x is not None and _checksum(x) == written for x, _, written in entries)
+    return entries if is_as_written else []
+
+
+@contextmanager
+def with_originals(model: nn.Layer) -> Iterator[None]:
+    entries = written_over(model)
     present = Snapshot([], [parameter for parameter, _, _ in entries])
     try:
         for parameter, original, _ in entries:

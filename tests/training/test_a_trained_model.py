@@ -4,6 +4,7 @@ MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges. These digits ship
 """
 
 import copy
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +103,14 @@ def test_at_three_bits_one_epoch_wins_back_part_of_the_loss(task, rate, has_labe
         losses[-1].append(task.loss(task.shipped(model, tmp_path)))
     before, after = np.mean(losses, axis=0)
     assert before - after > (before - in_float) / 10 > 0
+
+
+@pytest.mark.parametrize("call", [paddle_qat.calibrate, partial(paddle_qat.finetune, steps=0)])
+def test_calibrating_again_keeps_what_training_has_reached(task, call):
+    model = train(task.calibrated(weight_bits=2), task.batches, 5e-3)
+    before = task.loss(model(task.images))
+    call(model, task.batches[:4])
+    assert task.loss(model.eval()(task.images)) < 1.25 * before
 
 
 def test_finetune_comes_nearer_than_calibrate(task, tmp_path):
