@@ -168,7 +168,7 @@ ROWS: dict[str, Callable[[Path], Row]] = {
     "directions": directions,
     "ocr4-rec": drawn_lines,
     "ocr3-rec": lambda data: distilled("ocr3-rec", data, 8, 200, 1e-5),
-    "picodet": lambda data: distilled("picodet", data, 4, 400, 1e-5),
+    "picodet": lambda data: distilled("picodet", data, 4, 400, 1e-4),
 }
 
 
