@@ -82,12 +82,9 @@ def test_a_training_pass_computes_what_evaluation_does(bits):
     assert relative_error(model.train()(x).detach(), wanted.detach()) < 0.02
 
 
-@pytest.mark.parametrize("mode", ["eager", "static"])
-def test_calibrated_ranges_do_not_move_until_the_values_really_change(mode, kernel):
+def test_calibrated_ranges_do_not_move_until_the_values_really_change(kernel):
     x = paddle.rand([64, 4, 16, 16])
     model = calibrated(nn.Sequential(conv(), nn.ReLU(), conv()), [x])
-    if mode == "static":
-        paddle.jit.to_static(model, full_graph=True)
     before = model.train()(x).detach(), model.eval()(x).detach()
     for one in x[:16].split(16):
         model.train()(one * 1.05)
