@@ -40,9 +40,9 @@ def calibrate(
 
     The model runs over the batches in eval mode. Its mode, weights and BatchNorm statistics stay as
     they are, except that low-bit weights lose what training has added without changing a level.
-    Activations get a range and a gain for each channel, and biases are corrected. Below 8
-    bits, and at 8 where it pays, weights are rounded so that their errors cancel. A model still far
-    from float gets a few sites left float, which ``summary`` names. It prints one line, with the
+    Activations get a range and a gain for each channel, and biases are corrected. Below 8 bits, and
+    at 8 where it pays, weights are rounded so that their errors cancel. A model still far from
+    float gets a few sites left float, which ``summary`` names. It prints one line, with the
     distance from float on a tenth of the data that it held out. A failed call changes nothing.
     Under several ranks, every rank calls it, and all get the ranges of all their batches.
 
